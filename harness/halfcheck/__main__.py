@@ -1,0 +1,3 @@
+from halfcheck.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,27 @@
+"""A case: one scenario on one strategy in one precision."""
+
+from dataclasses import dataclass
+
+import torch
+
+from halfcheck.policy import Policy
+from halfcheck.precision import DTYPES
+from halfcheck.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Case:
+    scenario: Scenario
+    strategy: str
+    precision: str
+    policy: Policy
+    ranks: int
+    seed: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.scenario.name}-{self.strategy}-{self.precision}"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]

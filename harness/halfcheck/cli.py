@@ -1,0 +1,64 @@
+"""The `halfcheck` command: pytest on the installed suite, and two commands of its own."""
+
+import argparse
+import importlib.util
+import os
+import sys
+import zlib
+from pathlib import Path
+
+import pytest
+
+from halfcheck import registry
+from halfcheck.cache import cache_folder
+from halfcheck.errors import BadInput
+from halfcheck.report import compare
+from halfcheck.scenarios import SCENARIOS
+
+PACKAGE = Path(__file__).parent
+USAGE = """\
+halfcheck [options]        run the suite; it takes pytest's options and those under "halfcheck" below
+halfcheck list             show the strategies and scenarios
+halfcheck compare OLD NEW  tell what changed between two reports
+"""
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        if arguments[:1] == ["list"]:
+            argparse.ArgumentParser(
+                "halfcheck list", description="Show strategies and scenarios."
+            ).parse_args(arguments[1:])
+            print(listing())
+            return 0
+        if arguments[:1] == ["compare"]:
+            return compare.main(arguments[1:])
+    except BadInput as error:
+        print(f"ERROR: {error}", file=sys.stderr)
+        return pytest.ExitCode.USAGE_ERROR
+    if {"-h", "--help"} & set(arguments):
+        print(USAGE)
+    return run_suite(arguments)
+
+
+def run_suite(arguments: list[str]) -> int:
+    """With none of the user's conftest files, settings, plugins or pytest cache."""
+    for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(variable, None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    plugins = ["halfcheck.plugin", *(["xdist.plugin"] if importlib.util.find_spec("xdist") else [])]
+    cache = cache_folder() / "pytest" / f"{zlib.crc32(bytes(Path.cwd())):x}"
+    own = ["-c", str(PACKAGE / "pytest.ini"), "--noconftest", "-o", f"cache_dir={cache}"]
+    own += [f"-p{plugin}" for plugin in plugins]
+    return pytest.main([*own, str(PACKAGE / "test_suite.py"), *arguments])
+
+
+def listing() -> str:
+    lines = ["Strategies (* run by default)"]
+    for name, source in registry.registered().items():
+        state = f"not installed: pip install {' '.join(source.missing)}" if source.missing else "installed"
+        lines.append(f"  {name + ('*' if name in registry.DEFAULTS else ''):38} {state}")
+    for title, wide in (("Scenarios", False), ("Scenarios of the wide grid (--wide)", True)):
+        lines += ["", title, *(f"  {each.name:38} {each.about}" for each in SCENARIOS if each.wide == wide)]
+    return "\n".join(lines)

@@ -1,0 +1,9 @@
+"""The two errors that reach users as a sentence, without a traceback."""
+
+
+class BadInput(Exception):
+    """Something that the user gave us is wrong. The message names the cause and the fix."""
+
+
+class Unavailable(Exception):
+    """This machine cannot run the case, which is then skipped. The message says what is missing."""

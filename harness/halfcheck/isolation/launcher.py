@@ -1,0 +1,134 @@
+"""Runs a callable on all ranks, and either streams its messages to the end or raises `RunFailed`."""
+
+import socket
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from contextlib import chdir
+from multiprocessing.connection import wait
+from typing import Any
+
+import torch.distributed as dist
+
+from halfcheck.isolation import devices, rank
+from halfcheck.isolation.blame import Log, RunFailed
+from halfcheck.isolation.host import Host, LocalHost
+from halfcheck.isolation.messages import Event, Order, Rank, Seat, Sent
+from halfcheck.isolation.template import TemplateLost
+from halfcheck.isolation.templates import Call
+
+Messages = Generator[tuple[int, Any], None, None]
+LOOPBACK = "127.0.0.1"
+ANSWER_WAIT = 2.0  # seconds for ranks to say where they are, and for news of a death to arrive
+
+
+def open_store(address: str) -> dist.TCPStore:
+    """A fresh store on a free port, reachable from other machines only if `address` is."""
+    if address != LOOPBACK:
+        return dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+class Launcher:
+    def __init__(
+        self, local: LocalHost, world_size: int, remote: list[Host], gpus: list[str], address: str = LOOPBACK
+    ) -> None:
+        self.local = local
+        self._hosts: list[Host] = [local, *remote]
+        self._world_size = world_size
+        self._gpus = gpus
+        self._address = address
+
+    def warm(self, calls: dict[str, Call], doing: str) -> dict[str, Any]:
+        return self.local.templates.warm(calls, doing)
+
+    def prepare(self, key: str, call: Call, doing: str) -> None:
+        """Run a call in the template of every host, outside any case's time limit."""
+        try:
+            for host in self._hosts:
+                if isinstance(result := host.call(key, call, doing), Exception):
+                    raise result
+        except TemplateLost as error:
+            raise RunFailed("died", [], str(error)) from None
+
+    def run(self, key: str, work: Callable[[Rank], None], timeout: float) -> Messages:
+        """Only time spent waiting for the ranks counts towards `timeout`, not the reader's own."""
+        log = Log(self._world_size)
+        with devices.turn(self._gpus):
+            store = open_store(self._address)
+            try:
+                for host in self._hosts:
+                    host.start(key, Order(work, self._world_size, (self._address, store.port), timeout))
+                for event in self._events(
+                    timeout, lambda: log.broken or len(log.finished) == self._world_size
+                ):
+                    if isinstance(event, Sent):
+                        yield event.rank, event.value
+                    log.note(event)
+                if len(log.finished) == self._world_size and not log.broken:
+                    return
+                for host in self._hosts:
+                    host.locate()
+                for event in self._events(ANSWER_WAIT, lambda: log.all_answered):
+                    if isinstance(event, Sent):
+                        yield event.rank, event.value
+                    log.note(event)
+            except TemplateLost as error:
+                raise RunFailed("died", [], str(error)) from None
+            finally:
+                for host in self._hosts:
+                    for event in host.stop():
+                        log.note(event)
+                del store
+        raise log.failure(timeout)
+
+    def _events(self, seconds: float, over: Callable[[], bool]) -> Iterator[Event]:
+        while seconds > 0 and not over():
+            start = time.monotonic()
+            ready = wait([each for host in self._hosts for each in host.waitables()], min(seconds, 1))
+            events = [event for host in self._hosts for event in host.poll(ready)]
+            seconds -= time.monotonic() - start
+            yield from events
+
+    def close(self) -> None:
+        self.local.close()
+
+
+class InProcess:
+    """One rank in this very process, for a debugger. Nothing is isolated, and nothing times out."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def warm(self, calls: dict[str, Call], doing: str) -> dict[str, Any]:
+        return {key: call() for key, call in calls.items()}
+
+    def prepare(self, key: str, call: Call, doing: str) -> None:
+        call()
+
+    def run(self, key: str, work: Callable[[Rank], None], timeout: float) -> Messages:
+        store = open_store(LOOPBACK)
+        sent: list[Any] = []
+        failure = None
+        try:
+            with tempfile.TemporaryDirectory(prefix="halfcheck-") as folder, chdir("."):
+                order = Order(work, 1, (LOOPBACK, store.port), timeout)
+                rank.work(order, Seat(0, 0, 1), self._device, folder, sent.append)
+        except (Exception, SystemExit) as error:
+            failure = RunFailed(
+                "raised", [0], f"rank 0 raised {type(error).__name__}: {error}", traceback.format_exc()
+            )
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        yield from ((0, value) for value in sent)
+        if failure:
+            raise failure
+
+    def close(self) -> None:
+        pass

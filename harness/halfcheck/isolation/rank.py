@@ -1,0 +1,102 @@
+"""The life of one rank, in its own process."""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from halfcheck.isolation import devices
+from halfcheck.isolation.messages import Event, Finished, Located, Order, Raised, Rank, Seat, Sent
+
+STACK_SIGNAL = signal.SIGUSR1
+# The supervisor ends hangs. A rank may rightly wait long: while the judge is busy, nobody reads the trace.
+NEVER = timedelta(days=1)
+PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(signal_number: int) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal_number)
+
+
+def work(order: Order, seat: Seat, device: str, folder: str, send: Callable[[Any], None]) -> None:
+    """Join the process group as a launcher would have us do, and run the order."""
+    host, port = order.store
+    os.environ.update(
+        RANK=str(seat.rank),
+        WORLD_SIZE=str(order.world_size),
+        LOCAL_RANK=str(seat.local_rank),
+        LOCAL_WORLD_SIZE=str(seat.local_size),
+        GROUP_RANK=str(seat.node),
+        MASTER_ADDR=host,
+        MASTER_PORT=str(port),
+    )
+    own_device = devices.enter(device, seat.local_rank)
+    store = dist.TCPStore(host, port, timeout=NEVER)
+    dist.init_process_group(
+        devices.BACKENDS[device], store=store, rank=seat.rank, world_size=order.world_size, timeout=NEVER
+    )
+    order.work(Rank(seat.rank, own_device, folder, send))
+
+
+def main(descriptor: int) -> NoReturn:
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, all_threads=True)
+    channel = Connection(descriptor)
+    seat, device, folder, threads = channel.recv()
+    lock = threading.Lock()
+
+    def report(event: Event) -> None:
+        with lock:
+            channel.send_bytes(pickle.dumps(event))
+
+    try:
+        order = channel.recv()
+        threading.Thread(target=_answer, args=(channel, seat.rank, report), daemon=True).start()
+        os.makedirs(folder)
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
+        if threads > 1:
+            torch.set_num_threads(threads)
+        work(order, seat, device, folder, lambda value: report(Sent(seat.rank, value)))
+        last: Event = Finished(seat.rank)
+    except BaseException as error:
+        summary = f"{type(error).__name__}: {error}".strip()
+        last = Raised(seat.rank, summary, traceback.format_exc())
+    report(last)
+    # Stay until killed: leaving would break the connections of the others, and make them look guilty.
+    while True:
+        signal.pause()
+
+
+def _answer(channel: Connection, rank: int, report: Callable[[Event], None]) -> None:
+    try:
+        while channel.recv():
+            report(_locate(rank))
+    except (EOFError, OSError):  # the supervisor is gone
+        os.killpg(0, signal.SIGKILL)
+
+
+def _locate(rank: int) -> Located:
+    """Read the latest collectives from torch's flight recorder."""
+    entries = []
+    for name in ("_dump_fr_trace", "_dump_nccl_trace"):
+        if dump := getattr(torch._C._distributed_c10d, name, None):
+            entries += pickle.loads(dump(includeStackTraces=False)).get("entries", [])
+    calls = [(f"{entry['profiling_name']} of {entry['input_sizes']}", entry["retired"]) for entry in entries]
+    pending = next((call for call, done in calls if not done), None)
+    return Located(rank, pending, (pending, True) in calls)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,116 @@
+"""The supervisor's handle on one template process."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from halfcheck.isolation.forker import kill_group
+
+PATIENCE = 2.0  # seconds before a wait is announced
+REMINDER = 20.0  # seconds between later announcements
+KEPT_OUTPUT = 8000  # characters
+
+
+class TemplateLost(Exception):
+    pass
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        return f"was killed by {signal.Signals(-code).name if -code in signal.Signals.__members__.values() else -code}"
+    return f"exited with code {code} before it had finished"
+
+
+class Template:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "halfcheck.isolation.forker", str(theirs.fileno())],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C goes to the supervisor alone, which cleans up in order
+            )
+        self.control = Connection(os.dup(self._socket.fileno()))
+        self.hazard: str | None = None
+        self.exits: dict[int, int] = {}
+        self._output = ""
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def submit(self, function: Callable[[], Any]) -> None:
+        try:
+            self.control.send(("call", function))
+        except OSError:
+            raise self.lost() from None
+
+    def result(self, timeout: float, waiting: Callable[[float], None]) -> Any:
+        """Wait for the submitted call. It may have returned an exception."""
+        assert self._process.stdout
+        output = self._process.stdout.fileno()
+        start, next_note = time.monotonic(), PATIENCE
+        while True:
+            ready = wait([self.control, output], PATIENCE / 4)
+            elapsed = time.monotonic() - start
+            if output in ready:
+                self._output = (self._output + os.read(output, 2**16).decode(errors="replace"))[-KEPT_OUTPUT:]
+            if self.control in ready:
+                value, self.hazard = self._receive()
+                return value
+            if elapsed > timeout:
+                raise self.lost(f"gave no answer in {timeout:.0f} s")
+            if elapsed > next_note:
+                waiting(elapsed)
+                next_note = elapsed + REMINDER
+
+    def fork(self, channel: int, output: int, spawn: bool, timeout: float) -> int:
+        try:
+            self.control.send(("fork", spawn))
+            socket.send_fds(self._socket, [b"."], [channel, output])
+        except OSError:
+            raise self.lost() from None
+        while self.control.poll(timeout):
+            if (pid := self.read()) is not None:
+                return pid
+        raise self.lost(f"gave no answer in {timeout:.0f} s")
+
+    def read(self) -> int | None:
+        """Take in one notice: an exit is noted in `exits`, and the pid of a new child is returned."""
+        notice, pid, code = self._receive()
+        if notice == "started":
+            return pid
+        self.exits[pid] = code
+        return None
+
+    def _receive(self) -> Any:
+        try:
+            return self.control.recv()
+        except (EOFError, OSError):
+            raise self.lost() from None
+
+    def lost(self, how: str | None = None) -> TemplateLost:
+        self.close()
+        how = how or describe_exit(self._process.returncode)
+        return TemplateLost(f"the template process {how}\n{self._output}".strip())
+
+    def close(self) -> None:
+        if self.control.closed:
+            return
+        kill_group(self._process.pid)
+        self._process.wait()
+        assert self._process.stdout
+        os.set_blocking(self._process.stdout.fileno(), False)
+        self._output += (self._process.stdout.read() or b"").decode(errors="replace")[-KEPT_OUTPUT:]
+        for handle in (self.control, self._socket, self._process.stdout):
+            handle.close()

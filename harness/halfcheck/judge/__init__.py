@@ -1,0 +1,1 @@
+"""The judge: a function of scenario, declared policy and trace. It knows no framework."""

@@ -1,0 +1,85 @@
+"""The fp32 reference: one step's gradient over all ranks and micro-batches, from a given state."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from halfcheck import workloads
+from halfcheck.case import Case
+from halfcheck.judge.noise import Rounding
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass
+class Pass:
+    gradients: Tensors
+    """Only of the parameters that got one."""
+    loss: float
+    buffers: Tensors
+    """Rank 0's, afterwards."""
+
+
+class Reference:
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.task, self._data = workloads.build(case)
+        self.parameters = dict(self.task.model.named_parameters())
+        self.trainable = [name for name, value in self.parameters.items() if value.requires_grad]
+        self.weights: Tensors = {name: value.data for name, value in self.parameters.items()}
+        self.buffers: Tensors = dict(self.task.model.named_buffers(remove_duplicate=False))
+
+    def load(self, masters: Tensors, buffers: Tensors) -> None:
+        self.weights |= {name: value.float() for name, value in masters.items()}
+        self.buffers |= {
+            name: value.float() if value.is_floating_point() else value for name, value in buffers.items()
+        }
+        for name, parameter in self.parameters.items():
+            parameter.data = self.weights[name]
+
+    def micro_batches(self, step: int, noise: Rounding | None = None) -> Iterator[tuple[int, Any]]:
+        """Each rank's micro-batches, with the model's buffers reset for each rank."""
+
+        def copy(x: torch.Tensor) -> torch.Tensor:
+            return noise.round(x) if noise and x.is_floating_point() else x.clone()
+
+        for rank in range(self.case.ranks):
+            for name, value in self.buffers.items():
+                owner, _, key = name.rpartition(".")
+                setattr(self.task.model.get_submodule(owner), key, copy(value))
+            for batch in self._data(step, rank):
+                yield rank, tree_map_only(torch.Tensor, copy, batch)
+
+    def take_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in self.parameters.items():
+            if (gradient := parameter.grad) is not None:
+                parameter.grad = None
+                yield name, gradient.to_dense()
+
+    def run(self, step: int, noise: Rounding | None = None, scale: float = 1.0) -> Pass:
+        """With `noise`, the pass as half precision might have computed it under this loss scale."""
+        accumulation, ranks = self.case.scenario.accumulation, self.case.ranks
+        rounded = noise.round if noise else lambda x: x
+        for name, parameter in self.parameters.items():
+            parameter.data = rounded(self.weights[name])
+        result = Pass({}, 0.0, {})
+        for rank, batch in self.micro_batches(step, noise):
+            with noise or nullcontext():
+                loss = self.task(batch)
+                loss.backward(torch.tensor(scale / accumulation))
+            result.loss += loss.item() / (accumulation * ranks)
+            # Frameworks accumulate, divide and all-reduce in half precision too.
+            for name, gradient in self.take_gradients():
+                share = rounded(gradient.div_(ranks))
+                total = result.gradients.get(name)
+                result.gradients[name] = share if total is None else rounded(total.add_(share))
+            if rank == 0:
+                result.buffers = dict(self.task.model.named_buffers(remove_duplicate=False))
+        for gradient in result.gradients.values():
+            gradient.div_(scale)
+        self.load({}, {})
+        return result

@@ -1,0 +1,62 @@
+"""What a strategy promises. The judge holds it to this, and knows nothing else about it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FEATURES = {
+    "clip_norm": "clips by the global norm",
+    "clip_value": "clips each element",
+    "scheduler": "steps a learning-rate scheduler",
+    "resume": "saves and loads a checkpoint",
+    "half_init": "creates the model in its own context",
+    "own_adam": "has an Adam kernel of its own",
+    "static_scale": "can hold the scale fixed",
+    "scaler_off": "can run fp16 with the scaler disabled",
+    "scaler_pickle": "has a scaler that can be pickled between steps",
+    "hysteresis": "can put up with several overflows before it lowers the scale",
+    "floor": "has a lowest scale",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalerPolicy:
+    """How a dynamic loss scaler differs from `torch.amp.GradScaler`."""
+
+    grows_late: bool = False
+    """The first growth after the start or an overflow comes one clean step after the interval."""
+    ceiling: float | None = None
+    floor_error: str | None = None
+    """Part of the message that an overflow at the floor raises. None: the scale just stays there."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """The promises of one strategy in one precision. The defaults describe autocast without a scaler."""
+
+    weights: Literal["fp32", "half"] = "fp32"
+    """The dtype of the weights that layers are handed."""
+    fp32_layers: tuple[str, ...] = ()
+    """Parts of class names, such as "BatchNorm": those layers keep fp32 weights."""
+    masters: bool = True
+    """The optimizer updates fp32 values. False: it updates the half weights themselves."""
+    created_in_half: bool = False
+    """The framework's init context gives weights that are half from their creation."""
+    scaler: ScalerPolicy | None = None
+    skips_without_scaler: bool = False
+    """A non-finite step is skipped even where there is no scaler, as in bf16."""
+    scheduler_on_skip: Literal["holds", "advances"] = "holds"
+    scheduler_per_rank: bool = False
+    """Each optimizer step advances the scheduler once for every rank."""
+    bitwise_resume: bool = True
+    """False for a kernel that rounds differently after a restart. Resumed steps are then judged one by one."""
+    features: frozenset[str] = frozenset()
+    """Keys of FEATURES. A scenario that needs another one is not collected."""
+
+    def __post_init__(self) -> None:
+        for field, allowed in (("weights", ("fp32", "half")), ("scheduler_on_skip", ("holds", "advances"))):
+            if getattr(self, field) not in allowed:
+                raise ValueError(f"Policy.{field} must be one of {allowed}, not {getattr(self, field)!r}")
+        if not isinstance(self.scaler, ScalerPolicy | None):
+            raise ValueError(f"Policy.scaler must be a ScalerPolicy or None, not {self.scaler!r}")
+        if unknown := set(self.features) - set(FEATURES):
+            raise ValueError(f"unknown features {sorted(unknown)}; the known ones are {', '.join(FEATURES)}")

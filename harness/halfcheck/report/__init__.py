@@ -1,0 +1,1 @@
+"""Reports: the versioned JSON document, its HTML and Markdown views, and the comparison of two."""

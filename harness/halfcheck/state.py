@@ -1,0 +1,37 @@
+"""What a strategy reports after each optimizer step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(kw_only=True)
+class State:
+    """Tensors are whole (unsharded), and stand under the names that `Job.parameters` gives."""
+
+    masters: Mapping[str, torch.Tensor]
+    """The values that the optimizer updates."""
+    optimizer: Mapping[str, Mapping[str, Any]]
+    """Each parameter's state under torch's keys: momentum_buffer, exp_avg, exp_avg_sq, max_exp_avg_sq, step."""
+    lrs: list[float]
+    """The learning rate of each group for the next step."""
+    scale: float | None = None
+    """The loss scale for the next step."""
+    skipped: bool | None = None
+    """Whether the framework says that it skipped this step. None if it has no way to say."""
+    grad_norm: float | None = None
+    """The norm before clipping, if the framework reports one."""
+
+    @classmethod
+    def of(
+        cls, masters: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any
+    ) -> "State":
+        """The state of a torch optimizer that holds `masters`, unsharded, as its parameters."""
+        return cls(
+            masters=masters,
+            optimizer={name: optimizer.state.get(master, {}) for name, master in masters.items()},
+            lrs=[group["lr"] for group in optimizer.param_groups],
+            **reported,
+        )

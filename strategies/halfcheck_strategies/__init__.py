@@ -1,0 +1,1 @@
+"""The built-in adapters. They register through the entry points in pyproject.toml, like any other."""

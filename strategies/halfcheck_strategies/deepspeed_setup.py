@@ -1,0 +1,61 @@
+"""Makes DeepSpeed ready to run: the CPU shims, late imports, and its compiled ops."""
+
+import functools
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+if not torch.cuda.device_count():
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+import deepspeed
+from deepspeed.accelerator import get_accelerator
+
+from halfcheck import Job, Unavailable
+from halfcheck.cache import cache_folder
+from halfcheck_strategies import scaled
+
+CPU_SHIMS = ("DeepSpeed is told that this CPU has fp16", "DeepSpeed's shared-memory all-reduce is not built")
+
+
+def shim(device: str) -> None:
+    if device == "cpu":
+        get_accelerator().is_fp16_supported = lambda: True
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+
+
+@functools.cache
+def warm_up(device: str) -> None:
+    scaled.warm_up_torch()
+    shim(device)
+
+
+def start(job: Job) -> None:
+    shim(job.device.type)
+    deepspeed.init_distributed(torch.distributed.get_backend())
+
+
+@functools.cache
+def build(op: str) -> None:
+    """Load one of DeepSpeed's compiled ops, and compile it first if no earlier run has."""
+    builder = get_accelerator().create_op_builder(op)
+    if deepspeed.git_version_info.installed_ops.get(builder.name):
+        builder.load(verbose=False)
+        return
+    compiler = os.environ.get("CXX", "c++")
+    os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # where pip put ninja
+    if missing := [tool for tool in (compiler, "ninja") if not shutil.which(tool)]:
+        raise Unavailable(f"DeepSpeed's {builder.name} has to be compiled, and {missing[0]} is not installed")
+    stack = f"{sys.implementation.cache_tag}-torch{torch.__version__}-deepspeed{deepspeed.__version__}"
+    folder = cache_folder() / "ops" / f"{stack}-{get_accelerator().device_name()}"
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
+    # The kernel frees our lock when its holder dies. torch's is a file that a killed build leaves behind.
+    with FileLock(folder / "build.lock"):
+        for stale in folder.glob("*/lock"):
+            stale.unlink()
+        builder.load(verbose=False)

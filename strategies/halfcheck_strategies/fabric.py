@@ -1,0 +1,83 @@
+"""Lightning Fabric under DDP."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.strategies import DDPStrategy
+
+from halfcheck import Job, Policy, State, StepStrategy
+from halfcheck_strategies import lightning_common as common
+from halfcheck_strategies import scaled
+
+
+class Amp(StepStrategy):
+    packages: tuple[str, ...] = ("lightning",)
+    cpu_shims: tuple[str, ...] = (common.FP16_SHIM,)
+
+    def policy(self, precision: str) -> Policy:
+        features = scaled.FEATURES | {"half_init"}
+        return Policy(scaler=scaled.scaler_policy(precision), scheduler_on_skip="advances", features=features)
+
+    def warm_up(self, device: str) -> None:
+        scaled.warm_up_torch()
+
+    def stack(self, job: Job) -> dict[str, Any]:
+        self.scaler = scaled.grad_scaler(job) if job.precision == "fp16" else None
+        return {
+            "accelerator": job.device.type,
+            "strategy": DDPStrategy(**common.launched(), **scaled.ddp_settings(job)),
+            "plugins": [MixedPrecision(common.PRECISIONS[job.precision], job.device.type, self.scaler)],  # type: ignore[arg-type]
+        }
+
+    def setup(self, job: Job) -> None:
+        self.fabric = Fabric(**self.stack(job), **common.layout(job))
+        self.fabric.launch()
+        if job.scenario.half_init:
+            with self.fabric.init_module():
+                model = job.create_model()
+            job.load_weights(model)
+        else:
+            model = job.model()
+        self.parameters = job.parameters(model)
+        self.inner = job.optimizer(self.parameters)
+        self.scheduler = job.scheduler(self.inner)
+        self.model, self.optimizer = self.fabric.setup(model, self.inner)
+        self.norm: Any = None
+
+    def step(self, batches: list[Any]) -> None:
+        fabric, scenario = self.fabric, self.job.scenario
+        for index, batch in enumerate(batches, 1):
+            with fabric.no_backward_sync(self.model, enabled=index < len(batches)):
+                fabric.backward(self.model(batch) / len(batches))
+        if scenario.clip_norm is not None:
+            self.norm = fabric.clip_gradients(
+                self.model, self.optimizer, max_norm=scenario.clip_norm, error_if_nonfinite=False
+            )
+        if scenario.clip_value is not None:
+            fabric.clip_gradients(self.model, self.optimizer, clip_val=scenario.clip_value)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.scheduler:
+            self.scheduler.step()
+
+    def state(self) -> State:
+        scale = self.scaler.get_scale() if self.scaler else None
+        return State.of(self.parameters, self.inner, scale=scale, grad_norm=self.norm)
+
+    def parts(self) -> dict[str, Any]:
+        """Fabric saves what it is handed, and no more."""
+        parts = {
+            "model": self.model,
+            "optimizer": self.optimizer,
+            "scheduler": self.scheduler,
+            "scaler": self.scaler,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def save(self, folder: Path) -> None:
+        self.fabric.save(folder / "last.ckpt", self.parts())
+
+    def load(self, folder: Path) -> None:
+        self.fabric.load(folder / "last.ckpt", self.parts())

@@ -1,0 +1,124 @@
+"""PyTorch's two FSDPs: fp32 shards, gathered in half precision for each layer."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import DTensor
+
+from halfcheck import Job, Policy, State
+from halfcheck_strategies import checkpoints
+from halfcheck_strategies.scaled import Scaled, scaler_settings
+
+WHOLE = states.StateDictOptions(full_state_dict=True)
+UNITS = (nn.Sequential,)  # sharded on their own; the root holds the rest
+
+
+def sharded_scaler(job: Job) -> ShardedGradScaler:
+    return ShardedGradScaler(job.device.type, **scaler_settings(job))
+
+
+def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **reported: Any) -> State:
+    shards = job.parameters(model)
+    with FullyShardedDataParallel.summon_full_params(model, writeback=False):
+        masters = {name: value.detach().clone() for name, value in job.parameters(model).items()}
+    slots = {name: optimizer.state.get(shard, {}) for name, shard in shards.items()}
+    everyone: list[Any] = [None] * job.world_size
+    dist.all_gather_object(
+        everyone, {name: {k: v.cpu() for k, v in own.items() if v is not None} for name, own in slots.items()}
+    )
+    whole: dict[str, dict[str, Any]] = {name: {} for name in shards}
+    for name, master in masters.items():
+        for key in {key for theirs in everyone for key in theirs[name]}:
+            parts = [theirs[name][key] for theirs in everyone if key in theirs[name]]
+            whole[name][key] = (
+                max(parts) if key == "step" else torch.cat([p.flatten() for p in parts]).view_as(master)
+            )
+    return State(
+        masters=masters, optimizer=whole, lrs=[group["lr"] for group in optimizer.param_groups], **reported
+    )
+
+
+class Whole:
+    """The unsharded state of a model and its optimizer, as one part of a checkpoint."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.model, self.optimizer = model, optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        model, optimizer = states.get_state_dict(self.model, self.optimizer, options=WHOLE)
+        return {"model_state_dict": model, "optim_state_dict": optimizer}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        states.set_state_dict(self.model, self.optimizer, **state, options=WHOLE)
+
+
+class Fsdp(Scaled):
+    def policy(self, precision: str) -> Policy:
+        return replace(super().policy(precision), weights="half")
+
+    def parts(self) -> dict[str, Any]:
+        return {
+            "whole": Whole(self.model, self.optimizer),
+            "scheduler": self.scheduler,
+            "scaler": self.scaler,
+        }
+
+    def save(self, folder: Path) -> None:
+        checkpoints.save(folder, self.parts())
+
+    def load(self, folder: Path) -> None:
+        checkpoints.load(folder, self.parts())
+
+
+class Fsdp1(Fsdp):
+    def policy(self, precision: str) -> Policy:
+        return replace(super().policy(precision), fp32_layers=("BatchNorm",))
+
+    def wrap(self, job: Job) -> nn.Module:
+        return FullyShardedDataParallel(
+            job.model(),
+            auto_wrap_policy=ModuleWrapPolicy(UNITS),
+            mixed_precision=MixedPrecision(job.dtype, job.dtype, job.dtype),
+            device_id=job.device,
+            use_orig_params=True,
+        )
+
+    def make_scaler(self, job: Job) -> torch.amp.GradScaler:
+        return sharded_scaler(job)
+
+    def clip_norm(self, limit: float) -> torch.Tensor:
+        return self.model.clip_grad_norm_(limit)
+
+    def state(self) -> State:
+        return fsdp1_state(self.job, self.model, self.optimizer, **self.reported())
+
+
+class Fsdp2(Fsdp):
+    def wrap(self, job: Job) -> nn.Module:
+        model = job.model()
+        mesh = init_device_mesh(job.device.type, (job.world_size,))
+        for module in [*reversed([each for each in model.modules() if isinstance(each, UNITS)]), model]:
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(job.dtype))
+        return model
+
+    def state(self) -> State:
+        def whole(value: Any) -> Any:
+            return value.full_tensor() if isinstance(value, DTensor) else value
+
+        shards = State.of(self.parameters, self.optimizer, **self.reported())
+        return replace(
+            shards,
+            masters={name: whole(value) for name, value in shards.masters.items()},
+            optimizer={
+                name: {k: whole(v) for k, v in slots.items()} for name, slots in shards.optimizer.items()
+            },
+        )

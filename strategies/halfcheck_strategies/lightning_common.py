@@ -1,0 +1,30 @@
+"""What the Trainer and Fabric adapters share."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+
+from halfcheck import Job
+
+PRECISIONS = {"fp16": "16-mixed", "bf16": "bf16-mixed"}
+FP16_SHIM = "Lightning is given the fp16 plugin itself, since on a CPU it turns 16-mixed into bf16"
+DEEPSPEED_SHIM = "Lightning's DeepSpeed strategy skips its test for CUDA, and gets numbered CPU devices"
+
+
+def layout(job: Job) -> dict[str, Any]:
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    return {"devices": devices, "num_nodes": job.world_size // devices}
+
+
+def launched() -> dict[str, Any]:
+    """Strategy arguments for ranks that something else has started, as under torchrun."""
+    return {
+        "cluster_environment": TorchElasticEnvironment(),
+        "process_group_backend": torch.distributed.get_backend(),
+    }
+
+
+def numbered_cpus(devices: int) -> list[torch.device]:
+    return [torch.device("cpu", index) for index in range(devices)]

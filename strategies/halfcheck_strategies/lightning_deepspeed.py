@@ -1,0 +1,62 @@
+"""Lightning's Trainer over DeepSpeed. Here 16-mixed means DeepSpeed's own fp16."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.plugins import DeepSpeedPrecision
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from torch import nn
+
+from halfcheck import Job, Policy, State
+from halfcheck_strategies import deepspeed, deepspeed_setup, deepspeed_state, lightning
+from halfcheck_strategies import lightning_common as common
+
+
+class NumberedCpus(CPUAccelerator):
+    get_parallel_devices = staticmethod(common.numbered_cpus)  # type: ignore[assignment]
+
+
+class CpuDeepSpeedStrategy(DeepSpeedStrategy):
+    setup_environment = DDPStrategy.setup_environment
+
+
+class OverDeepSpeed(lightning.Amp):
+    packages = ("lightning", "deepspeed")
+    cpu_shims = (*deepspeed_setup.CPU_SHIMS, common.DEEPSPEED_SHIM)
+
+    def __init__(self, engine: deepspeed.DeepSpeed) -> None:
+        self.engine = engine
+
+    def policy(self, precision: str) -> Policy:
+        policy = self.engine.policy(precision)
+        return replace(policy, scheduler_on_skip="advances", features=policy.features | {"half_init"})
+
+    def warm_up(self, device: str) -> None:
+        deepspeed_setup.warm_up(device)
+
+    def stack(self, job: Job) -> dict[str, Any]:
+        deepspeed_setup.shim(job.device.type)
+        config = self.engine.config(job)
+        for key in ("gradient_accumulation_steps", "gradient_clipping"):  # the Trainer writes these
+            del config[key]
+        on_cpu = job.device.type == "cpu"
+        return {
+            "accelerator": NumberedCpus() if on_cpu else "cuda",
+            "strategy": (CpuDeepSpeedStrategy if on_cpu else DeepSpeedStrategy)(
+                config=config, **common.launched()
+            ),
+            "plugins": [DeepSpeedPrecision(common.PRECISIONS[job.precision])],  # type: ignore[arg-type]
+        }
+
+    def load_weights(self, job: Job, model: nn.Module) -> None:
+        deepspeed.load_weights(job, model)
+
+    def state(self, job: Job, trainer: Trainer) -> State:
+        engine: Any = trainer.strategy.model
+        return deepspeed_state.read(engine, job.parameters(engine), skipped=not engine.was_step_applied())
+
+
+zero2 = OverDeepSpeed(deepspeed.zero2)
+zero3 = OverDeepSpeed(deepspeed.zero3)

@@ -1,0 +1,62 @@
+"""Lightning's Trainer over FSDP."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.plugins import FSDPPrecision
+from lightning.pytorch.strategies import FSDPStrategy
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from halfcheck import Job, Policy, Scenario, State
+from halfcheck_strategies import fsdp, lightning
+from halfcheck_strategies import lightning_common as common
+
+
+class CpuAsCuda(CPUAccelerator, CUDAAccelerator):  # type: ignore[misc]
+    """Passes the Trainer's test for a GPU accelerator, and does all that the CPU one does."""
+
+    def setup(self, trainer: Trainer) -> None:
+        pass
+
+
+class CpuFsdpStrategy(FSDPStrategy):
+    def _setup_model(self, model: nn.Module) -> nn.Module:
+        # Lightning names the device by its index, which FSDP takes for a GPU.
+        wrapped = FullyShardedDataParallel(
+            model, mixed_precision=self.mixed_precision_config, device_id=torch.device("cpu"), **self.kwargs
+        )
+        self.kwargs.pop("auto_wrap_policy")
+        return super()._setup_model(wrapped)
+
+
+class Fsdp(lightning.Amp):
+    cpu_shims = (
+        "Lightning's FSDP strategy gets a CPU accelerator that passes its test for CUDA, and names the CPU to FSDP",
+        "the plugin's CUDA autocast does nothing, so FSDP's own casts alone give half precision",
+    )
+
+    def policy(self, precision: str) -> Policy:
+        return replace(super().policy(precision), weights="half", fp32_layers=("BatchNorm",))
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        if scenario.clip_norm is not None:
+            return "Lightning's FSDP plugin does not clip by norm"
+        return super().refuses(scenario, precision)
+
+    def stack(self, job: Job) -> dict[str, Any]:
+        plugin = FSDPPrecision(common.PRECISIONS[job.precision])  # type: ignore[arg-type]
+        if job.precision == "fp16":
+            plugin.scaler = fsdp.sharded_scaler(job)  # its constructor rejects every scaler
+        on_cpu = job.device.type == "cpu"
+        strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(
+            auto_wrap_policy={*fsdp.UNITS}, **common.launched()
+        )
+        return {"accelerator": CpuAsCuda() if on_cpu else "cuda", "strategy": strategy, "plugins": [plugin]}
+
+    def state(self, job: Job, trainer: Trainer) -> State:
+        assert trainer.model
+        return fsdp.fsdp1_state(job, trainer.model, trainer.optimizers[0], scale=lightning.scale_of(trainer))

@@ -1,0 +1,105 @@
+"""The training step of PyTorch's AMP recipe, shared by the strategies that use a GradScaler themselves."""
+
+import pickle
+from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfcheck import Job, Policy, ScalerPolicy, StepStrategy
+
+FEATURES = frozenset({"clip_norm", "clip_value", "scheduler", "resume", "scaler_off"})
+
+
+def scaler_policy(precision: str) -> ScalerPolicy | None:
+    return ScalerPolicy() if precision == "fp16" else None
+
+
+def scaler_settings(job: Job) -> dict[str, Any]:
+    scaling = job.scenario.scaling
+    enabled = job.precision == "fp16" and scaling.mode != "off"
+    return {"init_scale": scaling.initial, "growth_interval": scaling.interval, "enabled": enabled}
+
+
+def grad_scaler(job: Job) -> torch.amp.GradScaler:
+    return torch.amp.GradScaler(job.device.type, **scaler_settings(job))
+
+
+def ddp_settings(job: Job) -> dict[str, Any]:
+    bucket = {"bucket_cap_mb": job.scenario.bucket * 4 / 2**20} if job.scenario.bucket else {}
+    return {"find_unused_parameters": job.scenario.unused_parameters, **bucket}
+
+
+def warm_up_torch() -> None:
+    """What optimizers, DDP and activation checkpointing import on first use."""
+    import torch._dynamo
+    import torch._inductor.config
+    import torch.profiler._cupti_monitor  # noqa: F401
+
+
+class Scaled(StepStrategy):
+    model: Any
+    scaler: torch.amp.GradScaler
+
+    def policy(self, precision: str) -> Policy:
+        return Policy(scaler=scaler_policy(precision), scheduler_on_skip="advances", features=FEATURES)
+
+    def warm_up(self, device: str) -> None:
+        warm_up_torch()
+
+    @abstractmethod
+    def wrap(self, job: Job) -> nn.Module:
+        """The model, made ready for several ranks."""
+
+    def make_scaler(self, job: Job) -> torch.amp.GradScaler:
+        return grad_scaler(job)
+
+    def setup(self, job: Job) -> None:
+        self.model = self.wrap(job)
+        self.parameters = job.parameters(self.model)
+        self.optimizer = job.optimizer(self.parameters)
+        self.scheduler = job.scheduler(self.optimizer)
+        self.scaler = self.make_scaler(job)
+        self.norm: float | None = None
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        return self.model(batch)
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def clip_norm(self, limit: float) -> torch.Tensor:
+        return nn.utils.clip_grad_norm_(self.parameters.values(), limit)
+
+    def backward(self, batches: list[Any]) -> None:
+        for index, batch in enumerate(batches, 1):
+            with self.accumulating(last=index == len(batches)):
+                self.scaler.scale(self.forward(batch) / len(batches)).backward()
+
+    def clip(self) -> None:
+        scenario = self.job.scenario
+        if scenario.clip_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            self.norm = float(self.clip_norm(scenario.clip_norm))
+        if scenario.clip_value is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_value_(self.parameters.values(), scenario.clip_value)
+
+    def step(self, batches: list[Any]) -> None:
+        self.backward(batches)
+        self.clip()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        if self.scheduler:
+            self.scheduler.step()
+        if self.job.scenario.scaling.pickled:
+            self.scaler = pickle.loads(pickle.dumps(self.scaler))
+
+    def reported(self) -> dict[str, Any]:
+        return {
+            "scale": self.scaler.get_scale() if self.job.precision == "fp16" else None,
+            "grad_norm": self.norm,
+        }
