@@ -1,29 +1,20 @@
 """Runs one case: isolated ranks train, and the judge reads their trace as it comes."""
 
-import copy
-import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from halfcheck import trace
 from halfcheck.case import Case
 from halfcheck.isolation.blame import RunFailed
 from halfcheck.isolation.launcher import InProcess, Launcher
-from halfcheck.isolation.messages import Rank
-from halfcheck.job import Job
 from halfcheck.judge import agreement
 from halfcheck.judge.steps import Judge
 from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.registry import Source
-from halfcheck.scenario import Scenario
-
-Files = dict[Path, bytes]
+from halfcheck.training import Files, prepare, train
 
 
 @dataclass
@@ -38,7 +29,7 @@ class Runner:
         judge.verdict.ran.add("run")
         try:
             self.launcher.prepare(
-                source.template, partial(_prepare, source, case.scenario, self.device), "building"
+                source.template, partial(prepare, source, case.scenario, self.device), "building"
             )
             self._judge(judge, source, case, timeout)
         except RunFailed as failure:
@@ -108,22 +99,3 @@ class Runner:
                 )
 
 
-def _prepare(source: Source, scenario: Scenario, device: str) -> None:
-    source.load().prepare(scenario, device)
-
-
-def train(source: Source, case: Case, checkpoint: Files | None, rank: Rank) -> None:
-    """What a rank runs."""
-    strategy = copy.copy(source.load())
-    saves = case.scenario.save_after is not None
-    if saves:
-        os.chdir(rank.folder)  # the checkpoint has one relative path on all ranks, whichever disk they are on
-        Job.checkpoint.mkdir()
-    for path, content in (checkpoint or {}).items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    if case.scenario.poison_memory:
-        torch.use_deterministic_algorithms(True, warn_only=True)  # fills uninitialised tensors with NaN
-    strategy.train(Job(case, rank.index, rank.device, rank.send, resuming=checkpoint is not None))
-    if saves and checkpoint is None:
-        rank.send({path: path.read_bytes() for path in Job.checkpoint.rglob("*") if path.is_file()})

@@ -84,9 +84,12 @@ class DeepSpeed(StepStrategy):
             return config | {
                 "torch_autocast": {"enabled": True, "dtype": str(job.dtype).removeprefix("torch.")}
             }
+        config["data_types"] = {"grad_accum_dtype": "fp32"} if self.fp32_accumulation else {}
+        if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in job.model().modules()):
+            # Newer releases leave buffers in fp32 unless told, and BatchNorm rejects those beside half weights.
+            config["data_types"]["buffer_dtype"] = job.precision
         if job.precision == "bf16":
-            types = {"data_types": {"grad_accum_dtype": "fp32"}} if self.fp32_accumulation else {}
-            return config | {"bf16": {"enabled": True}} | types
+            return config | {"bf16": {"enabled": True}}
         return config | {
             "fp16": {
                 "enabled": True,

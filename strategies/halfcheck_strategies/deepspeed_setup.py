@@ -20,6 +20,14 @@ from halfcheck.cache import cache_folder
 from halfcheck_strategies import scaled
 
 CPU_SHIMS = ("DeepSpeed is told that this CPU has fp16", "DeepSpeed's shared-memory all-reduce is not built")
+LATE_IMPORTS = (
+    "deepspeed.comm.mori",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.determinism",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.runtime.zero.stage3",
+)
 
 
 def shim(device: str) -> None:
@@ -30,7 +38,7 @@ def shim(device: str) -> None:
 
 @functools.cache
 def warm_up(device: str) -> None:
-    scaled.warm_up_torch()
+    scaled.warm_up_torch(*LATE_IMPORTS)
     shim(device)
 
 

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+import torch.distributed as dist
+from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_optimizer_state
 
 from halfcheck import State
 
 Slots = dict[str, Any]
+Found = dict[torch.Tensor, tuple[torch.Tensor, Slots]]  # each weight's master and optimizer state
 
 
 def grad_scaler(engine: Any) -> torch.amp.GradScaler | None:
@@ -20,7 +22,7 @@ def read(engine: Any, parameters: dict[str, torch.Tensor], skipped: bool) -> Sta
     wrapper = engine.optimizer
     inner = getattr(wrapper, "optimizer", wrapper)
     if engine.zero_optimization():
-        found = _sharded(inner, list(parameters.values()))
+        found = _sharded(engine, inner, list(parameters.values()))
     elif wrapper is inner:
         found = {weight: (weight, inner.state.get(weight, {})) for weight in parameters.values()}
     else:
@@ -43,21 +45,45 @@ def _scale(engine: Any) -> float | None:
     return getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale
 
 
-def _sharded(inner: Any, weights: list[torch.Tensor]) -> dict[torch.Tensor, tuple[torch.Tensor, Slots]]:
+def _sharded(engine: Any, inner: Any, weights: list[torch.Tensor]) -> Found:
+    """Each rank writes its pieces into one table of zeros, so that a single all-reduce gathers it all."""
     # ZeRO steps all of its flat partitions together, so they share their keys and their count.
     slots: Slots = next((state for state in inner.state.values() if state), {})
-    moments = [key for key, value in slots.items() if key != "step" and torch.is_tensor(value)]
-    count = {"step": slots.get("step")}
-    return {
-        weight: (
-            safe_get_full_fp32_param(weight),
-            count | {key: safe_get_full_optimizer_state(weight, key) for key in moments},
-        )
-        for weight in weights
-    }
+    moments = sorted(key for key, value in slots.items() if key != "step" and torch.is_tensor(value))
+    shapes = [getattr(weight, "ds_shape", weight.shape) for weight in weights]
+    sizes = [shape.numel() for shape in shapes]
+    stage3 = engine.zero_optimization_stage() == 3
+    flats = engine.optimizer.fp32_partitioned_groups_flat if stage3 else inner.param_groups[0]["params"]
+    table = torch.zeros(1 + len(moments), sum(sizes), dtype=flats[0].dtype, device=engine.device)
+    wholes = table.split(sizes, dim=1)
+    for weight, whole in zip(weights, wholes, strict=True):
+        start, pieces = _stage3_pieces(weight, moments) if stage3 else _flat_pieces(inner, weight, moments)
+        for row, piece in zip(whole, pieces, strict=False):
+            place = row[start : start + len(piece)]
+            place.copy_(piece.detach()[: len(place)])  # the rest is padding
+    dist.all_reduce(table)
+    found = {}
+    for weight, whole, shape in zip(weights, wholes, shapes, strict=True):
+        master, *rest = (row.view(shape) for row in whole)
+        found[weight] = (master, dict(zip(moments, rest, strict=True), step=slots.get("step")))
+    return found
 
 
-def _stage0(wrapper: Any, inner: Any) -> dict[torch.Tensor, tuple[torch.Tensor, Slots]]:
+def _stage3_pieces(weight: torch.Tensor, moments: list[str]) -> tuple[int, list[torch.Tensor]]:
+    pieces = [safe_get_local_fp32_param(weight), *(safe_get_local_optimizer_state(weight, key) for key in moments)]
+    return dist.get_rank() * len(pieces[0]), pieces
+
+
+def _flat_pieces(inner: Any, weight: Any, moments: list[str]) -> tuple[int, list[torch.Tensor]]:
+    # safe_get_full_optimizer_state would do, but it raises for every parameter group after the first.
+    if (mapping := weight._hp_mapping) is None:
+        return 0, []
+    flat, at = inner.param_groups[mapping.param_group_index]["params"][0], mapping.hp_fragment_address
+    pieces = [each.narrow(0, at.start, at.numel) for each in (flat, *(inner.state[flat][key] for key in moments))]
+    return mapping.lp_fragment_address.start, pieces
+
+
+def _stage0(wrapper: Any, inner: Any) -> Found:
     if hasattr(wrapper, "fp32_groups"):  # FP16_UnfusedOptimizer
         groups = zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True)
         pairs = (pair for weights, masters in groups for pair in zip(weights, masters, strict=True))

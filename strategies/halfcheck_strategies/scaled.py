@@ -1,8 +1,9 @@
 """The training step of PyTorch's AMP recipe, shared by the strategies that use a GradScaler themselves."""
 
+import importlib
 import pickle
 from abc import abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -32,11 +33,11 @@ def ddp_settings(job: Job) -> dict[str, Any]:
     return {"find_unused_parameters": job.scenario.unused_parameters, **bucket}
 
 
-def warm_up_torch() -> None:
-    """What optimizers, DDP and activation checkpointing import on first use."""
-    import torch._dynamo
-    import torch._inductor.config
-    import torch.profiler._cupti_monitor  # noqa: F401
+def warm_up_torch(*more: str) -> None:
+    """Import what optimizers and DDP would on first use, and `more`, as far as this release has them."""
+    for module in ("numpy.ctypeslib", "torch._dynamo", "torch._inductor.config", "torch.profiler._cupti_monitor", *more):
+        with suppress(ImportError):
+            importlib.import_module(module)
 
 
 class Scaled(StepStrategy):

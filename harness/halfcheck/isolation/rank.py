@@ -10,6 +10,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -53,6 +54,9 @@ def work(order: Order, seat: Seat, device: str, folder: str, send: Callable[[Any
 def main(descriptor: int) -> NoReturn:
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, all_threads=True)
+    # A gloo thread that wakes would otherwise push aside the one whose lock it then spins on.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     channel = Connection(descriptor)
     seat, device, folder, threads = channel.recv()
     lock = threading.Lock()

@@ -31,6 +31,9 @@ class Templates:
         }
         self._environment = {
             "TORCH_FR_BUFFER_SIZE": "256",  # collectives that the flight recorder keeps
+            # With the heap in huge pages, a fork has few page tables to copy, and an exit few to free.
+            "PYTHONMALLOC": "malloc",
+            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
             **inherited,
             **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),

@@ -65,7 +65,13 @@ def unit(dtype: torch.dtype) -> float:
     return roundoff(dtype) * (FP32_ROUNDINGS if dtype == torch.float32 else 1)
 
 
-class Rounding(TorchDispatchMode):
+class Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the judge compiles nothing, and the guard against it costs seconds of imports
+
+
+class Rounding(Mode):
     """Rounds every operator's result to half precision, on a grid stretched by a random factor.
 
     Unlike added noise, this gives equal values equal errors, and flushes small values to zero.

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from halfcheck.judge.noise import Mode
 from halfcheck.judge.reference import Reference
 from halfcheck.judge.verdict import Layer
 
@@ -34,7 +34,7 @@ class Peaks:
         return 0.0 if self.forward > limit else limit / self.backward if self.backward else math.inf
 
 
-class _Largest(TorchDispatchMode):
+class _Largest(Mode):
     value = 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
