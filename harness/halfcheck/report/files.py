@@ -1,11 +1,19 @@
 """Writes and reads report folders."""
 
 import json
+import os
 import tempfile
+import uuid
 from pathlib import Path
+from typing import Any
 
 from halfcheck.errors import BadInput
-from halfcheck.report.document import Report
+from halfcheck.report import page, shape
+from halfcheck.report.document import KIND, VERSION, Report
+
+JSON, HTML = "report.json", "report.html"
+GIVE = f"give the {JSON} that `halfcheck --report DIR` wrote, or its folder"
+AGAIN = "copy it again, or write a new one with `halfcheck --report DIR`"
 
 
 def require_writable(folder: str) -> None:
@@ -16,7 +24,54 @@ def require_writable(folder: str) -> None:
         raise BadInput(f"--report {folder}: {error.strerror}; give a folder that you can write to") from None
 
 
-def write(folder: str, report: Report) -> Path:
-    path = Path(folder) / "report.json"
-    path.write_text(json.dumps(report, allow_nan=False, separators=(",", ":")))
-    return path
+def write(folder: str | Path, report: Report) -> Path:
+    """Both files are whole on the disk before either replaces an earlier one."""
+    folder = Path(folder)
+    texts = {JSON: json.dumps(report, allow_nan=False, separators=(",", ":")), HTML: page.render(report)}
+    # Not from tempfile, whose files only their owner can read.
+    drafts = {name: folder / f".{name}.{uuid.uuid4().hex}" for name in texts}
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        for name, draft in drafts.items():
+            with draft.open("xb") as file:
+                file.write(texts[name].encode())
+                file.flush()
+                os.fsync(file.fileno())
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+    return folder / HTML
+
+
+def read(path: str | Path) -> Report:
+    path = Path(path)
+    try:
+        path = path / JSON if path.is_dir() else path
+        content = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}; {GIVE}") from None
+    report = _parse(path, content)
+    if not isinstance(report, dict) or report.get("format") != KIND:
+        raise BadInput(f'{path} is not a halfcheck report: it lacks "format": "{KIND}"; {GIVE}')
+    version = report.get("version")
+    if type(version) is int and version > VERSION:
+        raise BadInput(
+            f"{path} has report format {version}, and this halfcheck reads up to {VERSION}; upgrade halfcheck"
+        )
+    if flaw := next(shape.flaws(report), None):
+        raise BadInput(f"{path} is malformed: {flaw}; {AGAIN}")
+    return report
+
+
+def _parse(path: Path, content: bytes) -> Any:
+    try:
+        return json.loads(content)  # given bytes, it follows a byte-order mark
+    except (ValueError, RecursionError) as error:
+        text = content[:1000].decode(json.detect_encoding(content), errors="replace").strip()
+        if not text:
+            raise BadInput(f"{path} is empty; {AGAIN}") from None
+        if text.startswith("{"):
+            raise BadInput(f"{path} is cut off or damaged ({error}); {AGAIN}") from None
+        raise BadInput(f"{path} is not a halfcheck report: it is not JSON; {GIVE}") from None

@@ -1,0 +1,56 @@
+// One case: a line that opens into its evidence.
+
+const MOST_OPEN_LAYERS = 20;
+
+function caseLine(outcome) {
+  const wrong = Object.entries(outcome.checks).filter(([, result]) => result === "failed");
+  const names = [...wrong.map(([check]) => check), ...Object.keys(outcome.known)];
+  const title = [
+    el("span", { class: `badge ${outcome.status}` }, outcome.status),
+    el("b", {}, outcome.id),
+    el("span", { class: "dim" }, outcome.about, names.length > 0 && ` (${names.join(", ")})`),
+  ];
+  return fold({ class: "case" }, title, () => evidence(outcome));
+}
+
+function evidence(outcome) {
+  const findings = [...outcome.findings].sort((a, b) => Boolean(a.known.length) - Boolean(b.known.length));
+  const checks = Object.entries(outcome.checks).map(([check, result]) =>
+    result === "passed" ? check : `${check} (${result})`,
+  );
+  const unjudged = outcome.not_judged;
+  return [
+    outcome.reason ? el("pre", {}, outcome.reason) : null,
+    findings.map((each) => el("pre", {}, each.text, each.known.map((name) => ` (known issue ${name})`))),
+    Object.entries(outcome.known).map(([name, text]) => el("p", {}, el("b", {}, `Known issue ${name}: `), text)),
+    outcome.looks_fixed.map((name) => el("p", {}, `Known issue ${name} should show here, and looks fixed.`)),
+    plots(outcome),
+    el(
+      "p",
+      {},
+      checks.length > 0 && `Checked: ${checks.join(", ")}. `,
+      outcome.sensitivity != null && `Would show a gradient factor off by ${percent(outcome.sensitivity)}.`,
+    ),
+    unjudged.length > 0 &&
+      fold({}, `Not judged, as noise swallows their gradient: ${counted(unjudged.length, "tensor")}`, () =>
+        list(unjudged),
+      ),
+    outcome.notes.map((note) => el("p", {}, `Note: ${note}`)),
+    outcome.layers.length > 0 && layerRanges(outcome.layers),
+    outcome.command ? el("pre", { class: "command", title: "Reproduces this case" }, outcome.command) : null,
+  ];
+}
+
+function layerRanges(layers) {
+  const head = ["layer", "flushed to zero: weights", "flushed to zero: outputs", "headroom to overflow"];
+  const row = (layer) => [
+    layer.name,
+    percent(layer.weight_flushed),
+    percent(layer.output_flushed),
+    layer.headroom_bits == null ? "-" : `${layer.headroom_bits.toFixed(1)} bits`,
+  ];
+  const title = `fp16 range of the gradients in ${counted(layers.length, "layer")}`;
+  const node = fold({}, title, () => table(head, layers.map(row)));
+  node.open = layers.length <= MOST_OPEN_LAYERS;
+  return node;
+}

@@ -1,0 +1,103 @@
+"""`python -m halfcheck.report.markdown REPORT...` prints a job summary for a CI service."""
+
+import argparse
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+from halfcheck.errors import BadInput
+from halfcheck.report import faults, files, overview
+from halfcheck.report.document import Report
+
+MOST_BYTES = 60_000  # fits a GitHub comment as well as a job summary
+SHOWN = 15  # items in a list
+MOST_ROWS = 60
+CELLS = {"passed": "ok", "known": "known", "failed": "**FAIL**"}
+CUT = "\nThe rest is left out; see report.html.\n"
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m halfcheck.report.markdown", description="Print a Markdown summary of reports."
+    )
+    parser.add_argument("reports", metavar="REPORT", nargs="+", help="a report.json, or its folder")
+    headlines, details, code = ["## halfcheck", ""], [], 0
+    for path in parser.parse_args(arguments).reports:
+        try:
+            report = files.read(path)
+        except BadInput as error:  # a job that died leaves no report, and the others still count
+            print(f"ERROR: {error}", file=sys.stderr)
+            headlines.append(f"- {escape(path)}: **Unreadable: {escape(str(error))}**")
+            code = 4
+            continue
+        headlines.append(f"- {escape(path)}: **{overview.headline(report)[1]}**")
+        details += ["", f"### {escape(path)}", *_details(report)]
+    text = "\n".join([*headlines, *details, ""])
+    if len(text) > MOST_BYTES:
+        text = text[: text.rindex("\n", 0, MOST_BYTES - len(CUT)) + 1] + CUT
+    sys.stdout.write(text)
+    return code
+
+
+def escape(text: str) -> str:
+    """One line of ASCII with no markup in it."""
+    plain = re.sub(r"[\\`*_\[\]<>|&~#$!@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", faults.line(text).strip())
+    return plain.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _details(report: Report) -> Iterator[str]:
+    environment, cases = report["environment"], report["cases"]
+    facts = environment["versions"] | {
+        key: environment[key] for key in ("hardware", "ranks", "seed", "workload")
+    }
+    yield ""
+    yield escape(", ".join(f"{name} {value}" for name, value in facts.items() if value is not None))
+    groups = faults.grouped(
+        fault for case in cases if case["status"] == "failed" for fault in faults.of(case)
+    )
+    yield from _list("Failures", [_counted(f"{each[0].case}: {each[0].text}", len(each)) for each in groups])
+    yield from _table(report)
+    known = Counter(name for case in cases for name in case["known"])
+    fixed = Counter(name for case in cases for name in case["looks_fixed"] if name not in known)
+    skipped = Counter(faults.gist(case["reason"] or "") for case in cases if case["status"] == "skipped")
+    for title, counts in (
+        ("Known issues", known),
+        ("Known issues that look fixed", fixed),
+        ("Skipped", skipped),
+    ):
+        yield from _list(title, [_counted(name, count) for name, count in counts.most_common()])
+    yield from _list("Not installed", [escape(name) for name in environment["not_installed"]])
+
+
+def _table(report: Report) -> Iterator[str]:
+    table = overview.table(report)
+    rows = [row for row in table["rows"] if set(row["checks"].values()) - {"passed"}]
+    rows.sort(key=lambda row: "failed" not in row["checks"].values())
+    if rows:
+        yield from ("", f"| strategy | | {' | '.join(map(escape, table['columns']))} |")
+        yield "|---" * (2 + len(table["columns"])) + "|"
+    for row in rows[:MOST_ROWS]:
+        cells = [CELLS.get(row["checks"].get(check), "-") for check in table["columns"]]
+        yield f"| {' | '.join([escape(row['strategy']), escape(row['precision']), *cells])} |"
+    if len(rows) > MOST_ROWS:
+        yield from ("", f"And {len(rows) - MOST_ROWS} more rows.")
+    clean = [row for row in table["rows"] if set(row["checks"].values()) == {"passed"}]
+    if clean:
+        names = ", ".join(escape(f"{row['strategy']} {row['precision']}") for row in clean[:MOST_ROWS])
+        yield from ("", f"No finding in: {names}{', ...' * (len(clean) > MOST_ROWS)}")
+
+
+def _counted(text: str, count: int) -> str:
+    return f"{count:,} case{'s' * (count != 1)}: {escape(text)}"
+
+
+def _list(title: str, items: list[str]) -> Iterator[str]:
+    if items:
+        yield from ("", f"**{title}**", "", *(f"- {item}" for item in items[:SHOWN]))
+    if len(items) > SHOWN:
+        yield f"- and {len(items) - SHOWN:,} more"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,60 @@
+"""A report at a glance, as the page and the Markdown summary both show it."""
+
+from collections import Counter
+from typing import Any
+
+from halfcheck.judge.verdict import CHECKS
+from halfcheck.outcome import Outcome
+from halfcheck.report.document import Report
+
+RESULTS = ("passed", "known", "failed")  # from best to worst
+COUNTED = {"failed": "failed", "known": "with known issues", "skipped": "skipped", "passed": "passed"}
+ENDINGS = {
+    2: "was interrupted",
+    3: "hit an internal error",
+    4: "was given bad input",
+    5: "selected no case",
+}
+
+
+def doubt(report: Report) -> str | None:
+    """Why the cases of this report do not tell the whole story."""
+    code, statuses = report["exit_code"], {case["status"] for case in report["cases"]}
+    if code not in (0, 1):
+        return f"the run {ENDINGS.get(code, 'ended abnormally')} (exit code {code})"
+    if statuses <= {"skipped"}:
+        return "no case ran"
+    if code == 1 and "failed" not in statuses:
+        return "the run failed outside its cases (exit code 1)"
+    return None
+
+
+def headline(report: Report) -> tuple[str, str]:
+    """One of "passed", "failed" and "incomplete", and a sentence."""
+    counts = Counter(case["status"] for case in report["cases"])
+    tally = ", ".join(f"{counts[status]:,} {words}" for status, words in COUNTED.items() if counts[status])
+    if why := doubt(report):
+        return "incomplete", f"Incomplete: {why}{'; ' if tally else ''}{tally}"
+    state = "failed" if counts["failed"] else "passed"
+    return state, f"{state.capitalize()}: {tally}"
+
+
+def checks(case: Outcome) -> dict[str, str]:
+    """A failure that no check found counts against `run`, as in the terminal's table."""
+    return case["checks"] | ({"run": "failed"} if case["status"] == "failed" and case["reason"] else {})
+
+
+def table(report: Report) -> dict[str, Any]:
+    """For each strategy and precision, the worst result of each check and the bluntest sensitivity."""
+    rows: dict[tuple[str, str], dict[str, Any]] = {}
+    for case in report["cases"]:
+        strategy, precision = key = case["strategy"], case["precision"]
+        row = rows.setdefault(
+            key, {"strategy": strategy, "precision": precision, "checks": {}, "sensitivity": None}
+        )
+        for check, result in checks(case).items():
+            row["checks"][check] = max(row["checks"].get(check, result), result, key=RESULTS.index)
+        if case["sensitivity"] is not None:
+            row["sensitivity"] = max(row["sensitivity"] or 0, case["sensitivity"])
+    columns = dict.fromkeys([*CHECKS, *(check for row in rows.values() for check in row["checks"])])
+    return {"columns": list(columns), "rows": [rows[key] for key in sorted(rows)]}

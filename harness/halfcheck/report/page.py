@@ -1,0 +1,40 @@
+"""report.html: the report, and the script that draws it, in one file."""
+
+import base64
+import gzip
+import hashlib
+import html
+import json
+from importlib import resources
+from string import Template
+
+from halfcheck.report import overview
+from halfcheck.report.document import Report
+
+SCRIPTS = ("elements.js", "plots.js", "case.js", "setup.js", "page.js")
+
+
+def render(report: Report) -> str:
+    cases = [case | {"checks": overview.checks(case)} for case in report["cases"]]
+    data = json.dumps(
+        report | {"cases": cases, "table": overview.table(report)}, allow_nan=False, separators=(",", ":")
+    )
+    state, headline = overview.headline(report)
+    style, script = _asset("page.css"), "\n".join(map(_asset, SCRIPTS))
+    return Template(_asset("page.html")).substitute(
+        policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}",
+        state=state,
+        headline=html.escape(headline),
+        style=style,
+        script=script,
+        # Cases repeat themselves, so they compress well, and no text in base64 can close a tag.
+        data=base64.b64encode(gzip.compress(data.encode(), compresslevel=6, mtime=0)).decode(),
+    )
+
+
+def _asset(name: str) -> str:
+    return (resources.files("halfcheck.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
