@@ -56,7 +56,7 @@ class Issue:
         return (
             f"{finding.check}:{signature}" in self.signatures
             and in_range
-            and bool(re.search(self.message, finding.message))
+            and bool(re.search(self.message, str(finding)))
         )
 
     def is_due(self, case: Case) -> bool:

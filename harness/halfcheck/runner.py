@@ -40,8 +40,7 @@ class Runner:
                 )
                 judge.conclude()
             else:
-                rank = failure.ranks[0] if len(failure.ranks) == 1 else None
-                judge.note("run", [Finding("run", (failure.kind,), None, str(failure), rank)])
+                judge.note("run", [Finding("run", (failure.kind,), None, str(failure))])
         return judge.verdict
 
     def _judge(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:

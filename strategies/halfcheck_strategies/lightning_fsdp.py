@@ -9,7 +9,7 @@ from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import FSDPPrecision
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
 from halfcheck import Job, Policy, Scenario, State
 from halfcheck_strategies import fsdp, lightning
@@ -32,10 +32,17 @@ class CpuFsdpStrategy(FSDPStrategy):
         self.kwargs.pop("auto_wrap_policy")
         return super()._setup_model(wrapped)
 
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        # Lightning has FSDP offload the state to the CPU. If it is there already, FSDP reads freed memory.
+        assert self.model
+        with FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT):
+            return self.model.state_dict()
+
 
 class Fsdp(lightning.Amp):
     cpu_shims = (
         "Lightning's FSDP strategy gets a CPU accelerator that passes its test for CUDA, and names the CPU to FSDP",
+        "its checkpoints gather the weights without offloading them",
         "the plugin's CUDA autocast does nothing, so FSDP's own casts alone give half precision",
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import compress
 
 import numpy as np
 
@@ -88,15 +89,18 @@ class GradientCheck:
         fit, norm = self.fit, self.evidence.true.norm
         wanted = self._claim.factor(norm)
         stories = list(diagnosis.stories(self._causes, self._claim.limit))
-        distances = [abs(claim.factor(norm) / wanted - fit.ratio) for _, claim in stories]
-        nearest = min(distances)
-        for (story, claim), distance in zip(stories, distances, strict=True):
-            # With nothing applied, an unscaled loss whose gradient all underflowed is the simplest story.
-            flushed = not fit.ratio and [cause.name for cause in story] == ["unscaled_loss"]
-            if flushed or (distance == nearest and distance < abs(fit.ratio - 1) and fit.ratio):
-                if self._holds(self._evidence_for(story), claim):
-                    return tuple(cause.name for cause in story), " and ".join(cause.words for cause in story)
-                nearest = nearest if flushed else -1
+        ratios = [float(claim.factor(norm) / wanted) for _, claim in stories]
+        nearest = min(ratios, key=lambda ratio: abs(ratio - fit.ratio))
+        if not fit.ratio:  # nothing was applied: of all the stories, only underflow can give that
+            tried = [each for each in stories if [cause.name for cause in each[0]] == ["unscaled_loss"]]
+        elif abs(nearest - fit.ratio) < abs(1 - fit.ratio):
+            alike = (abs(ratio / nearest - 1) <= self.evidence.floor for ratio in ratios)
+            tried = list(compress(stories, alike))[:1]
+        else:
+            tried = []
+        for story, claim in tried:
+            if self._holds(self._evidence_for(story), claim):
+                return tuple(cause.name for cause in story), " and ".join(cause.words for cause in story)
         return self._diagnose_rest()
 
     def _diagnose_rest(self) -> tuple[tuple[str, ...], str] | None:

@@ -32,7 +32,8 @@ class Finding:
     def __str__(self) -> str:
         place = (("step ", self.step), ("rank ", self.rank), ("", self.parameter))
         where = ", ".join(f"{label}{value}" for label, value in place if value is not None)
-        return f"{self.check}{': ' if where else ''}{where}: {self.message} [{' + '.join(self.signature)}]"
+        first, newline, rest = self.message.partition("\n")
+        return f"{self.check}: {where and f'{where}: '}{first} [{' + '.join(self.signature)}]{newline}{rest}"
 
 
 @dataclass

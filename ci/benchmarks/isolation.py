@@ -1,0 +1,99 @@
+"""One 2-rank, 8-step ZeRO-2 case under our launcher and under torch's MultiProcessTestCase.
+
+With --suite, also the whole deepspeed_zero2 suite with fork; with --spawn, that suite with spawn too.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+from halfcheck import registry, training
+from halfcheck.case import Case
+from halfcheck.isolation.messages import Rank
+from halfcheck.scenario import Scenario
+from halfcheck.scenarios import ADAM
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+from rig import Rig  # noqa: E402
+
+SCENARIO = Scenario("benchmark", "", ADAM, "mlp", steps=8)
+STRATEGY = "deepspeed_zero2"
+
+
+class UnderTorch(MultiProcessTestCase):
+    world_size = 2
+
+    def setUp(self) -> None:
+        super().setUp()
+        self._spawn_processes()
+
+    def test_case(self) -> None:
+        os.environ.update(RANK=str(self.rank), LOCAL_RANK=str(self.rank), WORLD_SIZE="2")
+        dist.init_process_group("gloo", store=dist.FileStore(self.file_name, 2), rank=self.rank, world_size=2)
+        source = registry.registered()[STRATEGY]
+        case = Case(SCENARIO, STRATEGY, "fp16", source.load().policy("fp16"), 2, 0)
+        training.train(source, case, None, Rank(self.rank, torch.device("cpu"), "", lambda _: None))
+
+
+def under_torch() -> None:
+    result = unittest.TestResult()
+    UnderTorch("test_case").run(result)
+    assert result.wasSuccessful() and result.testsRun == 1 and not result.skipped, result.errors + result.failures
+
+
+def seconds(action: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def whole_suite(isolation: str) -> tuple[float, list[object]]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "halfcheck", "--strategy", STRATEGY, "--device=cpu", "--report", folder]
+        taken = seconds(partial(subprocess.run, [*command, "--isolation", isolation], check=True, capture_output=True), 1)
+        return taken, json.loads(Path(folder, "report.json").read_text())["cases"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", action="store_true")
+    parser.add_argument("--spawn", action="store_true")
+    options = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    theirs = seconds(under_torch, 5)
+    with Rig() as rig:
+        declaration = rig.declare(STRATEGY, [SCENARIO], ["fp16"])
+        source, (case,) = declaration.source, declaration.cases
+        rig.run(declaration, case)
+        work = partial(training.train, source, case, None)
+        ours = seconds(lambda: list(rig.launcher.run(source.template, work, 60)), 25)
+        judged = seconds(lambda: rig.run(declaration, case), 25)
+    print(f"MultiProcessTestCase   {theirs:7.3f} s a case")
+    print(f"halfcheck              {ours:7.3f} s a case: {theirs / ours:.0f}x")
+    print(f"halfcheck, judged too  {judged:7.3f} s a case: {theirs / judged:.0f}x", flush=True)
+    if options.suite or options.spawn:
+        fork, cases = whole_suite("fork")
+        print(f"{len(cases)} cases with fork    {fork:7.1f} s, as long as {fork / theirs:.1f} under MultiProcessTestCase", flush=True)
+    if options.spawn:
+        spawn, same = whole_suite("spawn")
+        print(f"{len(same)} cases with spawn   {spawn:7.1f} s: fork is {spawn / fork:.0f}x faster; equal reports: {same == cases}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""Judges correct strategies on the scenarios that have a noise budget, over many seeds and kinds of arithmetic."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count, islice, product
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+from halfcheck.scenarios import SCENARIOS
+from halfcheck.workloads import exact
+from rig import Rig, use_onednn
+
+STRATEGIES = ("native_amp", "apex_o2", "apex_o1", "fsdp2", "deepspeed_zero2", "fp32")
+ARITHMETIC = list(product(("default", "native"), (True, False), (1, 2)))  # CPU kernels, oneDNN, threads
+NOISY = [each for each in SCENARIOS if each.workload not in exact.WORKLOADS and not each.wide]
+DRIFT_EVERY = 4  # seeds; a drift case takes as long as twenty others
+
+
+def judge(cases: int, first_seed: int, onednn: bool, ranks: int) -> None:
+    with Rig(ranks) as rig:
+        rows = []
+        for name in STRATEGIES:
+            declaration = rig.declare(name, NOISY)
+            rig.launcher.warm({declaration.source.template: partial(use_onednn, onednn)}, "")
+            # DeepSpeed is not a correct strategy on a step where its scale grows.
+            grows = (case for case in declaration.cases if case.scenario.scaling.interval <= case.scenario.steps)
+            faulty = [case for case in grows if "deepspeed" in name and case.precision == "fp16"]
+            rows += [(declaration, case) for case in declaration.cases if case not in faulty]
+        due = (row for turn in count() for row in rows if not row[1].scenario.free_after or turn % DRIFT_EVERY == 0)
+        for seed, (declaration, case) in enumerate(islice(due, cases), first_seed):
+            verdict = rig.run(declaration, case, seed)
+            steps = sum(point.budget_used is not None for point in verdict.points)
+            print(json.dumps([f"{case.id} seed {seed} ranks {ranks}", steps, list(map(str, verdict.findings))]))
+
+
+def campaign(cases: int, first_seed: int, index: int) -> tuple[int, int, int]:
+    kernels, onednn, threads = ARITHMETIC[index]
+    ranks = 1 + (onednn + (kernels == "native") + threads) % 2
+    env = os.environ | {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "passive"}
+    env |= {"ATEN_CPU_CAPABILITY": kernels} if kernels == "default" else {}
+    share = json.dumps([cases, first_seed + index * cases, onednn, ranks])
+    done = subprocess.run([sys.executable, __file__, "--share", share], env=env, stdout=subprocess.PIPE, check=True)
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    alarms = [f"\n  {name}: {findings[0]}" for name, _, findings in rows if findings]
+    print(f"{kernels} kernels, oneDNN {onednn}, {threads} threads, {ranks} ranks: {len(alarms)} in {len(rows)}", *alarms, flush=True)
+    return len(rows), sum(steps for _, steps, _ in rows), len(alarms)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=10_000)
+    parser.add_argument("--first-seed", type=int, default=1)
+    parser.add_argument("--share", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.share:
+        judge(*json.loads(options.share))
+        return 0
+    each = -(-options.cases // len(ARITHMETIC))
+    with ThreadPoolExecutor(2) as pool:
+        results = pool.map(partial(campaign, each, options.first_seed), range(len(ARITHMETIC)))
+    cases, steps, alarms = map(sum, zip(*results, strict=True))
+    print(f"{alarms} false alarms in {cases} cases, with {steps} gradients judged")
+    return int(alarms > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

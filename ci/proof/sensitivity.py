@@ -1,0 +1,42 @@
+"""The smallest wrong gradient factor that each built-in model catches: on every seed, and both up and down."""
+
+import statistics
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+from halfcheck.judge.verdict import Verdict
+from halfcheck.survey import Declaration
+from rig import BY_NAME, TESTS, Rig
+
+SCENARIOS = ("sgd", "adam", "batchnorm", "transformer")
+SEEDS = range(3)
+LADDERS = {"fp16": (0.005, 0.004, 0.003, 0.002, 0.0015, 0.001), "bf16": (0.03, 0.025, 0.02, 0.015, 0.012, 0.01)}
+
+
+def main() -> int:
+    missed = 0
+    with Rig() as rig:
+        for name in SCENARIOS:
+            for precision, ladder in LADDERS.items():
+                declaration = rig.declare(f"{TESTS / 'faulty.py'}:OffByAbout", [BY_NAME[name]], [precision])
+
+                def verdict(factor: float, seed: int, declaration: Declaration = declaration) -> Verdict:
+                    (case,) = declaration.cases
+                    return rig.run(declaration, replace(case, scenario=replace(case.scenario, about=str(factor))), seed)
+
+                smallest = None
+                for off in ladder:
+                    if not all(verdict(1 + sign * off, seed).findings for seed in SEEDS for sign in (1, -1)):
+                        break
+                    smallest = off
+                stated = statistics.median(verdict(1, seed).sensitivity for seed in SEEDS)
+                caught = f"{smallest:.2%}" if smallest else f"not even {ladder[0]:.1%}"
+                print(f"{name:12} {precision}  catches {caught}, states {stated:.2%}", flush=True)
+                missed += smallest is None
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

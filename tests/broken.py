@@ -1,0 +1,538 @@
+"""Deliberately broken strategies, each a mistake that a framework could make.
+
+`caught` names the check that is meant to catch each, and a scenario that shows it.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from halfcheck_strategies.apex import O2, LossScaler
+from halfcheck_strategies.fsdp import Fsdp1
+from halfcheck_strategies.native import NativeAmp
+from halfcheck_strategies.scaled import grad_scaler
+
+
+def caught(check, signature, scenario, precision="fp16"):
+    def mark(kind):
+        kind.caught = (check, signature, scenario, precision)
+        return kind
+
+    return mark
+
+
+class Base(O2):
+    def times(self, factor):
+        for gradient in self.gradients():
+            gradient.mul_(factor)
+
+
+# precision
+
+
+@caught("precision", "compute_dtype", "sgd")
+class SilentFp32(NativeAmp):
+    def forward(self, batch):
+        return self.model(batch)
+
+
+@caught("precision", "compute_dtype", "sgd")
+class Bf16ForFp16(NativeAmp):
+    def forward(self, batch):
+        with torch.autocast(self.job.device.type, torch.bfloat16):
+            return self.model(batch)
+
+
+@caught("precision", "weight_dtype", "sgd")
+class WeightsNeverHalved(Base):
+    def convert(self, model):
+        pass
+
+    def forward(self, batch):
+        with torch.autocast(self.job.device.type, self.job.dtype):
+            return self.model(batch)
+
+
+@caught("precision", "master_dtype", "tiny_updates", "bf16")
+class MastersInHalf(Base):
+    def setup(self, job):
+        super().setup(job)
+        self.masters = self.weights
+        self.optimizer = job.optimizer(self.masters)
+
+    def unscale(self):
+        self.times(1 / self.scaler.scale)
+
+
+@caught("precision", "weight_dtype", "batchnorm")
+class BatchNormInHalf(Base):
+    def convert(self, model):
+        model.to(self.job.dtype)
+
+
+@caught("precision", "created_dtype", "half_init")
+class CreatedInFp32(Base):
+    def policy(self, precision):
+        return replace(super().policy(precision), created_in_half=True, features=frozenset({"half_init"}))
+
+    def setup(self, job):
+        model = job.create_model()
+        job.load_weights(model)
+        job.model = lambda: model.to(job.device)
+        super().setup(job)
+
+
+# cast
+
+
+@caught("cast", "stale_weights", "exact_sgd")
+class NeverCopiedBack(Base):
+    def copy_back(self):
+        pass
+
+
+@caught("cast", "stale_weights", "exact_sgd")
+class CopiedBackOnRankZero(Base):
+    def copy_back(self):
+        if self.job.rank == 0:
+            super().copy_back()
+
+
+@caught("cast", "stale_weights", "sgd", "bf16")
+class TruncatingCast(Base):
+    @torch.no_grad()
+    def copy_back(self):
+        for name, weight in self.weights.items():
+            weight.copy_((self.masters[name].view(torch.int32) & -65536).view(torch.float32))
+
+
+# gradient
+
+
+@caught("gradient", "not_unscaled", "exact_sgd")
+class NeverUnscaled(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(self.scaler.scale)
+
+
+@caught("gradient", "unscaled_loss", "exact_sgd")
+class UnscaledTwice(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(1 / self.scaler.scale)
+
+
+@caught("gradient", "growth", "growth")
+class UnscaledByTheNextScale(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(0.5 if self.scaler.clean + 1 == self.scaler.settings.interval else 1)
+
+
+@caught("gradient", "unscaled_loss", "underflow")
+class ScaleOnlyReported(Base):
+    def backward(self, batches):
+        for batch in batches:
+            (self.forward(batch) / len(batches)).backward()
+
+    def unscale(self):
+        super().unscale()
+        self.times(self.scaler.scale)
+
+
+@caught("gradient", "clipped_while_scaled", "clip_active")
+class ClipsBeforeUnscaling(Base):
+    def clip(self):
+        self.times(self.scaler.scale)
+        super().clip()
+        self.times(1 / self.scaler.scale)
+
+
+@caught("gradient", "clipped_while_scaled", "clip_value")
+class ClipsValuesBeforeUnscaling(ClipsBeforeUnscaling):
+    pass
+
+
+@caught("gradient", "not_clipped", "clip_active")
+class NeverClips(Base):
+    def clip(self):
+        pass
+
+
+@caught("gradient", "unexplained", "clip_groups")
+class ClipsEachGroupAlone(Base):
+    def clip(self):
+        for group in self.optimizer.param_groups if self.job.scenario.clip_norm else ():
+            nn.utils.clip_grad_norm_(group["params"], self.job.scenario.clip_norm)
+
+
+@caught("gradient", "not_unscaled", "clip_inactive")
+class ReportsTheScaledNorm(Base):
+    def clip(self):
+        super().clip()
+        self.norm = self.norm and self.norm * self.scaler.scale
+
+
+@caught("gradient", "ranks_summed", "exact_sgd")
+class SumsOverRanks(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(self.job.world_size)
+
+
+@caught("gradient", "unexplained", "exact_sgd")
+class UsesRankZeroAlone(Base):
+    def all_reduce(self):
+        for weight in self.weights.values():
+            dist.broadcast(weight.grad, 0)
+
+
+@caught("gradient", "accumulation_summed", "accumulate_4")
+class SumsOverMicroBatches(Base):
+    def backward(self, batches):
+        for batch in batches:
+            super().backward([batch])
+
+
+@caught("gradient", "accumulation_twice", "accumulate_3")
+class DividesTwiceByMicroBatches(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(1 / self.job.scenario.accumulation)
+
+
+@caught("gradient", "unexplained", "accumulate_4", "bf16")
+class DropsAMicroBatch(Base):
+    def backward(self, batches):
+        super().backward(batches[1:] or batches)
+
+
+@caught("gradient", "unexplained", "exact_sgd")
+class NeverClearsGradients(Base):
+    def zero_grad(self):
+        pass
+
+
+@caught("gradient", "unexplained", "small_buckets")
+class LosesTheEndOfLongTensors(Base):
+    def unscale(self):
+        super().unscale()
+        for gradient in self.gradients():
+            gradient.view(-1)[2500:] = 0
+
+
+@caught("gradient", "zero", "exact_sgd", "bf16")
+class NeverSteps(Base):
+    def update(self):
+        pass
+
+
+@caught("gradient", "unexplained", "sgd")
+class HalfAPercentOff(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(1.005)
+
+
+@caught("gradient", "unexplained", "sgd", "bf16")
+class ThreePercentOff(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(0.97)
+
+
+# update
+
+
+class Misconfigured(Base):
+    settings = {}
+
+    def setup(self, job):
+        super().setup(job)
+        for group in self.optimizer.param_groups:
+            group.update(self.settings)
+
+
+@caught("update", "wrong_master", "adamw_groups")
+class ForgetsWeightDecay(Misconfigured):
+    settings = {"weight_decay": 0.0}
+
+
+@caught("update", "wrong_master", "adam")
+class WrongEpsilon(Misconfigured):
+    settings = {"eps": 1e-6}
+
+
+@caught("update", "wrong_moment", "adam")
+class WrongBeta(Misconfigured):
+    settings = {"betas": (0.9, 0.99)}
+
+
+@caught("update", "wrong_master", "nesterov")
+class ForgetsNesterov(Misconfigured):
+    settings = {"nesterov": False}
+
+
+@caught("update", "wrong_master", "adam", "bf16")
+class MastersRebuiltFromHalf(Base):
+    @torch.no_grad()
+    def copy_back(self):
+        super().copy_back()
+        for name, weight in self.weights.items():
+            self.masters[name].copy_(weight)
+
+
+@caught("update", "step_count", "adam")
+class CountsEachStepTwice(Base):
+    def update(self):
+        super().update()
+        for slots in self.optimizer.state.values():
+            slots.get("step", torch.zeros(())).add_(1)
+
+
+@caught("update", "counted_at_start", "adam")
+class DummyStep(Base):
+    def setup(self, job):
+        super().setup(job)
+        for master in self.masters.values():
+            master.grad = torch.zeros_like(master)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+@caught("update", "buffer", "buffers")
+class CountersThroughFloat(Base):
+    def convert(self, model):
+        super().convert(model)
+        for buffer in model.buffers():
+            buffer.copy_(buffer.float())
+
+
+# scaler
+
+
+class OddScaler(Base):
+    def setup(self, job):
+        super().setup(job)
+        self.scaler.update = lambda overflow: self.move(self.scaler, overflow)
+
+
+@caught("scaler", "grew_early", "growth")
+class GrowsAStepEarly(Base):
+    def setup(self, job):
+        super().setup(job)
+        self.scaler.clean = 1
+
+
+@caught("scaler", "not_grown", "growth")
+class GrowsAStepLate(Base):
+    def setup(self, job):
+        super().setup(job)
+        self.scaler.clean = -1
+
+
+@caught("scaler", "not_lowered", "backoff")
+class NeverBacksOff(OddScaler):
+    def move(self, scaler, overflow):
+        if not overflow:
+            LossScaler.update(scaler, overflow)
+
+
+@caught("scaler", "grew_early", "backoff")
+class OverflowKeepsTheCount(OddScaler):
+    def move(self, scaler, overflow):
+        clean = scaler.clean
+        LossScaler.update(scaler, overflow)
+        scaler.clean = clean if overflow else scaler.clean
+
+
+@caught("scaler", "wrong_backoff", "floor")
+class IgnoresTheFloor(Base):
+    def setup(self, job):
+        super().setup(job)
+        self.scaler.settings = replace(self.scaler.settings, floor=None)
+
+
+@caught("scaler", "floor_passed", "floor")
+class SilentAtTheFloor(Base):
+    def policy(self, precision):
+        policy = super().policy(precision)
+        return replace(policy, scaler=policy.scaler and replace(policy.scaler, floor_error="at minimum"))
+
+
+@caught("scaler", "not_lowered", "hysteresis")
+class HysteresisNeverRunsOut(NeverBacksOff):
+    def policy(self, precision):
+        return replace(super().policy(precision), features=frozenset({"hysteresis"}))
+
+
+# skip
+
+
+@caught("skip", "not_skipped", "nan")
+class MissesNan(Base):
+    def overflowed(self):
+        return any(gradient.isinf().any() for gradient in self.gradients())
+
+
+@caught("skip", "not_skipped", "negative_element")
+class MissesNegativeInfinity(Base):
+    def overflowed(self):
+        return not all(gradient.max().isfinite() for gradient in self.gradients())
+
+
+@caught("skip", "not_skipped", "one_element")
+class ChecksAllButTheLastTensor(Base):
+    def overflowed(self):
+        return not all(gradient.isfinite().all() for gradient in self.gradients()[:-1])
+
+
+@caught("skip", "not_skipped", "inf", "bf16")
+class ZeroesNonFiniteGradients(Base):
+    def overflowed(self):
+        for gradient in self.gradients():
+            gradient.nan_to_num_(0, 0, 0)
+        return False
+
+
+@caught("skip", "state_moved", "inf")
+class MomentsMoveOnASkip(Base):
+    def zero_grad(self):
+        super().zero_grad()
+        for slots in self.optimizer.state.values() if self.skipped else ():
+            slots.get("exp_avg", torch.zeros(())).mul_(0.9)
+
+
+@caught("skip", "state_moved", "inf")
+class CountsSkippedSteps(Base):
+    def zero_grad(self):
+        super().zero_grad()
+        for slots in self.optimizer.state.values() if self.skipped else ():
+            slots.get("step", torch.zeros(())).add_(1)
+
+
+@caught("skip", "unreported", "inf")
+class HidesItsSkips(Base):
+    def state(self):
+        return replace(super().state(), skipped=False)
+
+
+@caught("skip", "healthy_skipped", "inf")
+class KeepsGradientsAfterASkip(Base):
+    def zero_grad(self):
+        if not self.skipped:
+            super().zero_grad()
+
+
+# schedule
+
+
+@caught("schedule", "advanced_on_skip", "scheduler_skip")
+class SchedulerIgnoresSkips(Base):
+    def zero_grad(self):
+        super().zero_grad()
+        if self.skipped and self.scheduler:
+            self.scheduler.step()
+
+
+@caught("schedule", "wrong_lr", "scheduler")
+class SchedulerCountsMicroBatches(Base):
+    def update(self):
+        super().update()
+        for _ in range(self.job.scenario.accumulation - 1 if self.scheduler else 0):
+            self.scheduler.step()
+
+
+# ranks
+
+
+@caught("ranks", "skipped_differs", "one_element")
+class OverflowSeenOnOneRank(Base):
+    def all_reduce(self):
+        self.local = not all(w.grad.isfinite().all() for w in self.weights.values() if w.grad is not None)
+        super().all_reduce()
+
+    def overflowed(self):
+        return self.local
+
+
+@caught("ranks", "masters_differ", "exact_sgd")
+class NeverAllReduces(Base):
+    def all_reduce(self):
+        pass
+
+
+@caught("ranks", "scale_differs", "one_element")
+class FsdpWithAPlainScaler(Fsdp1):
+    def make_scaler(self, job):
+        return grad_scaler(job)
+
+
+# resume
+
+
+class Forgetful(Base):
+    def parts(self):
+        return {name: part for name, part in super().parts().items() if name != self.forgets}
+
+
+@caught("resume", "scale_differs", "resume_after_overflow")
+class ScalerLostOnResume(Forgetful):
+    forgets = "scaler"
+
+
+@caught("resume", "moments_differ", "resume_adam")
+class MomentsLostOnResume(Forgetful):
+    forgets = "optimizer"
+
+
+@caught("resume", "lrs_differs", "resume_adam")
+class SchedulerLostOnResume(Forgetful):
+    forgets = "scheduler"
+
+
+@caught("resume", "scale_differs", "resume_mid_window")
+class GrowthCountLostOnResume(Base):
+    def load(self, folder):
+        super().load(folder)
+        self.scaler.clean = 0
+
+
+@caught("resume", "masters_differ", "resume_adam")
+class MasterBitsLostOnResume(Base):
+    @torch.no_grad()
+    def load(self, folder):
+        super().load(folder)
+        for name, weight in self.weights.items():
+            self.masters[name].copy_(weight)
+
+
+# drift, and the run itself
+
+
+@caught("drift", "drifted", "drift")
+class GoesWrongLate(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(0.9 if self.scaler.clean > 20 else 1)
+
+
+@caught("run", "miscounted", "sgd")
+class StopsEarly(Base):
+    def train(self, job):
+        steps = list(job.steps())
+        job.steps = lambda: steps[:-1]
+        super().train(job)
+
+
+@caught("run", "incomplete_record", "sgd")
+class RecordsShards(Base):
+    def state(self):
+        state = super().state()
+        return replace(state, masters={name: value.flatten()[:1] for name, value in state.masters.items()})
+
+
+ALL = {name: kind for name, kind in globals().items() if "caught" in getattr(kind, "__dict__", ())}

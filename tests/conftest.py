@@ -1,0 +1,13 @@
+import pytest
+from hypothesis import settings
+
+from rig import Rig
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def rig():
+    with Rig() as shared:
+        yield shared

@@ -1,0 +1,118 @@
+"""Strategies that crash, hang, leak or are slightly off, for the tests of isolation and the launchers."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from halfcheck_strategies.apex import O2
+
+
+class Healthy(O2):
+    precisions = ("fp16",)
+
+
+class HealthyToo(Healthy):
+    pass
+
+
+def fill_the_disk():
+    with open("/dev/full", "w") as file:
+        file.write("checkpoint")
+
+
+def raise_an_error():
+    raise ValueError("a made-up error")
+
+
+def hang_here():
+    time.sleep(3600)
+
+
+def kill_the_template():
+    os.kill(os.getppid(), signal.SIGKILL)
+    hang_here()
+
+
+FAULTS = {
+    "raises": raise_an_error,
+    "exits": lambda: os._exit(0),
+    "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "segfaults": lambda: ctypes.string_at(0),
+    "hangs": hang_here,
+    "mismatches": lambda: dist.all_reduce(torch.zeros(4321)),
+    "orphaned": kill_the_template,
+    "diskfull": fill_the_disk,
+}
+
+
+class Faulty(Healthy):
+    def __init__(self, fault, rank):
+        self.fault, self.rank = fault, rank
+
+    def step(self, batches):
+        if self.job.rank == self.rank and self.scaler.clean == 2:
+            print(f"last words of rank {self.rank}")
+            FAULTS[self.fault]()
+        super().step(batches)
+
+
+globals().update({f"{fault}{rank}": Faulty(fault, rank) for fault in FAULTS for rank in (0, 1)})
+
+
+class FailsOnce(Healthy):
+    def step(self, batches):
+        if (self.job.rank, self.job.scenario.name) == (1, "adam"):
+            raise_an_error()
+        super().step(batches)
+
+
+class Lingers(Healthy):
+    """Starts a process, leaves a file, says that it has done so, and waits."""
+
+    def step(self, batches):
+        subprocess.Popen(["sleep", "3600"])
+        Path(os.environ["TMPDIR"], "litter").touch()
+        Path(f"waiting-{self.job.rank}").touch()
+        hang_here()
+
+
+class Leaky(Healthy):
+    """Trains well, then ruins torch and the environment for whatever comes next in its process."""
+
+    def train(self, job):
+        super().train(job)
+        linear = F.linear
+        F.linear = lambda *arguments: 2 * linear(*arguments)
+        os.environ["LEAKED"] = "yes"
+
+
+class Witness(Healthy):
+    def train(self, job):
+        assert "LEAKED" not in os.environ, "the environment leaked"
+        assert F.linear is torch._C._nn.linear, "the patch leaked"
+        super().train(job)
+
+
+class GrowthAndMore(Healthy):
+    def unscale(self):
+        super().unscale()
+        if self.scaler.clean + 1 == self.scaler.settings.interval:
+            for gradient in self.gradients():
+                gradient.mul_(0.5)
+            self.gradients()[0].view(-1)[0] = 0
+
+
+class OffByAbout(O2):
+    """Multiplies the gradient by the number that stands as the scenario's description."""
+
+    def unscale(self):
+        super().unscale()
+        for gradient in self.gradients():
+            gradient.mul_(float(self.job.scenario.about))

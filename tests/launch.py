@@ -1,0 +1,60 @@
+"""Runs halfcheck as a user does, in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+HALFCHECK = [sys.executable, "-m", "halfcheck"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node", "2", "-m", "pytest", str(ROOT / "harness")]
+
+
+@dataclass
+class Result:
+    code: int
+    output: str
+    cases: dict
+
+    def text(self, case):
+        return "\n".join(finding["text"] for finding in self.cases[case]["findings"])
+
+
+def start(folder, *arguments, command=HALFCHECK, env=None, **more):
+    folder.mkdir(exist_ok=True)
+    ours = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+    own_cache = ["-o", f"cache_dir={folder / 'cache'}"]
+    return subprocess.Popen(
+        [*command, "--device", "cpu", "--report", str(folder / "report"), *own_cache, *map(str, arguments)],
+        cwd=folder,
+        env=ours | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **more,
+    )
+
+
+def finish(process, folder):
+    try:
+        output, _ = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    report = folder / "report" / "report.json"
+    cases = json.loads(report.read_text())["cases"] if report.exists() else []
+    return Result(process.returncode, output, {case["id"]: case for case in cases})
+
+
+def run(folder, *arguments, **more):
+    return finish(start(folder, *arguments, **more), folder)
+
+
+def only(*scenarios):
+    return ["-k", " or ".join(f"[{name}-" for name in scenarios)]
+
+
+def strategies(file, *names):
+    return ["--strategy", ",".join(f"{ROOT / 'tests' / file}:{name}" for name in names)]

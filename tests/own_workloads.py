@@ -1,0 +1,67 @@
+"""Workloads as users write them, good and bad."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from halfcheck import Workload
+
+
+def pairs():
+    return [(torch.randn(4, 6), torch.randn(4, 2)) for _ in range(3)]
+
+
+def squared(model, batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+
+
+def small():
+    return nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.5), nn.Tanh(), nn.Linear(8, 2))
+
+
+def from_a_loader_with_groups():
+    model = small()
+    data = torch.utils.data.TensorDataset(torch.randn(16, 6), torch.randn(16, 2))
+    groups = [{"params": model[0].parameters(), "lr": 0.01}, {"params": model[3].parameters(), "weight_decay": 0.1}]
+    optimizer = torch.optim.SGD(groups, lr=0.1, momentum=0.9)
+    return Workload(model, torch.utils.data.DataLoader(data, 4, shuffle=True), squared, optimizer)
+
+
+def bare_tensors_as_a_tuple():
+    return small(), (torch.randn(4, 6) for _ in range(5)), lambda model, x: model(x).square().mean()
+
+
+def with_a_swallowed_gradient():
+    # BatchNorm removes the bias before it, whose true gradient is then rounding noise.
+    return Workload(nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)), pairs(), squared)
+
+
+def too_large_for_fp16():
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 2))
+    nn.init.constant_(model[0].weight, 6e4)
+    return Workload(model, [(torch.ones(4, 6), torch.ones(4, 2))], squared)
+
+
+def returns_only_a_model():
+    return small()
+
+
+def raises():
+    raise KeyError("no such data set")
+
+
+def no_batches():
+    return Workload(small(), [], squared)
+
+
+def loss_per_row():
+    return Workload(small(), pairs(), lambda model, batch: model(batch[0]).sum(1))
+
+
+def random_forward():
+    return Workload(small(), pairs(), lambda model, batch: F.dropout(model(batch[0])).sum())
+
+
+def other_optimizer():
+    model = small()
+    return Workload(model, pairs(), squared, torch.optim.RMSprop(model.parameters()))

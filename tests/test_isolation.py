@@ -1,0 +1,103 @@
+import sys
+
+import pytest
+
+import launch
+from halfcheck.errors import BadInput
+from halfcheck.isolation import devices
+from halfcheck.isolation.blame import Log
+from halfcheck.isolation.messages import Exited, Finished, Located, Raised
+from rig import Rig
+
+LEAKY = [*launch.strategies("faulty.py", "Healthy", "Leaky", "Witness", "HealthyToo"), *launch.only("sgd")]
+
+
+def figures(case):
+    return {key: case[key] for key in ("status", "checks", "series", "sensitivity")}
+
+
+@pytest.mark.parametrize("isolation", ["fork", "spawn"])
+def test_a_patch_reaches_neither_the_next_case_nor_the_judge(tmp_path, isolation):
+    result = launch.run(tmp_path, *LEAKY, "--world-size=1", f"--isolation={isolation}")
+    assert result.code == 0, result.output
+    assert figures(result.cases["sgd-HealthyToo-fp16"]) == figures(result.cases["sgd-Healthy-fp16"])
+
+
+def test_the_same_patch_leaks_without_isolation(tmp_path):
+    result = launch.run(tmp_path, *LEAKY, "--isolation=none")
+    before, after = (result.cases[f"sgd-{name}-fp16"]["series"]["fp32_loss"] for name in ("Healthy", "HealthyToo"))
+    assert result.cases["sgd-Healthy-fp16"]["status"] == "passed"
+    assert "the environment leaked" in result.text("sgd-Witness-fp16")
+    assert before != after
+
+
+def test_o1_and_zero3_change_nothing_for_those_after_them(rig):
+    others = ["apex_o2", "deepspeed_zero2"]
+    before = [rig.judge(name, "transformer") for name in others]
+    for name, scenario in (("apex_o1", "transformer"), ("deepspeed_zero3", "half_init")):
+        assert rig.judge(name, scenario).findings == []
+    assert [rig.judge(name, "transformer") for name in others] == before
+    assert not {"deepspeed", "lightning", "accelerate"} & sys.modules.keys()
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 4])
+def test_other_world_sizes(ranks):
+    with Rig(ranks) as rig:
+        for scenario in ("accumulate_3", "one_element", "transformer"):
+            assert rig.judge("fsdp1", scenario, "fp16").findings == []
+
+
+def test_an_import_that_starts_a_thread_falls_back_to_spawn(rig, tmp_path):
+    (file := tmp_path / "threaded.py").write_text(
+        "import os, threading, time\n"
+        "from halfcheck_strategies.apex import O2\n"
+        "threading.Thread(target=time.sleep, args=(600,), daemon=True).start()\n"
+        "IMPORTER = os.getpid()\n"
+        "class Threaded(O2):\n"
+        "    def train(self, job):\n"
+        "        assert IMPORTER == os.getpid()\n"
+        "        super().train(job)\n"
+    )
+    assert rig.judge(f"{file}:Threaded", "exact_sgd").findings == []
+
+
+def blamed(*events, ranks=3):
+    log = Log(ranks)
+    for event in events:
+        log.note(event)
+    failure = log.failure(timeout=1)
+    return failure.kind, failure.ranks
+
+
+def test_a_death_outranks_the_errors_that_it_caused():
+    assert blamed(Raised(0, "connection reset", ""), Exited(2, "was killed")) == ("died", [2])
+
+
+def test_a_rank_that_cannot_even_answer_is_the_one_that_hangs():
+    assert blamed(Located(0, "all_reduce", True), Located(2, "all_reduce", True)) == ("hung", [1])
+
+
+def test_a_rank_that_finishes_alone_is_named():
+    waiting = [Located(rank, "all_reduce", True) for rank in (0, 1)]
+    assert blamed(*waiting, Finished(2), Located(2, None, False)) == ("hung", [2])
+
+
+def test_the_minority_is_blamed_for_a_mismatch():
+    calls = [Located(0, "all_reduce", True), Located(1, "barrier", True), Located(2, "all_reduce", True)]
+    assert blamed(*calls) == ("mismatch", [1])
+
+
+@pytest.fixture
+def four_gpus(monkeypatch):
+    monkeypatch.setattr(devices, "gpu_count", lambda: 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+
+
+def test_workers_get_separate_gpus_until_they_run_out(four_gpus):
+    assert [devices.share("cuda", 2, worker) for worker in range(3)] == [["4", "5"], ["6", "7"], ["4", "5"]]
+
+
+def test_each_rank_needs_a_gpu(four_gpus):
+    assert devices.choose(None, None) == ("cuda", 2)
+    with pytest.raises(BadInput, match="5 ranks need a GPU each"):
+        devices.choose("cuda", 5)

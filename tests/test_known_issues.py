@@ -1,0 +1,87 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from halfcheck import Policy, known_issues, outcome
+from halfcheck.case import Case
+from halfcheck.errors import BadInput
+from halfcheck.judge.verdict import Finding, Verdict
+from launch import ROOT
+from rig import BY_NAME, TESTS
+
+(ISSUE,) = known_issues.load(TESTS / "data" / "known-issues-format-1.toml")
+CASE = Case(BY_NAME["growth"], "mine", "fp16", Policy(), 2, 0)
+HALVED = Finding("gradient", ("growth",), 3, "applied 0.5", ratio=0.5)
+ENTRY = '[[issue]]\nid = "x"\ndescription = "y"\npackage = "torch"\n'
+
+
+def settle(*findings, version="1.5", device="cpu", case=CASE):
+    return outcome.settle(case, Verdict({"gradient"}, list(findings)), [ISSUE], {"mylib": version}, device)
+
+
+def test_a_matching_finding_is_known():
+    assert (settle(HALVED)["status"], settle(HALVED)["checks"]) == ("known", {"gradient": "known"})
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        replace(HALVED, signature=("unexplained",)),
+        replace(HALVED, signature=("growth", "ranks_twice")),
+        replace(HALVED, ratio=0.25),
+        replace(HALVED, message="something else"),
+        Finding("run", ("hung",), None, "rank 1 hung"),
+    ],
+)
+def test_any_other_finding_still_fails(other):
+    assert settle(HALVED, other)["status"] == settle(other, HALVED)["status"] == "failed"
+
+
+def test_only_its_versions_and_strategies_are_excused():
+    assert settle(HALVED, version="2.0")["status"] == "failed"
+    assert settle(HALVED, case=replace(CASE, strategy="other"))["status"] == "failed"
+
+
+def test_its_absence_fails_where_it_was_confirmed():
+    assert settle(version="1.5+cpu")["reason"].endswith("and did not show")
+    assert settle()["status"] == "failed"
+
+
+@pytest.mark.parametrize("elsewhere", [{"version": "1.6"}, {"device": "cuda"}])
+def test_its_absence_elsewhere_looks_fixed(elsewhere):
+    assert (settle(**elsewhere)["status"], settle(**elsewhere)["looks_fixed"]) == ("passed", ["my-growth"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(tmp_path, encoding):
+    text = (TESTS / "data" / "known-issues-format-1.toml").read_text()
+    (file := tmp_path / "issues.toml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert known_issues.load(file) == [ISSUE]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[[issue]\n", "line 1"),
+        ("format = 2\n", "upgrade halfcheck"),
+        ("[issue]\nid = 'x'\n", "must begin with [[issue]]"),
+        (ENTRY, "signatures is missing"),
+        (ENTRY + "signature = 'skip:unreported'", "did you mean signatures"),
+        (ENTRY + "signatures = 'unreported'", "check:signature"),
+        (ENTRY + "signatures = 'run:hung'", "only run:raised"),
+        (ENTRY + "signatures = 'gradient:unexplained'", "would match any wrong gradient"),
+        (ENTRY + "signatures = 'skip:unreported'\nversions = '1.0'", "Invalid specifier"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    (file := tmp_path / "issues.toml").write_text(text)
+    with pytest.raises(BadInput, match=re.escape(message)):
+        known_issues.load(file)
+
+
+@pytest.mark.parametrize("name", sorted({issue.id for issue in known_issues.load(known_issues.BUILT_IN)}))
+def test_each_built_in_issue_has_its_section_and_its_script(name):
+    script = (ROOT / "ci" / "findings" / f"{name.replace('-', '_')}.py").read_text()
+    assert "halfcheck" not in script
+    assert f"\n## {name}\n" in (ROOT / "docs" / "findings.md").read_text()

@@ -1,0 +1,46 @@
+"""The judge's reading of an optimizer step, against torch's real optimizers."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from halfcheck import Optim
+from halfcheck.judge import optimizer
+from halfcheck.trace import MASTER, MOMENTS
+
+COMMON = {
+    "lr": st.sampled_from([1e-5, 3e-3, 0.7]),
+    "weight_decay": st.sampled_from([0.0, 0.1]),
+    "maximize": st.booleans(),
+    "kernel": st.sampled_from(["default", "foreach", "fused"]),
+}
+SETTINGS = st.one_of(
+    st.builds(Optim, kind=st.just("sgd"), momentum=st.sampled_from([0.0, 0.9]), dampening=st.sampled_from([0.0, 0.3]), **COMMON),
+    st.builds(Optim, kind=st.just("sgd"), momentum=st.just(0.9), nesterov=st.just(True), **COMMON),
+    st.builds(
+        Optim,
+        kind=st.sampled_from(["adam", "adamw"]),
+        betas=st.sampled_from([(0.9, 0.999), (0.0, 0.5), (0.99, 0.9999)]),
+        amsgrad=st.booleans(),
+        **COMMON,
+    ),
+)
+
+
+@given(SETTINGS, st.integers(-24, 8), st.integers(0, 1000))
+def test_recovers_the_gradient_and_accepts_the_update(settings, power, seed):
+    torch.manual_seed(seed)
+    weight = torch.randn(300)
+    real = settings.build({"weight": weight})
+
+    def slots():
+        state = real.state.get(weight, {})
+        return {MASTER: weight.clone()} | {key: state[key].clone() for key in MOMENTS if state.get(key) is not None}
+
+    for count in range(1, 6):
+        gradient = torch.randn(300) * 2.0**power
+        before, weight.grad = slots(), gradient.clone()
+        real.step()
+        reading = optimizer.read(settings, settings.lr, count, before, slots())
+        assert reading.wrong == {}
+        assert (reading.gradient - gradient).double().norm() <= reading.slack

@@ -1,0 +1,83 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import launch
+from halfcheck import Policy, user_scenarios
+from halfcheck.case import Case
+from halfcheck.errors import BadInput
+from halfcheck.judge import drift
+from rig import BY_NAME, TESTS
+
+
+def scenarios(function):
+    fitted = user_scenarios.fit(f"{TESTS / 'own_workloads.py'}:{function}", 2, 2, 0, None)
+    return {scenario.name: scenario for scenario in fitted.scenarios}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("strategy", ["native_amp", "deepspeed_zero3"])
+@pytest.mark.parametrize("function", ["from_a_loader_with_groups", "bare_tensors_as_a_tuple"])
+def test_a_correct_stack_passes(rig, function, strategy, precision):
+    verdict = rig.judge(strategy, scenarios(function)["model_plain"], precision)
+    assert (verdict.findings, verdict.not_judged) == ([], [])
+
+
+def test_a_swallowed_gradient_is_listed_as_not_judged(rig):
+    verdict = rig.judge("apex_o2", scenarios("with_a_swallowed_gradient")["model_plain"], "bf16")
+    assert (verdict.findings, verdict.not_judged) == ([], ["0.bias"])
+
+
+def test_a_model_that_fp16_cannot_run_fails_and_names_the_module(rig):
+    (finding,) = rig.judge("apex_o2", scenarios("too_large_for_fp16")["model_accumulate"]).findings
+    assert finding.signature == ("nothing_judged",)
+    assert "first in the output of 0" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("returns_only_a_model", "returned a Sequential; it must return halfcheck.Workload"),
+        ("raises", "KeyError: 'no such data set' ("),
+        ("no_batches", "gave no batches"),
+        ("loss_per_row", "a tensor of shape [4]"),
+        ("random_forward", "Take randomness out"),
+        ("other_optimizer", "is a RMSprop"),
+        ("absent", "has no 'absent'; it defines: pairs"),
+    ],
+)
+def test_mistakes_are_named(function, message):
+    with pytest.raises(BadInput, match=re.escape(message)):
+        scenarios(function)
+
+
+def test_a_model_that_will_not_fit_is_refused_with_the_estimate():
+    with pytest.raises(BadInput, match=r"1,000,000 million parameters need about [\d,.]+ GiB"):
+        user_scenarios.require_memory(10**12, 2)
+
+
+def test_the_example_runs_and_reports_ranges(tmp_path):
+    workload = f"{launch.ROOT / 'examples' / 'my_model.py'}:classifier"
+    result = launch.run(tmp_path, "--workload", workload, "--strategy", "apex_o2", "--steps", 7)
+    assert result.code == 0, result.output
+    assert "dropout is off (1 settings changed)" in result.output
+    assert re.search("model_overflow-apex_o2-fp16: step 1 overflowed.* (of|that of) [03]", result.output)
+    plain = result.cases["model_plain-apex_o2-fp16"]
+    assert ([layer["name"] for layer in plain["layers"]], plain["series"]["step"][-1]) == (["0", "3"], 7)
+
+
+def test_a_hugging_face_folder(tmp_path):
+    make = (
+        "import transformers as t; config = t.GPT2Config(vocab_size=300, n_embd=16, n_layer=1, n_head=2); "
+        "t.GPT2LMHeadModel(config).save_pretrained('tiny')"
+    )
+    subprocess.run([sys.executable, "-c", make], cwd=tmp_path, check=True, capture_output=True)
+    result = launch.run(tmp_path, "--workload=hf:tiny", "--strategy=native_amp", *launch.only("model_plain"))
+    assert (result.code, len(result.cases)) == (0, 2), result.output
+
+
+def test_the_drift_scenario_really_learns():
+    losses = drift._curve(Case(BY_NAME["drift"], "", "fp16", Policy(), 2, 0), None)
+    assert losses[-10:].mean() < losses[0] / 10
