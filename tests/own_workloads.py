@@ -22,7 +22,10 @@ def small():
 def from_a_loader_with_groups():
     model = small()
     data = torch.utils.data.TensorDataset(torch.randn(16, 6), torch.randn(16, 2))
-    groups = [{"params": model[0].parameters(), "lr": 0.01}, {"params": model[3].parameters(), "weight_decay": 0.1}]
+    groups = [
+        {"params": model[0].parameters(), "lr": 0.01},
+        {"params": model[3].parameters(), "weight_decay": 0.1},
+    ]
     optimizer = torch.optim.SGD(groups, lr=0.1, momentum=0.9)
     return Workload(model, torch.utils.data.DataLoader(data, 4, shuffle=True), squared, optimizer)
 

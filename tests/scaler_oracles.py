@@ -10,12 +10,20 @@ from halfcheck.judge.scaler import Scaler
 from halfcheck_strategies import deepspeed, deepspeed_setup
 
 
-@given(st.integers(0, 6), st.integers(1, 5), st.integers(1, 3), st.booleans(), st.lists(st.booleans(), max_size=60))
+@given(
+    st.integers(0, 6),
+    st.integers(1, 5),
+    st.integers(1, 3),
+    st.booleans(),
+    st.lists(st.booleans(), max_size=60),
+)
 def matches_deepspeed(power, interval, hysteresis, refill, overflows):
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
     policy = deepspeed.zero2.policy("fp16").scaler
-    settings = Scaling(initial=2.0**power, interval=interval, hysteresis=hysteresis, refill_hysteresis=refill, floor=1.0)
+    settings = Scaling(
+        initial=2.0**power, interval=interval, hysteresis=hysteresis, refill_hysteresis=refill, floor=1.0
+    )
     model = Scaler.start(settings, policy)
     real = DynamicLossScaler(2.0**power, interval, 1.0, hysteresis, refill)
     for overflow in overflows:

@@ -29,7 +29,9 @@ ADAPTER = "from halfcheck import *\nfrom halfcheck_strategies.apex import O2\n"
 )
 def test_usage_errors_are_one_sentence(tmp_path, arguments, message):
     result = launch.run(tmp_path, *arguments, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert (result.code, message in result.output, "Traceback" in result.output) == (4, True, False), result.output
+    assert (result.code, message in result.output, "Traceback" in result.output) == (4, True, False), (
+        result.output
+    )
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,10 @@ def test_usage_errors_are_one_sentence(tmp_path, arguments, message):
         ("class Mine(StepStrategy): pass", "must define policy, setup, state, step"),
         ("class Mine(O2): precisions = 'fp16'", "give a tuple of fp16, bf16"),
         ("class Mine(O2):\n def policy(self, precision): pass", "not a halfcheck.Policy"),
-        ("class Mine(O2):\n def policy(self, precision): return Policy(features={'clip'})", "unknown features ['clip']"),
+        (
+            "class Mine(O2):\n def policy(self, precision): return Policy(features={'clip'})",
+            "unknown features ['clip']",
+        ),
         ("import no_such_framework", "No module named 'no_such_framework'"),
         ("class Mine(", "SyntaxError"),
     ],
@@ -47,7 +52,11 @@ def test_usage_errors_are_one_sentence(tmp_path, arguments, message):
 def test_a_bad_adapter_is_rejected_before_any_case(tmp_path, text, message):
     (file := tmp_path / "mine.py").write_text(ADAPTER + text)
     with pytest.raises(BadInput, match=re.escape(message)):
-        survey(InProcess("cpu"), registry.select([f"{file}:Mine"])[0], Request((BY_NAME["sgd"],), (), "cpu", 1, 0))
+        survey(
+            InProcess("cpu"),
+            registry.select([f"{file}:Mine"])[0],
+            Request((BY_NAME["sgd"],), (), "cpu", 1, 0),
+        )
 
 
 @pytest.fixture
@@ -79,7 +88,11 @@ def test_what_cannot_run_here_skips_with_the_reason(tmp_path, flags, code, statu
 def test_known_issues_of_the_adopter_and_runxfail(tmp_path):
     entry = '[[issue]]\nid = "{0}"\ndescription = "Ours."\npackage = "torch"\nsignatures = "skip:{0}"\n'
     (tmp_path / "issues.toml").write_text(entry.format("unreported") + entry.format("state_moved"))
-    arguments = [*launch.strategies("broken.py", "HidesItsSkips"), *launch.only("inf"), "--known-issues=issues.toml"]
+    arguments = [
+        *launch.strategies("broken.py", "HidesItsSkips"),
+        *launch.only("inf"),
+        "--known-issues=issues.toml",
+    ]
     result = launch.run(tmp_path, *arguments)
     assert (result.code, "2 xfailed" in result.output) == (0, True), result.output
     assert "warning: your known issue state_moved matched nothing" in result.output
@@ -90,17 +103,34 @@ def test_known_issues_of_the_adopter_and_runxfail(tmp_path):
 def test_a_package_of_its_own_in_a_folder_with_its_own_pytest_setup(tmp_path):
     site = tmp_path / "site"
     example = launch.ROOT / "examples" / "bf16_stack"
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, example]
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        site,
+        example,
+    ]
     subprocess.run(pip, check=True, capture_output=True)
     (tmp_path / "conftest.py").write_text("raise SystemExit('the conftest was read')")
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     env = {"PYTHONPATH": str(site), "PYTEST_ADDOPTS": "--no-such-option"}
-    result = launch.run(tmp_path, "--strategy=bf16_stack", *launch.only("adam", "clip_active", "inf"), env=env)
-    assert (result.code, list(result.cases)) == (0, ["adam-bf16_stack-bf16", "clip_active-bf16_stack-bf16"]), result.output
+    result = launch.run(
+        tmp_path, "--strategy=bf16_stack", *launch.only("adam", "clip_active", "inf"), env=env
+    )
+    assert (result.code, list(result.cases)) == (
+        0,
+        ["adam-bf16_stack-bf16", "clip_active-bf16_stack-bf16"],
+    ), result.output
 
 
 def test_other_pytest_runs_keep_their_own_options(tmp_path):
     (tmp_path / "conftest.py").write_text("def pytest_addoption(parser): parser.addoption('--device')")
     (tmp_path / "test_own.py").write_text("import sys\ndef test(): assert 'halfcheck' not in sys.modules")
-    done = subprocess.run([sys.executable, "-m", "pytest", "--device=tpu"], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "--device=tpu"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -25,7 +25,9 @@ def test_a_patch_reaches_neither_the_next_case_nor_the_judge(tmp_path, isolation
 
 def test_the_same_patch_leaks_without_isolation(tmp_path):
     result = launch.run(tmp_path, *LEAKY, "--isolation=none")
-    before, after = (result.cases[f"sgd-{name}-fp16"]["series"]["fp32_loss"] for name in ("Healthy", "HealthyToo"))
+    before, after = (
+        result.cases[f"sgd-{name}-fp16"]["series"]["fp32_loss"] for name in ("Healthy", "HealthyToo")
+    )
     assert result.cases["sgd-Healthy-fp16"]["status"] == "passed"
     assert "the environment leaked" in result.text("sgd-Witness-fp16")
     assert before != after

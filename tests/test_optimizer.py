@@ -15,7 +15,13 @@ COMMON = {
     "kernel": st.sampled_from(["default", "foreach", "fused"]),
 }
 SETTINGS = st.one_of(
-    st.builds(Optim, kind=st.just("sgd"), momentum=st.sampled_from([0.0, 0.9]), dampening=st.sampled_from([0.0, 0.3]), **COMMON),
+    st.builds(
+        Optim,
+        kind=st.just("sgd"),
+        momentum=st.sampled_from([0.0, 0.9]),
+        dampening=st.sampled_from([0.0, 0.3]),
+        **COMMON,
+    ),
     st.builds(Optim, kind=st.just("sgd"), momentum=st.just(0.9), nesterov=st.just(True), **COMMON),
     st.builds(
         Optim,
@@ -35,7 +41,9 @@ def test_recovers_the_gradient_and_accepts_the_update(settings, power, seed):
 
     def slots():
         state = real.state.get(weight, {})
-        return {MASTER: weight.clone()} | {key: state[key].clone() for key in MOMENTS if state.get(key) is not None}
+        return {MASTER: weight.clone()} | {
+            key: state[key].clone() for key in MOMENTS if state.get(key) is not None
+        }
 
     for count in range(1, 6):
         gradient = torch.randn(300) * 2.0**power

@@ -27,7 +27,7 @@ from halfcheck.scenario import Scenario
 from halfcheck.scenarios import ADAM
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-from rig import Rig  # noqa: E402
+from rig import Rig
 
 SCENARIO = Scenario("benchmark", "", ADAM, "mlp", steps=8)
 STRATEGY = "deepspeed_zero2"
@@ -51,7 +51,9 @@ class UnderTorch(MultiProcessTestCase):
 def under_torch() -> None:
     result = unittest.TestResult()
     UnderTorch("test_case").run(result)
-    assert result.wasSuccessful() and result.testsRun == 1 and not result.skipped, result.errors + result.failures
+    assert result.wasSuccessful() and result.testsRun == 1 and not result.skipped, (
+        result.errors + result.failures
+    )
 
 
 def seconds(action: Callable[[], object], repeats: int) -> float:
@@ -65,8 +67,19 @@ def seconds(action: Callable[[], object], repeats: int) -> float:
 
 def whole_suite(isolation: str) -> tuple[float, list[object]]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "halfcheck", "--strategy", STRATEGY, "--device=cpu", "--report", folder]
-        taken = seconds(partial(subprocess.run, [*command, "--isolation", isolation], check=True, capture_output=True), 1)
+        command = [
+            sys.executable,
+            "-m",
+            "halfcheck",
+            "--strategy",
+            STRATEGY,
+            "--device=cpu",
+            "--report",
+            folder,
+        ]
+        taken = seconds(
+            partial(subprocess.run, [*command, "--isolation", isolation], check=True, capture_output=True), 1
+        )
         return taken, json.loads(Path(folder, "report.json").read_text())["cases"]
 
 
@@ -89,10 +102,15 @@ def main() -> None:
     print(f"halfcheck, judged too  {judged:7.3f} s a case: {theirs / judged:.0f}x", flush=True)
     if options.suite or options.spawn:
         fork, cases = whole_suite("fork")
-        print(f"{len(cases)} cases with fork    {fork:7.1f} s, as long as {fork / theirs:.1f} under MultiProcessTestCase", flush=True)
+        print(
+            f"{len(cases)} cases with fork    {fork:7.1f} s, as long as {fork / theirs:.1f} under MultiProcessTestCase",
+            flush=True,
+        )
     if options.spawn:
         spawn, same = whole_suite("spawn")
-        print(f"{len(same)} cases with spawn   {spawn:7.1f} s: fork is {spawn / fork:.0f}x faster; equal reports: {same == cases}")
+        print(
+            f"{len(same)} cases with spawn   {spawn:7.1f} s: fork is {spawn / fork:.0f}x faster; equal reports: {same == cases}"
+        )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,10 @@ from rig import BY_NAME, TESTS, Rig
 
 SCENARIOS = ("sgd", "adam", "batchnorm", "transformer")
 SEEDS = range(3)
-LADDERS = {"fp16": (0.005, 0.004, 0.003, 0.002, 0.0015, 0.001), "bf16": (0.03, 0.025, 0.02, 0.015, 0.012, 0.01)}
+LADDERS = {
+    "fp16": (0.005, 0.004, 0.003, 0.002, 0.0015, 0.001),
+    "bf16": (0.03, 0.025, 0.02, 0.015, 0.012, 0.01),
+}
 
 
 def main() -> int:
@@ -24,7 +27,9 @@ def main() -> int:
 
                 def verdict(factor: float, seed: int, declaration: Declaration = declaration) -> Verdict:
                     (case,) = declaration.cases
-                    return rig.run(declaration, replace(case, scenario=replace(case.scenario, about=str(factor))), seed)
+                    return rig.run(
+                        declaration, replace(case, scenario=replace(case.scenario, about=str(factor))), seed
+                    )
 
                 smallest = None
                 for off in ladder:

@@ -17,6 +17,7 @@ class Case:
     policy: Policy
     ranks: int
     seed: int
+    same_as: str | None = None
 
     @property
     def id(self) -> str:

@@ -44,7 +44,7 @@ class Issue:
             version is not None
             and SpecifierSet(self.versions).contains(version, prereleases=True)
             and case.ranks >= self.min_ranks
-            and _matches(case.strategy, self.strategies)
+            and any(_matches(name, self.strategies) for name in (case.strategy, case.same_as) if name)
             and _matches(case.scenario.name, self.scenarios)
             and _matches(case.precision, self.precisions)
         )

@@ -96,5 +96,3 @@ class Runner:
                     f"rank {rank} returned after {count - first + 1} of {case.scenario.steps - first + 1} records; "
                     "job.record is due before the first step and after each one",
                 )
-
-

@@ -18,6 +18,8 @@ class Strategy(ABC):
     """Distributions whose versions go into the header and the report."""
     cpu_shims: tuple[str, ...] = ()
     """What the adapter changes to run on a CPU, a phrase each."""
+    same_as: str | None = None
+    """A registered strategy whose known issues hold for this one too."""
 
     @abstractmethod
     def policy(self, precision: str) -> Policy:

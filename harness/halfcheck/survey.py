@@ -85,7 +85,15 @@ def _declare(source: Source, request: Request) -> Declaration:
                     declaration.refusals.setdefault(reason, []).append(f"{scenario.name}-{precision}")
                 else:
                     declaration.cases.append(
-                        Case(scenario, source.name, precision, policy, request.ranks, request.seed)
+                        Case(
+                            scenario,
+                            source.name,
+                            precision,
+                            policy,
+                            request.ranks,
+                            request.seed,
+                            strategy.same_as,
+                        )
                     )
         declaration.notes = list(strategy.notes())
         strategy.warm_up(request.device)

@@ -98,7 +98,7 @@ def read(messages: Iterable[tuple[int, Any]], ranks: int) -> Iterator[Step]:
     states: deque[dict[str, dict[str, torch.Tensor]]] = deque([defaultdict(dict)])
     for rank, message in messages:
         if isinstance(message, bytes):
-            for key, value in safetensors.torch.load(message).items():
+            for key, value in sorted(safetensors.torch.load(message).items()):
                 kind, name = key.split(":", 1)
                 states[-1][kind][name] = value
             continue

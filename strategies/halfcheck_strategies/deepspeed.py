@@ -30,17 +30,23 @@ class DeepSpeed(StepStrategy):
         if self.fp32_accumulation:
             self.precisions = ("bf16",)
 
+    @property
+    def same_as(self) -> str:  # type: ignore[override]
+        if self.autocast:
+            return "deepspeed_autocast" if self.stage == 2 else f"deepspeed_autocast_zero{self.stage}"
+        return f"deepspeed_zero{self.stage}"
+
     def policy(self, precision: str) -> Policy:
         features = {"clip_norm", "scheduler", "resume"}
         if self.autocast:
             scaler = ScalerPolicy() if precision == "fp16" else None
             return Policy(scaler=scaler, skips_without_scaler=False, features=frozenset(features))
         features |= {"static_scale", "floor"}
-        features |= {"hysteresis"} if self.stage or VERSION >= Version("0.20") else set()
+        features |= {"hysteresis"} if self.stage or Version("0.20.2") <= VERSION else set()
         features |= {"half_init"} if self.stage == 3 else set()
         features |= {"own_adam"} if self.offload or not self.stage else set()
         scaler = ScalerPolicy(
-            grows_late=not self.stage or VERSION >= Version("0.17.1"),
+            grows_late=not self.stage or Version("0.17.1") <= VERSION,
             floor_error="already at minimum" if self.stage else None,
         )
         return Policy(
@@ -48,7 +54,8 @@ class DeepSpeed(StepStrategy):
             created_in_half=True,
             scaler=scaler if precision == "fp16" else None,
             skips_without_scaler=True,
-            bitwise_resume=not self.offload,  # CPUAdam keeps a running product of its betas, and rebuilds it by pow
+            # DeepSpeed's CPU kernel for Adam keeps a running product of the betas, and rebuilds it by pow.
+            bitwise_resume=not self.offload,
             features=frozenset(features),
         )
 

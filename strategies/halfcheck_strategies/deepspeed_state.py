@@ -57,7 +57,7 @@ def _sharded(engine: Any, inner: Any, weights: list[torch.Tensor]) -> Found:
     table = torch.zeros(1 + len(moments), sum(sizes), dtype=flats[0].dtype, device=engine.device)
     wholes = table.split(sizes, dim=1)
     for weight, whole in zip(weights, wholes, strict=True):
-        start, pieces = _stage3_pieces(weight, moments) if stage3 else _flat_pieces(inner, weight, moments)
+        start, pieces = _stage3_pieces(weight, moments) if stage3 else _flat_pieces(engine, weight, moments)
         for row, piece in zip(whole, pieces, strict=False):
             place = row[start : start + len(piece)]
             place.copy_(piece.detach()[: len(place)])  # the rest is padding
@@ -70,17 +70,28 @@ def _sharded(engine: Any, inner: Any, weights: list[torch.Tensor]) -> Found:
 
 
 def _stage3_pieces(weight: torch.Tensor, moments: list[str]) -> tuple[int, list[torch.Tensor]]:
-    pieces = [safe_get_local_fp32_param(weight), *(safe_get_local_optimizer_state(weight, key) for key in moments)]
+    pieces = [
+        safe_get_local_fp32_param(weight),
+        *(safe_get_local_optimizer_state(weight, key) for key in moments),
+    ]
     return dist.get_rank() * len(pieces[0]), pieces
 
 
-def _flat_pieces(inner: Any, weight: Any, moments: list[str]) -> tuple[int, list[torch.Tensor]]:
-    # safe_get_full_optimizer_state would do, but it raises for every parameter group after the first.
-    if (mapping := weight._hp_mapping) is None:
-        return 0, []
-    flat, at = inner.param_groups[mapping.param_group_index]["params"][0], mapping.hp_fragment_address
-    pieces = [each.narrow(0, at.start, at.numel) for each in (flat, *(inner.state[flat][key] for key in moments))]
-    return mapping.lp_fragment_address.start, pieces
+def _flat_pieces(engine: Any, weight: torch.Tensor, moments: list[str]) -> tuple[int, list[torch.Tensor]]:
+    """Goes by where the weight lies in its group's flat buffer.
+
+    DeepSpeed's safe_get_full_* helpers raise for the moments of every group after the first, and give
+    another weight's values under round_robin_gradients.
+    """
+    wrapper, inner = engine.optimizer, engine.optimizer.optimizer
+    groups = getattr(wrapper, "bit16_groups", None) or wrapper.bf16_groups
+    index = next(index for index, group in enumerate(groups) if any(weight is each for each in group))
+    flat = inner.param_groups[index]["params"][0]
+    start = int(weight.storage_offset()) - dist.get_rank() * len(
+        flat
+    )  # from the start of this rank's partition
+    own = slice(max(start, 0), max(start + weight.numel(), 0))
+    return max(-start, 0), [each[own] for each in (flat, *(inner.state[flat][key] for key in moments))]
 
 
 def _stage0(wrapper: Any, inner: Any) -> Found:

@@ -14,7 +14,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 
-from halfcheck import Job, Policy, State
+from halfcheck import Job, Policy, Scenario, State
 from halfcheck_strategies import checkpoints
 from halfcheck_strategies.scaled import Scaled, scaler_settings
 
@@ -63,7 +63,7 @@ class Whole:
 
 class Fsdp(Scaled):
     def policy(self, precision: str) -> Policy:
-        return replace(super().policy(precision), weights="half")
+        return replace(super().policy(precision), weights="half", fp32_layers=("BatchNorm",))
 
     def parts(self) -> dict[str, Any]:
         return {
@@ -80,9 +80,6 @@ class Fsdp(Scaled):
 
 
 class Fsdp1(Fsdp):
-    def policy(self, precision: str) -> Policy:
-        return replace(super().policy(precision), fp32_layers=("BatchNorm",))
-
     def wrap(self, job: Job) -> nn.Module:
         return FullyShardedDataParallel(
             job.model(),
@@ -103,9 +100,16 @@ class Fsdp1(Fsdp):
 
 
 class Fsdp2(Fsdp):
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        fused_sgd = (scenario.optimizer.kind, scenario.optimizer.kernel) == ("sgd", "fused")
+        return "DTensor has no sharding rule for fused SGD" if fused_sgd else None
+
     def wrap(self, job: Job) -> nn.Module:
         model = job.model()
         mesh = init_device_mesh(job.device.type, (job.world_size,))
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):  # FSDP2 leaves its buffers in fp32
+                fully_shard(module, mesh=mesh)
         for module in [*reversed([each for each in model.modules() if isinstance(each, UNITS)]), model]:
             fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(job.dtype))
         return model

@@ -31,7 +31,10 @@ class OverDeepSpeed(lightning.Amp):
 
     def policy(self, precision: str) -> Policy:
         policy = self.engine.policy(precision)
-        return replace(policy, scheduler_on_skip="advances", features=policy.features | {"half_init"})
+        features = policy.features | {"half_init"}
+        return replace(
+            policy, created_in_half=self.engine.stage == 3, scheduler_on_skip="advances", features=features
+        )
 
     def warm_up(self, device: str) -> None:
         deepspeed_setup.warm_up(device)

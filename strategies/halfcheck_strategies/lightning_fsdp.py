@@ -8,8 +8,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import FSDPPrecision
 from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.strategies import fsdp as lightning_fsdp
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+)
 
 from halfcheck import Job, Policy, Scenario, State
 from halfcheck_strategies import fsdp, lightning
@@ -32,18 +38,22 @@ class CpuFsdpStrategy(FSDPStrategy):
         self.kwargs.pop("auto_wrap_policy")
         return super()._setup_model(wrapped)
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        # Lightning has FSDP offload the state to the CPU. If it is there already, FSDP reads freed memory.
-        assert self.model
-        with FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT):
-            return self.model.state_dict()
+
+def whole_state_in_place(module: nn.Module, world_size: int, rank0_only: bool = True) -> Any:
+    """Lightning has FSDP copy the state to the CPU. If it is there already, FSDP keeps views of freed buffers."""
+    return FullyShardedDataParallel.state_dict_type(
+        module,
+        StateDictType.FULL_STATE_DICT,
+        FullStateDictConfig(offload_to_cpu=False, rank0_only=False),
+        FullOptimStateDictConfig(offload_to_cpu=False, rank0_only=False),
+    )
 
 
 class Fsdp(lightning.Amp):
     cpu_shims = (
         "Lightning's FSDP strategy gets a CPU accelerator that passes its test for CUDA, and names the CPU to FSDP",
-        "its checkpoints gather the weights without offloading them",
-        "the plugin's CUDA autocast does nothing, so FSDP's own casts alone give half precision",
+        "Lightning's FSDP checkpoints gather the state without offloading it",
+        "Lightning's FSDP plugin keeps its CUDA autocast, which does nothing, so FSDP's own casts alone give half precision",
     )
 
     def policy(self, precision: str) -> Policy:
@@ -58,7 +68,8 @@ class Fsdp(lightning.Amp):
         plugin = FSDPPrecision(common.PRECISIONS[job.precision])  # type: ignore[arg-type]
         if job.precision == "fp16":
             plugin.scaler = fsdp.sharded_scaler(job)  # its constructor rejects every scaler
-        on_cpu = job.device.type == "cpu"
+        if on_cpu := job.device.type == "cpu":
+            lightning_fsdp._get_full_state_dict_context = whole_state_in_place
         strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(
             auto_wrap_policy={*fsdp.UNITS}, **common.launched()
         )

@@ -35,7 +35,13 @@ def ddp_settings(job: Job) -> dict[str, Any]:
 
 def warm_up_torch(*more: str) -> None:
     """Import what optimizers and DDP would on first use, and `more`, as far as this release has them."""
-    for module in ("numpy.ctypeslib", "torch._dynamo", "torch._inductor.config", "torch.profiler._cupti_monitor", *more):
+    for module in (
+        "numpy.ctypeslib",
+        "torch._dynamo",
+        "torch._inductor.config",
+        "torch.profiler._cupti_monitor",
+        *more,
+    ):
         with suppress(ImportError):
             importlib.import_module(module)
 

@@ -49,6 +49,10 @@ class Log:
         return bool(self.raised or self.died)
 
     @property
+    def complete(self) -> bool:
+        return len(self.finished) == self.world_size and not self.broken
+
+    @property
     def all_answered(self) -> bool:
         return len(self.located.keys() | self.died.keys()) == self.world_size
 
@@ -90,9 +94,13 @@ class Log:
         return self._failed("mismatch", odd, f"made a collective call that does not match. {where}", everyone)
 
     def _failed(self, kind: str, ranks: list[int], what: str, shown: list[int]) -> RunFailed:
-        who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, sorted(ranks)))}"
+        who = f"rank {ranks[0]}" if len(ranks) == 1 else f"each of ranks {', '.join(map(str, sorted(ranks)))}"
         parts = []
         for rank in shown:
-            text = self.output[rank] + (self.raised[rank].traceback if rank in self.raised else "")
+            text = self.output[rank]
+            if rank in self.raised:
+                text += self.raised[rank].traceback
+            elif rank in self.located and self.located[rank].stack:
+                text += f"It is at:\n{self.located[rank].stack}"
             parts += [f"--- output of rank {rank} ---\n{text.strip()}"] if text.strip() else []
         return RunFailed(kind, ranks, f"{who} {what}".strip(), "\n".join(parts))

@@ -29,7 +29,7 @@ class Host(Protocol):
     def start(self, key: str, order: Order) -> None: ...
     def waitables(self) -> list[Any]: ...
     def poll(self, ready: list[Any]) -> list[Event]: ...
-    def locate(self) -> None: ...
+    def locate(self, force: bool) -> None: ...
     def stop(self) -> list[Event]: ...
 
 
@@ -130,12 +130,11 @@ class LocalHost:
                 events += [*self._release(child), Exited(child.rank, describe_exit(code))]
         return events
 
-    def locate(self) -> None:
-        """Have each rank print its stack, and say which collective it is in."""
+    def locate(self, force: bool) -> None:
+        """Ask each rank where it is. `force` is for one that cannot answer: it prints its stack, and may crash."""
         for child in self._children:
             with suppress(OSError):
-                os.kill(child.pid, STACK_SIGNAL)
-                child.channel.send(True)
+                os.kill(child.pid, STACK_SIGNAL) if force else child.channel.send(True)
 
     def stop(self) -> list[Event]:
         """End the ranks and all that they started. Returns their last output."""

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from halfcheck.isolation import devices, rank
 from halfcheck.isolation.blame import Log, RunFailed
 from halfcheck.isolation.host import Host, LocalHost
-from halfcheck.isolation.messages import Event, Order, Rank, Seat, Sent
+from halfcheck.isolation.messages import Event, Order, Printed, Rank, Seat, Sent
 from halfcheck.isolation.template import TemplateLost
 from halfcheck.isolation.templates import Call
 
@@ -64,20 +64,18 @@ class Launcher:
             try:
                 for host in self._hosts:
                     host.start(key, Order(work, self._world_size, (self._address, store.port), timeout))
-                for event in self._events(
-                    timeout, lambda: log.broken or len(log.finished) == self._world_size
-                ):
-                    if isinstance(event, Sent):
-                        yield event.rank, event.value
-                    log.note(event)
-                if len(log.finished) == self._world_size and not log.broken:
+                yield from self._listen(log, timeout, lambda: log.broken or log.complete)
+                if log.complete:
                     return
                 for host in self._hosts:
-                    host.locate()
-                for event in self._events(ANSWER_WAIT, lambda: log.all_answered):
-                    if isinstance(event, Sent):
-                        yield event.rank, event.value
-                    log.note(event)
+                    host.locate(force=False)
+                yield from self._listen(log, ANSWER_WAIT, lambda: log.all_answered)
+                if not (log.broken or log.all_answered):
+                    for host in self._hosts:
+                        host.locate(force=True)
+                    for event in self._events(ANSWER_WAIT, lambda: False):
+                        if isinstance(event, Printed):
+                            log.note(event)
             except TemplateLost as error:
                 raise RunFailed("died", [], str(error)) from None
             finally:
@@ -86,6 +84,12 @@ class Launcher:
                         log.note(event)
                 del store
         raise log.failure(timeout)
+
+    def _listen(self, log: Log, seconds: float, over: Callable[[], bool]) -> Messages:
+        for event in self._events(seconds, over):
+            log.note(event)
+            if isinstance(event, Sent):
+                yield event.rank, event.value
 
     def _events(self, seconds: float, over: Callable[[], bool]) -> Iterator[Event]:
         while seconds > 0 and not over():

@@ -75,3 +75,4 @@ class Located(Event):
     """The collective that it has begun and not completed."""
     routine: bool
     """It has completed the same collective before."""
+    stack: str = ""

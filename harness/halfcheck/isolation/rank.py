@@ -53,6 +53,9 @@ def work(order: Order, seat: Seat, device: str, folder: str, send: Callable[[Any
 
 def main(descriptor: int) -> NoReturn:
     faulthandler.enable()
+    signal.signal(
+        STACK_SIGNAL, signal.SIG_IGN
+    )  # what a framework that saves and restores handlers will restore
     faulthandler.register(STACK_SIGNAL, all_threads=True)
     # A gloo thread that wakes would otherwise push aside the one whose lock it then spins on.
     with suppress(OSError):
@@ -99,7 +102,13 @@ def _locate(rank: int) -> Located:
             entries += pickle.loads(dump(includeStackTraces=False)).get("entries", [])
     calls = [(f"{entry['profiling_name']} of {entry['input_sizes']}", entry["retired"]) for entry in entries]
     pending = next((call for call, done in calls if not done), None)
-    return Located(rank, pending, (pending, True) in calls)
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    return Located(rank, pending, (pending, True) in calls, _beyond_isolation(frames))
+
+
+def _beyond_isolation(frames: traceback.StackSummary) -> str:
+    ours = [index for index, frame in enumerate(frames) if frame.filename == __file__]
+    return "".join(traceback.format_list(frames[ours[-1] + 1 :] if ours else frames))
 
 
 if __name__ == "__main__":

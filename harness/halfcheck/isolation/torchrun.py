@@ -125,9 +125,9 @@ class RemoteHost:
             self._link.close()
             return [Exited(self._rank, "lost its supervisor")]
 
-    def locate(self) -> None:
+    def locate(self, force: bool) -> None:
         with suppress(OSError):
-            self._link.send(("locate", ()))
+            self._link.send(("locate", (force,)))
 
     def stop(self) -> list[Event]:
         late: list[Event] = []

@@ -1,14 +1,16 @@
 """The precision and cast checks, on what the layers were really handed and really returned."""
 
 from collections.abc import Iterator
+from functools import cache, reduce
 
+import torch
 from torch import nn
 
 from halfcheck import workloads
 from halfcheck.judge.reference import Reference
 from halfcheck.judge.verdict import Finding
 from halfcheck.observer import digest
-from halfcheck.precision import name_of
+from halfcheck.precision import DTYPES, name_of
 from halfcheck.trace import MASTER, MOMENTS, Step
 
 MATRIX_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)  # every kind of mixed precision runs these in half
@@ -66,19 +68,31 @@ def computed(reference: Reference, step: Step) -> Iterator[Finding]:
                 )
 
 
-def cast(reference: Reference, step: Step) -> Iterator[Finding]:
-    """The reference holds the masters from before `step`."""
-    for name, master in reference.weights.items():
-        wanted: dict[str, int] = {}
-        for rank, record in enumerate(step.records):
-            for dtype, got in record.seen.weights.get(name, ()):
-                if dtype not in ("fp32", reference.case.precision):
-                    continue  # the precision check speaks for this one
-                if dtype not in wanted:
-                    wanted[dtype] = digest(master if dtype == "fp32" else master.to(reference.case.dtype))
-                if got != wanted[dtype]:
-                    message = f"the layer ran on weights that are not the current masters rounded to {dtype}"
-                    yield Finding("cast", ("stale_weights",), step.number, message, rank, name)
+def cast(reference: Reference, step: Step, fresh: bool) -> Iterator[Finding]:
+    """The reference holds the masters from before `step`. `fresh`: no step has been applied yet."""
+    half = reference.case.dtype
+
+    @cache
+    def wanted(name: str, *casts: torch.dtype) -> int:
+        return digest(reduce(torch.Tensor.to, casts, reference.weights[name]))
+
+    for rank, record in enumerate(step.records):
+        for name, versions in record.seen.weights.items():
+            for dtype, got in versions:
+                if dtype not in ("fp32", reference.case.precision) or got == wanted(name, DTYPES[dtype]):
+                    continue  # the precision check speaks for any other dtype
+                # Under autocast, weights may travel rounded and be widened again.
+                if not _is_exempt(reference, name, dtype) and got == wanted(name, half, DTYPES[dtype]):
+                    continue
+                message = f"the layer ran on weights that are not the current masters rounded to {dtype}"
+                yield Finding(
+                    "cast",
+                    ("stale_at_start" if fresh else "stale_weights",),
+                    step.number,
+                    message,
+                    rank,
+                    name,
+                )
 
 
 def _is_exempt(reference: Reference, parameter: str, dtype: str) -> bool:

@@ -1,5 +1,6 @@
 """The gradient check, the norm that the framework reports, and a diagnosis where either is wrong."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import compress
@@ -82,26 +83,30 @@ class GradientCheck:
     def _evidence_for(self, story: tuple[diagnosis.Cause, ...]) -> Evidence:
         if any(cause.name == "unscaled_loss" for cause in story):  # more underflows then
             return self._gather(1.0, self._scenario.clip_value, False)
+        if any(math.frexp(abs(cause.before))[0] != 0.5 for cause in story):  # only a power of two is exact
+            return self._gather(self._scale, self._scenario.clip_value, False)
         return self.evidence
 
     def _diagnose(self) -> tuple[tuple[str, ...], str] | None:
         """A diagnosis holds only if the gradient that it predicts passes the same test, tensor by tensor."""
-        fit, norm = self.fit, self.evidence.true.norm
-        wanted = self._claim.factor(norm)
-        stories = list(diagnosis.stories(self._causes, self._claim.limit))
-        ratios = [float(claim.factor(norm) / wanted) for _, claim in stories]
-        nearest = min(ratios, key=lambda ratio: abs(ratio - fit.ratio))
-        if not fit.ratio:  # nothing was applied: of all the stories, only underflow can give that
-            tried = [each for each in stories if [cause.name for cause in each[0]] == ["unscaled_loss"]]
-        elif abs(nearest - fit.ratio) < abs(1 - fit.ratio):
-            alike = (abs(ratio / nearest - 1) <= self.evidence.floor for ratio in ratios)
-            tried = list(compress(stories, alike))[:1]
-        else:
-            tried = []
-        for story, claim in tried:
+        for story, claim in self._likeliest():
             if self._holds(self._evidence_for(story), claim):
                 return tuple(cause.name for cause in story), " and ".join(cause.words for cause in story)
         return self._diagnose_rest()
+
+    def _likeliest(self) -> list[tuple[tuple[diagnosis.Cause, ...], Claim]]:
+        """At most one story, since putting it to the test can take every noise sample."""
+        evidence, observed = self.evidence, self.fit.ratio
+        stories = list(diagnosis.stories(self._causes, self._claim.limit))
+        if not observed:  # nothing was applied, which only underflow can bring about
+            return [each for each in stories if [cause.name for cause in each[0]] == ["unscaled_loss"]]
+        if fitting := next((each for each in stories if evidence.fit(each[1]).used <= 1), None):
+            return [fitting]
+        norm = evidence.true.norm
+        ratios = [float(claim.factor(norm) / self._claim.factor(norm)) for _, claim in stories]
+        nearest = min([1.0, *ratios], key=lambda ratio: abs(ratio - observed))
+        alike = (nearest != 1 and abs(ratio / nearest - 1) <= evidence.floor for ratio in ratios)
+        return list(compress(stories, alike))[:1]
 
     def _diagnose_rest(self) -> tuple[tuple[str, ...], str] | None:
         evidence, limit = self.evidence, self._scenario.clip_value

@@ -10,6 +10,7 @@ from halfcheck import workloads
 from halfcheck.case import Case
 from halfcheck.judge import agreement, buffers, drift, dtypes, ranges, skips, update
 from halfcheck.judge.gradient import UNEXPLAINED, GradientCheck
+from halfcheck.judge.optimizer import Reading
 from halfcheck.judge.reference import Pass, Reference
 from halfcheck.judge.scaler import Scaler, ScalerCheck
 from halfcheck.judge.schedule import ScheduleCheck
@@ -108,7 +109,7 @@ class Judge:
         self._progress(f"judging step {number} of {self._case.scenario.steps}")
         reference.load(before.tensors[MASTER], before.tensors[BUFFER])
         self.note("precision", dtypes.computed(reference, after))
-        self.note("cast", dtypes.cast(reference, after))
+        stale = self.note("cast", dtypes.cast(reference, after, fresh=not self._applied))
         if (error := self.expects_error()) is not None:
             message = f"an overflow at the floor should have raised {error!r}"
             self.note("scaler", [Finding("scaler", ("floor_passed",), number, message)])
@@ -134,16 +135,17 @@ class Judge:
         if skipped:
             self._explain_overflow(after, true, scale)
         else:
-            self._applied_step(before, after, true, point)
+            self._applied += 1
+            readings, findings = update.read(reference, true, before, after, self._applied)
+            self.note("update", findings)
+            if not stale:  # else the gradient was taken at other weights, and is wrong for that reason alone
+                self._gradient(after, true, readings, point)
         if self._scaler:
             self.note("scaler", self._scaler.step(number, skipped, after.first.scale))
         self._note_schedule(self._schedule.step(number, skipped, after.first.lrs))
 
-    def _applied_step(self, before: Step, after: Step, true: Pass, point: Point) -> None:
-        reference, scales = self._reference, (before.first.scale or 1.0, after.first.scale or 1.0)
-        self._applied += 1
-        readings, findings = update.read(reference, true, before, after, self._applied)
-        self.note("update", findings)
+    def _gradient(self, after: Step, true: Pass, readings: dict[str, Reading], point: Point) -> None:
+        reference, scales = self._reference, (point.scale or 1.0, after.first.scale or 1.0)
         check = GradientCheck(reference, after.number, true, readings, scales, self._progress)
         findings = check.applied()
         self.note("gradient", findings)

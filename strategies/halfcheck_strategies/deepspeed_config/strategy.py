@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfcheck import BadInput, Job, Optim, Policy, Scenario, State
+from halfcheck import BadInput, Job, Optim, Policy, Scenario
 from halfcheck_strategies.deepspeed import DeepSpeed
-from halfcheck_strategies.deepspeed_config import filling, fitting, round_robin
+from halfcheck_strategies.deepspeed_config import filling, fitting
 from halfcheck_strategies.deepspeed_config.changes import Changes
 from halfcheck_strategies.deepspeed_config.reading import Flat, nest, section
 from halfcheck_strategies.deepspeed_config.settings import Settings
@@ -71,11 +71,6 @@ class FromFile(DeepSpeed):
             lines.append(f"gradient_clipping is not set, so DeepSpeed clips at {file.clipping:g}")
         if self.autocast and "fp16" in self.precisions:
             lines.append("torch_autocast's scaler has no keys, so each scenario sets its scale and window")
-        if self.stage in (1, 2) and file.flat.get("zero_optimization.round_robin_gradients"):
-            lines.append(
-                "round_robin_gradients: masters are read from the flat buffers, since DeepSpeed's "
-                "safe_get_full_fp32_param can give another weight's values under it"
-            )
         return lines + file.notes + self._changes.lines()
 
     def config(self, job: Job) -> dict[str, Any]:
@@ -91,12 +86,6 @@ class FromFile(DeepSpeed):
         if job.scenario.schedule and not self._file.scheduler:
             given["lr_scheduler"] = job.scheduler
         return deepspeed.initialize(model=model, config=config, **given)[0]
-
-    def state(self) -> State:
-        state = super().state()
-        if getattr(self.engine.optimizer, "round_robin_gradients", False):
-            return round_robin.reread(state, self.engine, self.parameters)
-        return state
 
     def _groups(self, optimizer: Optim) -> list[dict[str, Any]]:
         """With only what differs between them, so that DeepSpeed takes the rest from the file."""

@@ -1,0 +1,84 @@
+"""Writes docs/strategies.md from what the strategies declare. With --check, fails if it is out of date."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+from halfcheck import registry
+from halfcheck.policy import FEATURES, Policy
+from halfcheck.scenarios import SCENARIOS
+from halfcheck.survey import Declaration, Request, survey
+from rig import Rig
+
+INTRO = """\
+# Strategies
+
+`ci/venv python ci/strategies_page.py` writes this page from the strategies' own declarations, under the releases in
+`ci/constraints.txt`. All drive the real framework, except `apex_o1` and `apex_o2`: NVIDIA has removed `apex.amp`, so
+those are written here in its style. `deepspeed_autocast` is `torch_autocast` mode at stage 2, and
+`deepspeed_zero1_fp32_accum` is DeepSpeed's `BF16_Optimizer`. At stage 0 the `own_adam` scenarios run `FP16_Optimizer`
+with `FusedAdam`, and the others `FP16_UnfusedOptimizer`; under offload they run `DeepSpeedCPUAdam`.
+
+| Strategy | Precisions | Layers get | Masters | fp16 scaler | Non-finite bf16 step | Scheduler on a skip | CPU shims |
+|---|---|---|---|---|---|---|---|"""
+
+
+def scaler(policy: Policy | None) -> str:
+    if not policy or not policy.scaler:
+        return "none"
+    traits = {
+        "first growth a step late": policy.scaler.grows_late,
+        f"ceiling {policy.scaler.ceiling or 0:,.0f}": policy.scaler.ceiling,
+        "raises at the floor": policy.scaler.floor_error,
+    }
+    return ", ".join(words for words, holds in traits.items() if holds) or "as GradScaler"
+
+
+def row(each: Declaration, shims: list[str]) -> str:
+    policy, bf16 = next(iter(each.policies.values())), each.policies.get("bf16")
+    cells = [
+        f"`{each.source.name}`",
+        ", ".join(each.policies),
+        policy.weights + "".join(f", fp32 {layer}" for layer in policy.fp32_layers),
+        "fp32" if policy.masters else "none",
+        scaler(each.policies.get("fp16")),
+        "-" if not bf16 else "skipped" if bf16.skips_without_scaler else "not promised",
+        policy.scheduler_on_skip
+        + ("; a step counts once for each rank" if policy.scheduler_per_rank else ""),
+        ", ".join(str(shims.index(shim) + 1) for shim in each.shims) or "none",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def page(declarations: list[Declaration]) -> str:
+    shims = list(dict.fromkeys(shim for each in declarations for shim in each.shims))
+    lines = [INTRO, *(row(each, shims) for each in declarations), "", "## CPU shims", ""]
+    lines += [f"{number}. {shim[0].upper()}{shim[1:]}." for number, shim in enumerate(shims, 1)]
+    lines += ["", "## Features", "", "| Feature | The strategy | Who has it |", "|---|---|---|"]
+    for feature, meaning in FEATURES.items():
+        have = [
+            each
+            for each in declarations
+            if any(feature in policy.features for policy in each.policies.values())
+        ]
+        lack = [each for each in declarations if each not in have]
+        names = ", ".join(f"`{each.source.name}`" for each in min(have, lack, key=len))
+        lines.append(
+            f"| `{feature}` | {meaning} | {names if len(have) <= len(lack) else f'all but {names}' if lack else 'all'} |"
+        )
+    lines += ["", "## What frameworks refuse", ""]
+    lines += [f"- `{each.source.name}`: {reason}." for each in declarations for reason in each.refusals]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    with Rig() as rig:
+        text = page(
+            survey(rig.launcher, list(registry.registered().values()), Request(SCENARIOS, (), "cpu", 2, 0))
+        )
+    target = ROOT / "docs" / "strategies.md"
+    if "--check" not in sys.argv:
+        target.write_text(text)
+    elif target.read_text() != text:
+        sys.exit("docs/strategies.md is out of date: run ci/venv python ci/strategies_page.py")
