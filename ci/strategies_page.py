@@ -44,8 +44,7 @@ def row(each: Declaration, shims: list[str]) -> str:
         "fp32" if policy.masters else "none",
         scaler(each.policies.get("fp16")),
         "-" if not bf16 else "skipped" if bf16.skips_without_scaler else "not promised",
-        policy.scheduler_on_skip
-        + ("; a step counts once for each rank" if policy.scheduler_per_rank else ""),
+        policy.scheduler_on_skip + ("; a step counts once for each rank" if policy.scheduler_per_rank else ""),
         ", ".join(str(shims.index(shim) + 1) for shim in each.shims) or "none",
     ]
     return f"| {' | '.join(cells)} |"
@@ -57,11 +56,7 @@ def page(declarations: list[Declaration]) -> str:
     lines += [f"{number}. {shim[0].upper()}{shim[1:]}." for number, shim in enumerate(shims, 1)]
     lines += ["", "## Features", "", "| Feature | The strategy | Who has it |", "|---|---|---|"]
     for feature, meaning in FEATURES.items():
-        have = [
-            each
-            for each in declarations
-            if any(feature in policy.features for policy in each.policies.values())
-        ]
+        have = [each for each in declarations if any(feature in policy.features for policy in each.policies.values())]
         lack = [each for each in declarations if each not in have]
         names = ", ".join(f"`{each.source.name}`" for each in min(have, lack, key=len))
         lines.append(
@@ -74,9 +69,7 @@ def page(declarations: list[Declaration]) -> str:
 
 if __name__ == "__main__":
     with Rig() as rig:
-        text = page(
-            survey(rig.launcher, list(registry.registered().values()), Request(SCENARIOS, (), "cpu", 2, 0))
-        )
+        text = page(survey(rig.launcher, list(registry.registered().values()), Request(SCENARIOS, (), "cpu", 2, 0)))
     target = ROOT / "docs" / "strategies.md"
     if "--check" not in sys.argv:
         target.write_text(text)

@@ -12,9 +12,7 @@ from rig import BY_NAME, TESTS
 def test_is_caught_by_the_check_meant_for_it(rig, name):
     check, signature, scenario, precision = broken.ALL[name].caught
     findings = rig.judge(f"{TESTS / 'broken.py'}:{name}", scenario, precision).findings
-    assert (check, (signature,)) in [(each.check, each.signature) for each in findings], list(
-        map(str, findings)
-    )
+    assert (check, (signature,)) in [(each.check, each.signature) for each in findings], list(map(str, findings))
 
 
 @pytest.mark.parametrize("where", sorted({kind.caught[2:] for kind in broken.ALL.values()}), ids="-".join)

@@ -29,9 +29,7 @@ ADAPTER = "from halfcheck import *\nfrom halfcheck_strategies.apex import O2\n"
 )
 def test_usage_errors_are_one_sentence(tmp_path, arguments, message):
     result = launch.run(tmp_path, *arguments, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert (result.code, message in result.output, "Traceback" in result.output) == (4, True, False), (
-        result.output
-    )
+    assert (result.code, message in result.output, "Traceback" in result.output) == (4, True, False), result.output
 
 
 @pytest.mark.parametrize(
@@ -118,9 +116,7 @@ def test_a_package_of_its_own_in_a_folder_with_its_own_pytest_setup(tmp_path):
     (tmp_path / "conftest.py").write_text("raise SystemExit('the conftest was read')")
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     env = {"PYTHONPATH": str(site), "PYTEST_ADDOPTS": "--no-such-option"}
-    result = launch.run(
-        tmp_path, "--strategy=bf16_stack", *launch.only("adam", "clip_active", "inf"), env=env
-    )
+    result = launch.run(tmp_path, "--strategy=bf16_stack", *launch.only("adam", "clip_active", "inf"), env=env)
     assert (result.code, list(result.cases)) == (
         0,
         ["adam-bf16_stack-bf16", "clip_active-bf16_stack-bf16"],

@@ -23,9 +23,7 @@ for path in sys.argv[1:]:
 
 
 def python(folder, *arguments):
-    return subprocess.run(
-        [sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=300
-    )
+    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=300)
 
 
 def test_a_file_with_its_own_optimizer_and_scheduler_trains(tmp_path):

@@ -35,9 +35,7 @@ def result(request, tmp_path_factory):
 
 def test_only_the_faulty_cases_fail_and_later_ones_run(result):
     statuses = {case["strategy"]: case["status"] for case in result.cases.values()}
-    assert statuses == {"Healthy": "passed", "HealthyToo": "passed"} | dict.fromkeys(NAMES, "failed"), (
-        result.output
-    )
+    assert statuses == {"Healthy": "passed", "HealthyToo": "passed"} | dict.fromkeys(NAMES, "failed"), result.output
     assert result.code == 1
 
 
@@ -84,15 +82,11 @@ def test_nothing_stays_behind(tmp_path, sent):
         *launch.strategies("faulty.py", "Lingers"),
         *launch.only("exact_sgd"),
         env={"TMPDIR": str(temporary)},
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # a shell's background jobs ignore it
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     )
     wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
     family = psutil.Process(process.pid).children(recursive=True)
-    shared = [
-        each.path for member in family for each in member.memory_maps() if each.path.startswith("/dev/shm")
-    ]
+    shared = [each.path for member in family for each in member.memory_maps() if each.path.startswith("/dev/shm")]
     assert len(family) == 5  # the template, two ranks, and a child of each
     process.send_signal(sent)
     assert launch.finish(process, tmp_path).code != 0

@@ -25,9 +25,7 @@ def test_a_patch_reaches_neither_the_next_case_nor_the_judge(tmp_path, isolation
 
 def test_the_same_patch_leaks_without_isolation(tmp_path):
     result = launch.run(tmp_path, *LEAKY, "--isolation=none")
-    before, after = (
-        result.cases[f"sgd-{name}-fp16"]["series"]["fp32_loss"] for name in ("Healthy", "HealthyToo")
-    )
+    before, after = (result.cases[f"sgd-{name}-fp16"]["series"]["fp32_loss"] for name in ("Healthy", "HealthyToo"))
     assert result.cases["sgd-Healthy-fp16"]["status"] == "passed"
     assert "the environment leaked" in result.text("sgd-Witness-fp16")
     assert before != after
@@ -81,7 +79,7 @@ def test_a_rank_that_cannot_even_answer_is_the_one_that_hangs():
 
 def test_a_rank_that_finishes_alone_is_named():
     waiting = [Located(rank, "all_reduce", True) for rank in (0, 1)]
-    assert blamed(*waiting, Finished(2), Located(2, None, False)) == ("hung", [2])
+    assert blamed(*waiting, Finished(2), Located(2, "all_reduce", True, waiting=False)) == ("hung", [2])
 
 
 def test_the_minority_is_blamed_for_a_mismatch():

@@ -31,13 +31,9 @@ def nodes(tmp_path, *arguments, envs=({}, {})):
     started = []
     for node in (0, 1):
         (temporary := tmp_path / f"tmp{node}").mkdir()
-        agent = (
-            f"--nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port} -m halfcheck".split()
-        )
+        agent = f"--nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port} -m halfcheck".split()
         env = {"TMPDIR": str(temporary), **envs[node]}
-        started.append(
-            launch.start(tmp_path / str(node), *arguments[node], command=launch.TORCHRUN + agent, env=env)
-        )
+        started.append(launch.start(tmp_path / str(node), *arguments[node], command=launch.TORCHRUN + agent, env=env))
     return [launch.finish(process, tmp_path / str(node)) for node, process in enumerate(started)]
 
 
@@ -84,9 +80,7 @@ def test_nodes_with_different_versions_stop(tmp_path):
     (other := tmp_path / "site" / "torch-2.0.0.dist-info").mkdir(parents=True)
     (other / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.0.0\n")
     for result in nodes(tmp_path, CASES, CASES, envs=({}, {"PYTHONPATH": str(other.parent)})):
-        assert re.search("the ranks differ in torch: rank 0 has .*, rank 1 has 2.0.0", result.output), (
-            result.output
-        )
+        assert re.search("the ranks differ in torch: rank 0 has .*, rank 1 has 2.0.0", result.output), result.output
         assert result.code != 0
 
 

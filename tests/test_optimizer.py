@@ -41,9 +41,7 @@ def test_recovers_the_gradient_and_accepts_the_update(settings, power, seed):
 
     def slots():
         state = real.state.get(weight, {})
-        return {MASTER: weight.clone()} | {
-            key: state[key].clone() for key in MOMENTS if state.get(key) is not None
-        }
+        return {MASTER: weight.clone()} | {key: state[key].clone() for key in MOMENTS if state.get(key) is not None}
 
     for count in range(1, 6):
         gradient = torch.randn(300) * 2.0**power

@@ -39,9 +39,7 @@ def test_the_first_failure_opens_with_plots_and_text_stays_text(tmp_path):
     (tmp_path / "report.html").write_text(page.render(report), encoding="utf-8")
     sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []  # Chromium refuses to start as root without it
     command = [CHROMIUM, *FLAGS, *sandbox, f"--user-data-dir={tmp_path / 'profile'}"]
-    done = subprocess.run(
-        [*command, (tmp_path / "report.html").as_uri()], capture_output=True, check=True, timeout=60
-    )
+    done = subprocess.run([*command, (tmp_path / "report.html").as_uri()], capture_output=True, check=True, timeout=60)
     shown = done.stdout.decode().partition("<main>")[2].partition("</main>")[0]
     assert shown.count("<svg") == 3 and 'class="skip"' in shown and "NaN" not in shown
     assert shown.count(html.escape(HOSTILE)) == 3 and "<img" not in shown

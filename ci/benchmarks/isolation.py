@@ -51,9 +51,7 @@ class UnderTorch(MultiProcessTestCase):
 def under_torch() -> None:
     result = unittest.TestResult()
     UnderTorch("test_case").run(result)
-    assert result.wasSuccessful() and result.testsRun == 1 and not result.skipped, (
-        result.errors + result.failures
-    )
+    assert result.wasSuccessful() and result.testsRun == 1 and not result.skipped, result.errors + result.failures
 
 
 def seconds(action: Callable[[], object], repeats: int) -> float:

@@ -29,9 +29,7 @@ class Meter:
         if self.done % EVERY == 0:
             process, elapsed = psutil.Process(), time.perf_counter() - self.start
             memory = process.memory_info().rss / 2**20
-            self.rows.append(
-                f"{self.done:5} cases {elapsed:6.1f} s {memory:6.1f} MiB {process.num_fds():3} open files"
-            )
+            self.rows.append(f"{self.done:5} cases {elapsed:6.1f} s {memory:6.1f} MiB {process.num_fds():3} open files")
 
 
 def main() -> int:
@@ -41,9 +39,7 @@ def main() -> int:
         strategies = ",".join(f"{file}:copy{index}" for index in range(CASES // 10))
         five = " or ".join(f"[{name}-" for name in ("sgd", "adam", "inf", "accumulate_2", "clip_active"))
         suite = str(Path(__file__).parents[2] / "harness")
-        code = pytest.main(
-            [suite, "-q", "--no-summary", "--device=cpu", "--strategy", strategies, "-k", five], [meter]
-        )
+        code = pytest.main([suite, "-q", "--no-summary", "--device=cpu", "--strategy", strategies, "-k", five], [meter])
     print(*meter.rows, sep="\n")
     return code
 

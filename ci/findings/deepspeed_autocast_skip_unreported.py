@@ -40,9 +40,7 @@ def run(workaround: bool = False) -> list[tuple[float, bool, int, int]]:
         if workaround:  # the engine reads this attribute after the step
             optimizer.overflow = not all(p.grad.isfinite().all() for p in model.parameters())
         engine.step()
-        history.append(
-            (model.weight.item(), engine.was_step_applied(), engine.skipped_steps, scheduler.last_epoch)
-        )
+        history.append((model.weight.item(), engine.was_step_applied(), engine.skipped_steps, scheduler.last_epoch))
     return history
 
 

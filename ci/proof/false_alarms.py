@@ -28,23 +28,14 @@ def judge(cases: int, first_seed: int, onednn: bool, ranks: int) -> None:
             declaration = rig.declare(name, NOISY)
             rig.launcher.warm({declaration.source.template: partial(use_onednn, onednn)}, "")
             # DeepSpeed is not a correct strategy on a step where its scale grows.
-            grows = (
-                case for case in declaration.cases if case.scenario.scaling.interval <= case.scenario.steps
-            )
+            grows = (case for case in declaration.cases if case.scenario.scaling.interval <= case.scenario.steps)
             faulty = [case for case in grows if "deepspeed" in name and case.precision == "fp16"]
             rows += [(declaration, case) for case in declaration.cases if case not in faulty]
-        due = (
-            row
-            for turn in count()
-            for row in rows
-            if not row[1].scenario.free_after or turn % DRIFT_EVERY == 0
-        )
+        due = (row for turn in count() for row in rows if not row[1].scenario.free_after or turn % DRIFT_EVERY == 0)
         for seed, (declaration, case) in enumerate(islice(due, cases), first_seed):
             verdict = rig.run(declaration, case, seed)
             steps = sum(point.budget_used is not None for point in verdict.points)
-            print(
-                json.dumps([f"{case.id} seed {seed} ranks {ranks}", steps, list(map(str, verdict.findings))])
-            )
+            print(json.dumps([f"{case.id} seed {seed} ranks {ranks}", steps, list(map(str, verdict.findings))]))
 
 
 def campaign(cases: int, first_seed: int, index: int) -> tuple[int, int, int]:
@@ -53,9 +44,7 @@ def campaign(cases: int, first_seed: int, index: int) -> tuple[int, int, int]:
     env = os.environ | {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "passive"}
     env |= {"ATEN_CPU_CAPABILITY": kernels} if kernels == "default" else {}
     share = json.dumps([cases, first_seed + index * cases, onednn, ranks])
-    done = subprocess.run(
-        [sys.executable, __file__, "--share", share], env=env, stdout=subprocess.PIPE, check=True
-    )
+    done = subprocess.run([sys.executable, __file__, "--share", share], env=env, stdout=subprocess.PIPE, check=True)
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     alarms = [f"\n  {name}: {findings[0]}" for name, _, findings in rows if findings]
     print(

@@ -54,8 +54,7 @@ def allclose_rejects(rig: Rig, declaration: Declaration, case: Case) -> bool:
     final = last.tensors[trace.MASTER]
     pairs = ((final[name].float(), weight) for name, weight in fp32_weights(case).items())
     return not all(
-        got.shape == wanted.shape and torch.allclose(got, wanted, atol=USUAL_TOLERANCE)
-        for got, wanted in pairs
+        got.shape == wanted.shape and torch.allclose(got, wanted, atol=USUAL_TOLERANCE) for got, wanted in pairs
     )
 
 
@@ -72,9 +71,7 @@ def main() -> int:
 
         for name, kind in broken.ALL.items():
             strategy, (check, _, scenario, precision) = f"{TESTS / 'broken.py'}:{name}", kind.caught
-            ours = any(
-                finding.check == check for finding in rig.judge(strategy, scenario, precision).findings
-            )
+            ours = any(finding.check == check for finding in rig.judge(strategy, scenario, precision).findings)
             plain = any(tells_apart(strategy, each, precision) for each in PLAIN)
             best = plain or tells_apart(strategy, scenario, precision)
             print(
@@ -83,22 +80,15 @@ def main() -> int:
             )
             caught, plainly, at_best = caught + ours, plainly + plain, at_best + best
         print(f"Of {len(broken.ALL)} faults halfcheck catches {caught}.")
-        print(
-            f"allclose catches {plainly} in plain training, and {at_best} given the scenario that shows each."
-        )
+        print(f"allclose catches {plainly} in plain training, and {at_best} given the scenario that shows each.")
         declaration = rig.declare("native_amp", [BY_NAME[name] for name in CORRECT])
         for precision in ("fp16", "bf16"):
             cases = [
-                replace(each, seed=seed)
-                for each in declaration.cases
-                if each.precision == precision
-                for seed in SEEDS
+                replace(each, seed=seed) for each in declaration.cases if each.precision == precision for seed in SEEDS
             ]
             theirs = sum(allclose_rejects(rig, declaration, case) for case in cases)
             ours = sum(bool(rig.run(declaration, case, case.seed).findings) for case in cases)
-            print(
-                f"Of {len(cases)} correct {precision} runs allclose rejects {theirs}, and halfcheck {ours}."
-            )
+            print(f"Of {len(cases)} correct {precision} runs allclose rejects {theirs}, and halfcheck {ours}.")
     return int(caught < len(broken.ALL))
 
 

@@ -27,9 +27,7 @@ def main() -> int:
 
                 def verdict(factor: float, seed: int, declaration: Declaration = declaration) -> Verdict:
                     (case,) = declaration.cases
-                    return rig.run(
-                        declaration, replace(case, scenario=replace(case.scenario, about=str(factor))), seed
-                    )
+                    return rig.run(declaration, replace(case, scenario=replace(case.scenario, about=str(factor))), seed)
 
                 smallest = None
                 for off in ladder:

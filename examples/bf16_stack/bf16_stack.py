@@ -18,9 +18,7 @@ class Bf16Stack(StepStrategy):
         import torch._dynamo  # noqa: F401  # every rank's optimizer would import it otherwise
 
     def setup(self, job: Job) -> None:
-        self.model = DistributedDataParallel(
-            job.model(), find_unused_parameters=job.scenario.unused_parameters
-        )
+        self.model = DistributedDataParallel(job.model(), find_unused_parameters=job.scenario.unused_parameters)
         self.parameters = job.parameters(self.model)
         self.optimizer = job.optimizer(self.parameters)
 

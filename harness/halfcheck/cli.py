@@ -27,9 +27,9 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if arguments[:1] == ["list"]:
-            argparse.ArgumentParser(
-                "halfcheck list", description="Show strategies and scenarios."
-            ).parse_args(arguments[1:])
+            argparse.ArgumentParser("halfcheck list", description="Show strategies and scenarios.").parse_args(
+                arguments[1:]
+            )
             print(listing())
             return 0
         if arguments[:1] == ["compare"]:

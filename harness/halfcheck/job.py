@@ -64,9 +64,7 @@ class Job:
     def steps(self) -> Iterator[list[Any]]:
         """This rank's micro-batches for each step still to take: on its device, with floats in fp32."""
         for step in range(self._first + 1, self.scenario.steps + 1):
-            yield tree_map_only(
-                torch.Tensor, lambda x: x.to(self.device, copy=True), self._data(step, self.rank)
-            )
+            yield tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self._data(step, self.rank))
 
     def to_half(self, batch: Any) -> Any:
         """The batch with its floats cast, for frameworks that leave this to the user."""
@@ -78,9 +76,7 @@ class Job:
         free_after = self.scenario.free_after
         free = free_after is not None and self._step > free_after
         seen = self._observer.take(keep_watching=free_after is None or self._step < free_after)
-        trace.send(
-            self._send, self._step, self.rank, None if free else state(), seen, self._observer.buffers()
-        )
+        trace.send(self._send, self._step, self.rank, None if free else state(), seen, self._observer.buffers())
 
     @property
     def should_save(self) -> bool:

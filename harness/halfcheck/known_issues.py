@@ -50,9 +50,7 @@ class Issue:
         )
 
     def covers(self, finding: Finding, signature: str) -> bool:
-        in_range = not self.ratio or (
-            finding.ratio is not None and self.ratio[0] <= finding.ratio <= self.ratio[1]
-        )
+        in_range = not self.ratio or (finding.ratio is not None and self.ratio[0] <= finding.ratio <= self.ratio[1])
         return (
             f"{finding.check}:{signature}" in self.signatures
             and in_range
@@ -72,31 +70,23 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 def explain(finding: Finding, issues: list[Issue]) -> list[Issue]:
     """The issues that account for the finding, or none unless every part of its signature has one."""
-    found = [
-        next((issue for issue in issues if issue.covers(finding, part)), None) for part in finding.signature
-    ]
+    found = [next((issue for issue in issues if issue.covers(finding, part)), None) for part in finding.signature]
     return [] if None in found else [issue for issue in found if issue]
 
 
 def load(path: Path) -> list[Issue]:
     try:
         raw = path.read_bytes()
-        document = tomllib.loads(
-            raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
+        document = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise BadInput(f"cannot read the known issues in {path}: {error.strerror}") from None
     except ValueError as error:
         raise BadInput(f"{path} is not valid TOML in UTF-8: {error}") from None
     if (version := document.pop("format", FORMAT)) != FORMAT:
-        raise BadInput(
-            f"{path} has format {version!r}, and this halfcheck reads format {FORMAT}; upgrade halfcheck"
-        )
+        raise BadInput(f"{path} has format {version!r}, and this halfcheck reads format {FORMAT}; upgrade halfcheck")
     entries = document.pop("issue", [])
     if document or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise BadInput(
-            f"{path}: each entry must begin with [[issue]]; found {next(iter(document), 'issue')!r}"
-        )
+        raise BadInput(f"{path}: each entry must begin with [[issue]]; found {next(iter(document), 'issue')!r}")
     issues = []
     for number, entry in enumerate(entries, 1):
         try:
@@ -127,9 +117,7 @@ def _parse(entry: dict[str, Any]) -> Issue:
     for signature in issue.signatures:
         check, _, name = signature.partition(":")
         if check not in CHECKS or not name:
-            raise ValueError(
-                f"write {signature!r} as check:signature, with a check out of {', '.join(CHECKS)}"
-            )
+            raise ValueError(f"write {signature!r} as check:signature, with a check out of {', '.join(CHECKS)}")
         if check == "run" and not (name == "raised" and issue.message):
             raise ValueError("of failed runs only run:raised can be known, and it needs a message to match")
         if name == "unexplained" and not issue.ratio:
@@ -140,13 +128,9 @@ def _parse(entry: dict[str, Any]) -> Issue:
 def _convert(key: str, value: Any, kind: Any) -> Any:
     if kind in (str, int):
         if type(value) is not kind:
-            raise ValueError(
-                f"{key} must be {'a string' if kind is str else 'a whole number'}, not {value!r}"
-            )
+            raise ValueError(f"{key} must be {'a string' if kind is str else 'a whole number'}, not {value!r}")
         return value
     items = tuple(value) if isinstance(value, list) else (value,)
     if not all(isinstance(item, int | float if key == "ratio" else str) for item in items):
-        raise ValueError(
-            f"{key} must be a list of {'numbers' if key == 'ratio' else 'strings'}, not {value!r}"
-        )
+        raise ValueError(f"{key} must be a list of {'numbers' if key == 'ratio' else 'strings'}, not {value!r}")
     return items

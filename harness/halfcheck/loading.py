@@ -32,9 +32,7 @@ def load(reference: str) -> Any:
     with blaming(f"cannot import {source}"):
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     if not hasattr(module, name):
-        own = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
-        ]
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise BadInput(f"{source} has no {name!r}; it defines: {', '.join(own) or 'nothing'}")
     return getattr(module, name)
 
@@ -48,9 +46,7 @@ def blaming(what: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         ours = str(Path(__file__).parent)
-        frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((ours, "<"))
-        ]
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((ours, "<"))]
         frames = [frame for frame in frames if "/lib/python" not in frame.filename]
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         fix = "; install it, or put it on PYTHONPATH" if isinstance(error, ModuleNotFoundError) else ""

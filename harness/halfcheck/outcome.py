@@ -34,17 +34,13 @@ def blank(case: Case, status: str) -> Outcome:
     }
 
 
-def settle(
-    case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str, str], device: str
-) -> Outcome:
+def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str, str], device: str) -> Outcome:
     outcome = blank(case, "passed")
     issues = [issue for issue in issues if issue.applies(case, versions)]
     checks = {check: "passed" for check in CHECKS if check in verdict.ran}
     for finding in verdict.findings:
         known = explain(finding, issues)
-        outcome["findings"].append(
-            asdict(finding) | {"text": str(finding), "known": [issue.id for issue in known]}
-        )
+        outcome["findings"].append(asdict(finding) | {"text": str(finding), "known": [issue.id for issue in known]})
         outcome["known"] |= {issue.id: issue.description for issue in known}
         checks[finding.check] = "known" if known and checks.get(finding.check) != "failed" else "failed"
     failed = "failed" in checks.values()
@@ -75,7 +71,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float):
-        return (
-            (value if value.is_integer() else float(f"{value:.{DIGITS}g}")) if math.isfinite(value) else None
-        )
+        return (value if value.is_integer() else float(f"{value:.{DIGITS}g}")) if math.isfinite(value) else None
     return value

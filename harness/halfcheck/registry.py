@@ -50,15 +50,11 @@ def _load(source: Source) -> Strategy:
     found = loading.load(source.reference)
     if inspect.isclass(found) and issubclass(found, Strategy):
         if inspect.isabstract(found):
-            raise BadInput(
-                f"strategy {source.name} must define {', '.join(sorted(found.__abstractmethods__))}"
-            )
+            raise BadInput(f"strategy {source.name} must define {', '.join(sorted(found.__abstractmethods__))}")
         with loading.blaming(f"creating strategy {source.name}"):
             found = found(*source.arguments)
     if not isinstance(found, Strategy):
-        raise BadInput(
-            f"{source.reference} is not a strategy: subclass halfcheck.Strategy or halfcheck.StepStrategy"
-        )
+        raise BadInput(f"{source.reference} is not a strategy: subclass halfcheck.Strategy or halfcheck.StepStrategy")
     return found
 
 
@@ -94,13 +90,9 @@ def select(requests: list[str]) -> tuple[list[Source], list[Source]]:
             offered.append(Source(name.rpartition(":")[2], loading.absolute(name), given=name))
         else:
             guess = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(name, known, 1))
-            raise BadInput(
-                f"unknown strategy {name!r}{guess}. Give file.py:Class, all, or one of: {', '.join(known)}"
-            )
+            raise BadInput(f"unknown strategy {name!r}{guess}. Give file.py:Class, all, or one of: {', '.join(known)}")
     chosen: dict[str, Source] = {}
     for source in offered:
         if chosen.setdefault(source.name, source) != source:
             raise BadInput(f"two strategies are both named {source.name}; rename one of them")
-    return [each for each in chosen.values() if not each.missing], [
-        each for each in chosen.values() if each.missing
-    ]
+    return [each for each in chosen.values() if not each.missing], [each for each in chosen.values() if each.missing]

@@ -28,16 +28,12 @@ class Runner:
         judge = Judge(case, self.progress)
         judge.verdict.ran.add("run")
         try:
-            self.launcher.prepare(
-                source.template, partial(prepare, source, case.scenario, self.device), "building"
-            )
+            self.launcher.prepare(source.template, partial(prepare, source, case.scenario, self.device), "building")
             self._judge(judge, source, case, timeout)
         except RunFailed as failure:
             expected = judge.expects_error() if failure.kind == "raised" else None
             if expected and expected in failure.summary:
-                judge.verdict.notes.append(
-                    f"the framework stopped at the floor, as declared: {failure.summary}"
-                )
+                judge.verdict.notes.append(f"the framework stopped at the floor, as declared: {failure.summary}")
                 judge.conclude()
             else:
                 judge.note("run", [Finding("run", (failure.kind,), None, str(failure))])
@@ -81,9 +77,7 @@ class Runner:
                     continue
                 counts[rank] += isinstance(message, trace.Record)
                 if counts[rank] > case.scenario.steps:
-                    raise RunFailed(
-                        "miscounted", [rank], f"rank {rank} recorded more than {case.scenario.steps} steps"
-                    )
+                    raise RunFailed("miscounted", [rank], f"rank {rank} recorded more than {case.scenario.steps} steps")
                 yield rank, message
 
         with closing(self.launcher.run(source.template, work, timeout)) as messages:

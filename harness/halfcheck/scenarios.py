@@ -33,13 +33,9 @@ TRAINING = [
     Scenario("sgd", "plain training with SGD", SGD, "mlp"),
     Scenario("adam", "plain training with Adam", ADAM, "relu"),
     Scenario("exact_sgd", "plain training where every operation is exact", SGD),
-    Scenario(
-        "nesterov", "Nesterov momentum with weight decay", replace(MOMENTUM, nesterov=True, weight_decay=0.1)
-    ),
+    Scenario("nesterov", "Nesterov momentum with weight decay", replace(MOMENTUM, nesterov=True, weight_decay=0.1)),
     Scenario("adamw_groups", "AdamW with two parameter groups", replace(ADAMW, groups=BIASES_APART), "mlp"),
-    Scenario(
-        "tiny_updates", "updates that only fp32 masters keep", replace(SGD, lr=2**-12), requires=("masters",)
-    ),
+    Scenario("tiny_updates", "updates that only fp32 masters keep", replace(SGD, lr=2**-12), requires=("masters",)),
     Scenario(
         "underflow",
         "gradients that fp16 would flush to zero without scaling",
@@ -48,9 +44,7 @@ TRAINING = [
         gain=2.0**-24,
         **SCALER,
     ),
-    Scenario(
-        "half_init", "a model made in the framework's init context", replace(SGD, lr=2**-12), half_init=True
-    ),
+    Scenario("half_init", "a model made in the framework's init context", replace(SGD, lr=2**-12), half_init=True),
     Scenario("drift", "a free run that really learns", MOMENTUM, "mlp", 200, free_after=2),
 ]
 
@@ -180,9 +174,7 @@ def _optimizer_grid() -> list[Scenario]:
         "adam_maximize_default",
     }
     grid = []
-    for (row, optimizer), kernel, pickled in product(
-        rows.items(), ("default", "foreach", "fused"), (False, True)
-    ):
+    for (row, optimizer), kernel, pickled in product(rows.items(), ("default", "foreach", "fused"), (False, True)):
         name = f"{row}_{kernel}{'_pickled' if pickled else ''}"
         grid.append(
             Scenario(

@@ -25,9 +25,7 @@ class State:
     """The norm before clipping, if the framework reports one."""
 
     @classmethod
-    def of(
-        cls, masters: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any
-    ) -> "State":
+    def of(cls, masters: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any) -> "State":
         """The state of a torch optimizer that holds `masters`, unsharded, as its parameters."""
         return cls(
             masters=masters,

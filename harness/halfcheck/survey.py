@@ -61,20 +61,14 @@ def _declare(source: Source, request: Request) -> Declaration:
     strategy = source.load()
     precisions = strategy.precisions
     if not isinstance(precisions, tuple | list) or not precisions or set(precisions) - set(DTYPES):
-        raise BadInput(
-            f"strategy {source.name}: precisions is {precisions!r}; give a tuple of {', '.join(DTYPES)}"
-        )
+        raise BadInput(f"strategy {source.name}: precisions is {precisions!r}; give a tuple of {', '.join(DTYPES)}")
     with loading.blaming(f"strategy {source.name}"):
         versions = {package: importlib.metadata.version(package) for package in ("torch", *strategy.packages)}
-        declaration = Declaration(
-            source, versions, tuple(strategy.cpu_shims) if request.device == "cpu" else ()
-        )
+        declaration = Declaration(source, versions, tuple(strategy.cpu_shims) if request.device == "cpu" else ())
         for precision in precisions:
             policy = declaration.policies[precision] = strategy.policy(precision)
             if not isinstance(policy, Policy):
-                raise BadInput(
-                    f"strategy {source.name}: policy({precision!r}) gave {policy!r}, not a halfcheck.Policy"
-                )
+                raise BadInput(f"strategy {source.name}: policy({precision!r}) gave {policy!r}, not a halfcheck.Policy")
             if request.precisions and precision not in (*request.precisions, "fp32"):
                 continue
             for offered in request.scenarios:

@@ -63,15 +63,16 @@ def fit(reference: str, ranks: int, ranks_in_memory: int, seed: int, steps: int 
         require_memory(hf.parameter_count(reference.removeprefix(hf.PREFIX)), ranks_in_memory)
     optimizer, parameters, dropouts = _read(reference)
     require_memory(parameters, ranks_in_memory)
-    plain = Scenario(
-        "model_plain", "your model, trained plainly", optimizer, reference, steps or DEFAULT_STEPS
-    )
+    plain = Scenario("model_plain", "your model, trained plainly", optimizer, reference, steps or DEFAULT_STEPS)
     model, first = _try(Case(plain, "", "fp32", Policy(), ranks, seed))
     safe = min(ranges.peaks(model, 1).safe_scale(torch.float16), 2.0**30)
     edge = 2.0 ** math.floor(math.log2(safe)) if safe >= 1 else 1.0
     scaling = Scaling(initial=max(1.0, min(USUAL_SCALE, edge / ROOM)))
     plain = replace(plain, scaling=scaling, unused_parameters=len(first.gradients) < len(model.trainable))
     norm = math.hypot(*(gradient.norm().item() for gradient in first.gradients.values()))
+    # `edge` holds for any framework, so it is cautious. At `too_high` some layer's gradient is sure to overflow.
+    rooms = [layer.headroom_bits for layer in ranges.layers(model, 1, 1.0) if layer.headroom_bits is not None]
+    too_high = max(2.0 ** math.ceil(min(rooms, default=0) + 0.5), 2 * edge)
     scenarios = (
         plain,
         replace(plain, name="model_accumulate", about="your model, over two micro-batches", steps=2, accumulation=2),
@@ -79,9 +80,8 @@ def fit(reference: str, ranks: int, ranks_in_memory: int, seed: int, steps: int 
         replace(plain, name="model_growth", about="your model while the scale grows", steps=2,
                 scaling=replace(scaling, interval=1), requires=("scaler",)),
         replace(plain, name="model_inf", about="your model with an infinite loss", steps=3, events=(Event(2, "inf"),)),
-        # Eight times the edge is past fp16's limit, and three halvings lead back.
-        replace(plain, name="model_overflow", about="your model from a scale that is too high", steps=5,
-                scaling=Scaling(initial=8 * edge), requires=("scaler",)),
+        replace(plain, name="model_overflow", about="your model from a scale that is too high",
+                steps=round(math.log2(too_high / edge)) + 1, scaling=Scaling(initial=too_high), requires=("scaler",)),
     )  # fmt: skip
     notes = [
         f"{parameters:,} parameters, {optimizer.kind} at lr {optimizer.lr:g}, fp16 loss scale {scaling.initial:g}, "
@@ -96,9 +96,7 @@ def _read(reference: str) -> tuple[Optim, int, int]:
     model = workload.model
     if not any(value.requires_grad for value in model.parameters()):
         raise BadInput(f"{reference}: the model has no trainable parameter")
-    optimizer = (
-        DEFAULT_OPTIMIZER if workload.optimizer is None else user.read_optimizer(workload.optimizer, model)
-    )
+    optimizer = DEFAULT_OPTIMIZER if workload.optimizer is None else user.read_optimizer(workload.optimizer, model)
     with loading.blaming(f"{reference}: counting the model's parameters"):
         return optimizer, sum(value.numel() for value in model.parameters()), user.disable_dropout(model)
 
@@ -109,17 +107,11 @@ def _try(case: Case) -> tuple[Reference, Pass]:
     with loading.blaming(f"{name}: reading its batches"):
         task, data = workloads.build(case)
     if not data.batches:
-        raise BadInput(
-            f"{name} gave no batches. An iterator has to be made anew by each call of the function"
-        )
+        raise BadInput(f"{name} gave no batches. An iterator has to be made anew by each call of the function")
     with loading.blaming(f"{name}: calling loss(model, batch)"):
         loss = task.loss_of(data.batches[0])
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
-        got = (
-            f"a tensor of shape {[*loss.shape]}"
-            if isinstance(loss, torch.Tensor)
-            else f"a {type(loss).__name__}"
-        )
+        got = f"a tensor of shape {[*loss.shape]}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
         raise BadInput(f"{name}: loss(model, batch) gave {got}; it must give a scalar tensor with a gradient")
     del task, data, loss
     with loading.blaming(f"{name}: one step in fp32"):
@@ -128,9 +120,7 @@ def _try(case: Case) -> tuple[Reference, Pass]:
         torch.manual_seed(case.seed + 1)
         second = model.run(1)
     if not all(skips.is_finite(gradient) for gradient in first.gradients.values()):
-        raise BadInput(
-            f"{name}: the gradient is not finite even in fp32, so there is nothing to compare with"
-        )
+        raise BadInput(f"{name}: the gradient is not finite even in fp32, so there is nothing to compare with")
     if first.loss != second.loss:
         raise BadInput(
             f"{name} gave the loss {first.loss:.9g}, then {second.loss:.9g} for the same step. Take randomness out of "

@@ -15,9 +15,7 @@ class Accelerate(StepStrategy):
     cpu_shims = ("Accelerate is given autocast and a GradScaler, without which its fp16 is fp32 on a CPU",)
 
     def policy(self, precision: str) -> Policy:
-        return Policy(
-            scaler=scaled.scaler_policy(precision), scheduler_per_rank=True, features=scaled.FEATURES
-        )
+        return Policy(scaler=scaled.scaler_policy(precision), scheduler_per_rank=True, features=scaled.FEATURES)
 
     def warm_up(self, device: str) -> None:
         scaled.warm_up_torch()
@@ -49,9 +47,7 @@ class Accelerate(StepStrategy):
             with accelerator.accumulate(self.model):
                 accelerator.backward(self.model(batch))
                 if accelerator.sync_gradients and scenario.clip_norm is not None:
-                    self.norm = float(
-                        accelerator.clip_grad_norm_(self.model.parameters(), scenario.clip_norm)
-                    )
+                    self.norm = float(accelerator.clip_grad_norm_(self.model.parameters(), scenario.clip_norm))
                 if accelerator.sync_gradients and scenario.clip_value is not None:
                     accelerator.clip_grad_value_(self.model.parameters(), scenario.clip_value)
                 self.optimizer.step()

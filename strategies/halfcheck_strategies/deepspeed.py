@@ -79,7 +79,7 @@ class DeepSpeed(StepStrategy):
         if self.offload:
             zero["offload_optimizer"] = {"device": "cpu"}
             zero |= {"offload_param": {"device": "cpu"}} if self.stage == 3 else {}
-        config = {
+        config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": scenario.accumulation,
             "gradient_clipping": scenario.clip_norm or 0.0,
@@ -88,9 +88,7 @@ class DeepSpeed(StepStrategy):
             "zero_force_ds_cpu_optimizer": False,
         }
         if self.autocast:
-            return config | {
-                "torch_autocast": {"enabled": True, "dtype": str(job.dtype).removeprefix("torch.")}
-            }
+            return config | {"torch_autocast": {"enabled": True, "dtype": str(job.dtype).removeprefix("torch.")}}
         config["data_types"] = {"grad_accum_dtype": "fp32"} if self.fp32_accumulation else {}
         if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in job.model().modules()):
             # Newer releases leave buffers in fp32 unless told, and BatchNorm rejects those beside half weights.
@@ -130,9 +128,7 @@ class DeepSpeed(StepStrategy):
     def initialize(self, job: Job, model: nn.Module, config: dict[str, Any]) -> Any:
         optimizer = self.optimizer(job, self.parameters)
         scheduler = job.scheduler(optimizer)
-        return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[
-            0
-        ]
+        return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
 
     def setup(self, job: Job) -> None:
         deepspeed_setup.start(job)

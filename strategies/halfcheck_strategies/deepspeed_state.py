@@ -87,9 +87,7 @@ def _flat_pieces(engine: Any, weight: torch.Tensor, moments: list[str]) -> tuple
     groups = getattr(wrapper, "bit16_groups", None) or wrapper.bf16_groups
     index = next(index for index, group in enumerate(groups) if any(weight is each for each in group))
     flat = inner.param_groups[index]["params"][0]
-    start = int(weight.storage_offset()) - dist.get_rank() * len(
-        flat
-    )  # from the start of this rank's partition
+    start = int(weight.storage_offset()) - dist.get_rank() * len(flat)  # from the start of this rank's partition
     own = slice(max(start, 0), max(start + weight.numel(), 0))
     return max(-start, 0), [each[own] for each in (flat, *(inner.state[flat][key] for key in moments))]
 
@@ -104,8 +102,6 @@ def _stage0(wrapper: Any, inner: Any) -> Found:
         start = 0
         for weight in weights:
             part, start = slice(start, start + weight.numel()), start + weight.numel()
-            slots = {
-                k: v if k == "step" else v[part].view_as(weight) for k, v in inner.state.get(flat, {}).items()
-            }
+            slots = {k: v if k == "step" else v[part].view_as(weight) for k, v in inner.state.get(flat, {}).items()}
             found[weight] = (flat[part].view_as(weight), slots)
     return found

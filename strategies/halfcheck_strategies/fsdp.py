@@ -39,12 +39,8 @@ def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **
     for name, master in masters.items():
         for key in {key for theirs in everyone for key in theirs[name]}:
             parts = [theirs[name][key] for theirs in everyone if key in theirs[name]]
-            whole[name][key] = (
-                max(parts) if key == "step" else torch.cat([p.flatten() for p in parts]).view_as(master)
-            )
-    return State(
-        masters=masters, optimizer=whole, lrs=[group["lr"] for group in optimizer.param_groups], **reported
-    )
+            whole[name][key] = max(parts) if key == "step" else torch.cat([p.flatten() for p in parts]).view_as(master)
+    return State(masters=masters, optimizer=whole, lrs=[group["lr"] for group in optimizer.param_groups], **reported)
 
 
 class Whole:
@@ -122,7 +118,5 @@ class Fsdp2(Fsdp):
         return replace(
             shards,
             masters={name: whole(value) for name, value in shards.masters.items()},
-            optimizer={
-                name: {k: whole(v) for k, v in slots.items()} for name, slots in shards.optimizer.items()
-            },
+            optimizer={name: {k: whole(v) for k, v in slots.items()} for name, slots in shards.optimizer.items()},
         )

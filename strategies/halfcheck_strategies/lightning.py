@@ -74,7 +74,7 @@ class ManualModule(Module):
             optimizer.step()
             optimizer.zero_grad()
             if scheduler := self.lr_schedulers():
-                scheduler.step()  # type: ignore[union-attr, call-arg]
+                scheduler.step()  # type: ignore[union-attr]
 
 
 def clipping(scenario: Scenario) -> dict[str, Any]:
@@ -118,9 +118,7 @@ class Amp(Strategy):
         job.load_weights(model)
 
     def state(self, job: Job, trainer: Trainer) -> State:
-        return State.of(
-            job.parameters(trainer.lightning_module), trainer.optimizers[0], scale=scale_of(trainer)
-        )
+        return State.of(job.parameters(trainer.lightning_module), trainer.optimizers[0], scale=scale_of(trainer))
 
     def train(self, job: Job) -> None:
         trainer = Trainer(

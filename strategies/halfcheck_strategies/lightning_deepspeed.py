@@ -32,9 +32,7 @@ class OverDeepSpeed(lightning.Amp):
     def policy(self, precision: str) -> Policy:
         policy = self.engine.policy(precision)
         features = policy.features | {"half_init"}
-        return replace(
-            policy, created_in_half=self.engine.stage == 3, scheduler_on_skip="advances", features=features
-        )
+        return replace(policy, created_in_half=self.engine.stage == 3, scheduler_on_skip="advances", features=features)
 
     def warm_up(self, device: str) -> None:
         deepspeed_setup.warm_up(device)
@@ -47,9 +45,7 @@ class OverDeepSpeed(lightning.Amp):
         on_cpu = job.device.type == "cpu"
         return {
             "accelerator": NumberedCpus() if on_cpu else "cuda",
-            "strategy": (CpuDeepSpeedStrategy if on_cpu else DeepSpeedStrategy)(
-                config=config, **common.launched()
-            ),
+            "strategy": (CpuDeepSpeedStrategy if on_cpu else DeepSpeedStrategy)(config=config, **common.launched()),
             "plugins": [DeepSpeedPrecision(common.PRECISIONS[job.precision])],  # type: ignore[arg-type]
         }
 

@@ -70,9 +70,7 @@ class Fsdp(lightning.Amp):
             plugin.scaler = fsdp.sharded_scaler(job)  # its constructor rejects every scaler
         if on_cpu := job.device.type == "cpu":
             lightning_fsdp._get_full_state_dict_context = whole_state_in_place
-        strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(
-            auto_wrap_policy={*fsdp.UNITS}, **common.launched()
-        )
+        strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(auto_wrap_policy={*fsdp.UNITS}, **common.launched())
         return {"accelerator": CpuAsCuda() if on_cpu else "cuda", "strategy": strategy, "plugins": [plugin]}
 
     def state(self, job: Job, trainer: Trainer) -> State:

@@ -68,29 +68,24 @@ class Log:
         if self.raised:
             rank, raised = next(iter(self.raised.items()))
             return self._failed("raised", [rank], f"raised {raised.summary}", [rank])
-        absent = [rank for rank in everyone if not self._collective(rank)]
+        absent = [rank for rank in everyone if not (rank in self.located and self.located[rank].waiting)]
         if not absent:
             return self._mismatch()
         running = [rank for rank in absent if rank not in self.finished]
         if not running:
-            return self._failed(
-                "hung", absent, "finished while the others still wait in a collective", everyone
-            )
+            return self._failed("hung", absent, "finished while the others still wait in a collective", everyone)
         return self._failed("hung", running, f"hung: the case did not end within {timeout:g} s", everyone)
-
-    def _collective(self, rank: int) -> str | None:
-        return self.located[rank].collective if rank in self.located else None
 
     def _mismatch(self) -> RunFailed:
         """The odd one out made a call that it never made before, or else one that most ranks did not make."""
         everyone = list(range(self.world_size))
-        calls = {rank: call for rank in everyone if (call := self._collective(rank))}
+        calls = {rank: at.collective for rank, at in sorted(self.located.items()) if at.collective}
         votes = Counter(calls.values())
         novel = [rank for rank in calls if not self.located[rank].routine]
         outvoted = [rank for rank, call in calls.items() if votes[call] < max(votes.values())]
         odd = novel if len(novel) < self.world_size and not outvoted else outvoted
         odd = odd or [rank for rank in everyone if rank not in calls] or everyone
-        where = "; ".join(f"rank {rank} is in {call}" for rank, call in calls.items())
+        where = "; ".join(f"rank {rank} called {call}" for rank, call in calls.items())
         return self._failed("mismatch", odd, f"made a collective call that does not match. {where}", everyone)
 
     def _failed(self, kind: str, ranks: list[int], what: str, shown: list[int]) -> RunFailed:

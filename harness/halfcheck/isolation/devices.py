@@ -23,11 +23,7 @@ def choose(device: str | None, local_ranks: int | None) -> tuple[str, int]:
     gpus = gpu_count()
     device = device or ("cuda" if gpus else "cpu")
     if device == "cuda" and not gpus:
-        fix = (
-            "check the driver and CUDA_VISIBLE_DEVICES"
-            if torch.version.cuda
-            else "install a CUDA build of torch"
-        )
+        fix = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
         raise BadInput(f"--device cuda: torch {torch.__version__} finds no GPU; {fix}, or pass --device cpu")
     local_ranks = local_ranks or (1 if device == "cuda" and gpus == 1 else 2)
     if device == "cuda" and local_ranks > gpus:
@@ -79,8 +75,4 @@ def fork_hazard() -> str | None:
 
 
 def describe(device: str) -> str:
-    return (
-        f"cpu ({torch.backends.cpu.get_cpu_capability()})"
-        if device == "cpu"
-        else f"cuda {torch.version.cuda}"
-    )
+    return f"cpu ({torch.backends.cpu.get_cpu_capability()})" if device == "cpu" else f"cuda {torch.version.cuda}"

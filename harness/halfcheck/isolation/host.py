@@ -71,9 +71,7 @@ class LocalHost:
         self._seats = seats
         self._device = device
         self._folder = tempfile.mkdtemp(prefix="halfcheck-")
-        self.templates = Templates(
-            spawn, devices.environment(device, gpus) | {"TMPDIR": self._folder}, progress
-        )
+        self.templates = Templates(spawn, devices.environment(device, gpus) | {"TMPDIR": self._folder}, progress)
         self._template: Template | None = None
         self._children: list[Child] = []
         threads = os.environ.get("OMP_NUM_THREADS", "")
@@ -93,9 +91,7 @@ class LocalHost:
             output, their_output = os.pipe()
             os.set_blocking(output, False)
             try:
-                pid = self._template.fork(
-                    theirs.fileno(), their_output, self.templates.spawns(key), EXIT_WAIT
-                )
+                pid = self._template.fork(theirs.fileno(), their_output, self.templates.spawns(key), EXIT_WAIT)
             finally:
                 theirs.close()
                 os.close(their_output)

@@ -29,9 +29,7 @@ def open_store(address: str) -> dist.TCPStore:
         return dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class Launcher:
@@ -124,9 +122,7 @@ class InProcess:
                 order = Order(work, 1, (LOOPBACK, store.port), timeout)
                 rank.work(order, Seat(0, 0, 1), self._device, folder, sent.append)
         except (Exception, SystemExit) as error:
-            failure = RunFailed(
-                "raised", [0], f"rank 0 raised {type(error).__name__}: {error}", traceback.format_exc()
-            )
+            failure = RunFailed("raised", [0], f"rank 0 raised {type(error).__name__}: {error}", traceback.format_exc())
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()

@@ -72,7 +72,8 @@ class Located(Event):
     """A rank's answer to "where are you?"."""
 
     collective: str | None
-    """The collective that it has begun and not completed."""
+    """The oldest collective that it has not completed, or else its latest."""
     routine: bool
-    """It has completed the same collective before."""
+    """It has made the same call before."""
+    waiting: bool = True
     stack: str = ""

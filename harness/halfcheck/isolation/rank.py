@@ -53,9 +53,7 @@ def work(order: Order, seat: Seat, device: str, folder: str, send: Callable[[Any
 
 def main(descriptor: int) -> NoReturn:
     faulthandler.enable()
-    signal.signal(
-        STACK_SIGNAL, signal.SIG_IGN
-    )  # what a framework that saves and restores handlers will restore
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # what a framework that saves and restores handlers will restore
     faulthandler.register(STACK_SIGNAL, all_threads=True)
     # A gloo thread that wakes would otherwise push aside the one whose lock it then spins on.
     with suppress(OSError):
@@ -100,10 +98,11 @@ def _locate(rank: int) -> Located:
     for name in ("_dump_fr_trace", "_dump_nccl_trace"):
         if dump := getattr(torch._C._distributed_c10d, name, None):
             entries += pickle.loads(dump(includeStackTraces=False)).get("entries", [])
-    calls = [(f"{entry['profiling_name']} of {entry['input_sizes']}", entry["retired"]) for entry in entries]
-    pending = next((call for call, done in calls if not done), None)
+    calls = [f"{entry['profiling_name']} of {entry['input_sizes']}" for entry in entries]
+    pending = [index for index, entry in enumerate(entries) if not entry["retired"]]
+    *earlier, latest = (calls[: pending[0] + 1] if pending else calls) or [None]
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    return Located(rank, pending, (pending, True) in calls, _beyond_isolation(frames))
+    return Located(rank, latest, latest in earlier, bool(pending), _beyond_isolation(frames))
 
 
 def _beyond_isolation(frames: traceback.StackSummary) -> str:

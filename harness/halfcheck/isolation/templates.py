@@ -26,9 +26,7 @@ class Templates:
     def __init__(self, spawn: bool, environment: dict[str, str], progress: Callable[[str], None]) -> None:
         self._spawn = spawn
         self._progress = progress
-        inherited = {
-            key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)
-        }
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
         self._environment = {
             "TORCH_FR_BUFFER_SIZE": "256",  # collectives that the flight recorder keeps
             # With the heap in huge pages, a fork has few page tables to copy, and an exit few to free.
@@ -71,9 +69,7 @@ class Templates:
 
     def _result(self, key: str, doing: str) -> Any:
         template = self._live[key]
-        result = template.result(
-            CALL_TIMEOUT, lambda seconds: self._progress(f"{doing} ({key}, {seconds:.0f} s)")
-        )
+        result = template.result(CALL_TIMEOUT, lambda seconds: self._progress(f"{doing} ({key}, {seconds:.0f} s)"))
         if template.hazard:
             if not self.spawns(key):
                 self._progress(f"{key} cannot be forked, because {template.hazard}: its ranks are spawned")

@@ -39,9 +39,7 @@ def join(rank: int, world_size: int) -> dict[int, Connection]:
         store = dist.PrefixStore(f"halfcheck/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", agent_store)
         return _accept(store, world_size) if rank == 0 else {0: _connect(store, rank)}
     except (OSError, RuntimeError) as error:
-        raise BadInput(
-            f"rank {rank} could not reach the other ranks within {JOIN_WAIT:.0f} s: {error}"
-        ) from None
+        raise BadInput(f"rank {rank} could not reach the other ranks within {JOIN_WAIT:.0f} s: {error}") from None
 
 
 def _accept(store: dist.Store, world_size: int) -> dict[int, Connection]:
@@ -77,9 +75,7 @@ def _connection(link: socket.socket) -> Connection:
     return Connection(link.detach())
 
 
-def agree(
-    rank: int, links: dict[int, Connection], facts: Any, compare: Callable[[int, Any], str | None]
-) -> None:
+def agree(rank: int, links: dict[int, Connection], facts: Any, compare: Callable[[int, Any], str | None]) -> None:
     """Stop every rank with the leader's complaint if `compare` has one about any rank's facts."""
     try:
         if rank == 0:

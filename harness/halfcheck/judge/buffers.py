@@ -10,24 +10,32 @@ from halfcheck.judge.verdict import Finding
 from halfcheck.trace import BUFFER, Step
 
 
+def start(reference: Reference, step: Step) -> Iterator[Finding]:
+    for name, got in step.tensors[BUFFER].items():
+        if (wanted := reference.buffers.get(name)) is not None and not _is_kept(reference, got, wanted):
+            yield _finding(step, name, got, wanted)
+
+
 def check(reference: Reference, true: Pass, after: Step, evidence: Evidence) -> Iterator[Finding]:
     for name, got in after.tensors[BUFFER].items():
-        if (wanted := true.buffers.get(name)) is None:
+        if (wanted := true.buffers.get(name)) is None or _is_kept(reference, got, wanted):
             continue
-        if got.shape != wanted.shape or got.is_floating_point() != wanted.is_floating_point():
-            good = False
-        elif not wanted.is_floating_point():
-            good = got.dtype == wanted.dtype and torch.equal(got, wanted)
-        elif torch.equal(wanted, reference.buffers.get(name, wanted + 1)):
-            # A constant. Casting it to half is what `.half()` is documented to do.
-            good = any(
-                torch.equal(got.float(), wanted.to(to).float()) for to in (got.dtype, reference.case.dtype)
-            )
-        else:
-            good = _within_noise(name, got.float(), wanted, evidence)
-        if not good:
-            message = f"the buffer is {_sketch(got)}; fp32 gives {_sketch(wanted)}"
-            yield Finding("update", ("buffer",), after.number, message, 0, name)
+        computed = got.is_floating_point() and wanted.is_floating_point() and got.shape == wanted.shape
+        constant = name in reference.buffers and torch.equal(wanted, reference.buffers[name])
+        if constant or not (computed and _within_noise(name, got.float(), wanted, evidence)):
+            yield _finding(after, name, got, wanted)
+
+
+def _is_kept(reference: Reference, got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    if not wanted.is_floating_point():
+        return got.dtype == wanted.dtype and torch.equal(got, wanted)
+    # Casting a float buffer to half is what `.half()` is documented to do.
+    return any(torch.equal(got.float(), wanted.to(to).float()) for to in (torch.float32, reference.case.dtype))
+
+
+def _finding(step: Step, name: str, got: torch.Tensor, wanted: torch.Tensor) -> Finding:
+    message = f"the buffer is {_sketch(got)}; fp32 gives {_sketch(wanted)}"
+    return Finding("update", ("buffer",), step.number, message, 0, name)
 
 
 def _within_noise(name: str, got: torch.Tensor, wanted: torch.Tensor, evidence: Evidence) -> bool:

@@ -17,9 +17,7 @@ MOST_RUNS = 8
 
 
 def check(case: Case, verdict: Verdict) -> None:
-    shared = replace(
-        case, strategy="", policy=Policy(), same_as=None
-    )  # every strategy is held to the same curves
+    shared = replace(case, strategy="", policy=Policy(), same_as=None)  # every strategy is held to the same curves
     fp32 = _curve(shared, None)
     for point, loss in zip(verdict.points, fp32, strict=True):
         point.fp32_loss = float(loss)

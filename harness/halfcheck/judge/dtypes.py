@@ -47,14 +47,8 @@ def computed(reference: Reference, step: Step) -> Iterator[Finding]:
         outputs = record.seen.outputs
         found = set().union(*outputs.values())
         if case.precision not in found or found - {case.precision, "fp32"}:
-            what = (
-                f"the layers computed in {', '.join(sorted(found))}"
-                if found
-                else "no layer of the job's model ran"
-            )
-            yield Finding(
-                "precision", ("compute_dtype",), step.number, f"{what}; expected {case.precision}", rank
-            )
+            what = f"the layers computed in {', '.join(sorted(found))}" if found else "no layer of the job's model ran"
+            yield Finding("precision", ("compute_dtype",), step.number, f"{what}; expected {case.precision}", rank)
         for name, dtypes in outputs.items():
             if strict and isinstance(modules.get(name), MATRIX_LAYERS) and dtypes != {case.precision}:
                 message = f"computed in {', '.join(sorted(dtypes))}, not {case.precision}"
@@ -63,9 +57,7 @@ def computed(reference: Reference, step: Step) -> Iterator[Finding]:
             half = case.policy.weights == "half" and not _is_exempt(reference, name, "fp32")
             wanted = case.precision if half else "fp32"
             for got in {dtype for dtype, _ in versions} - {wanted}:
-                yield Finding(
-                    "precision", ("weight_dtype",), step.number, f"it is {got}, not {wanted}", rank, name
-                )
+                yield Finding("precision", ("weight_dtype",), step.number, f"it is {got}, not {wanted}", rank, name)
 
 
 def cast(reference: Reference, step: Step, fresh: bool) -> Iterator[Finding]:

@@ -122,16 +122,12 @@ class Evidence:
         if not total:
             return Fit(distance(1.0, self.applied), budgets, sizes, 1.0, math.inf, math.inf)
         ratio = float(weights @ (factor * self.applied.xg)) / total
-        shifts = [
-            margin * abs(float(weights @ (factor * own * x.xg)) / total - 1) for margin, own, x in samples
-        ]
+        shifts = [margin * abs(float(weights @ (factor * own * x.xg)) / total - 1) for margin, own, x in samples]
         fixed = floor + float(np.nansum(np.where(weights > 0, self._slack, 0) * weights * sizes)) / total
         # A real fault would have made us draw all samples, and the largest of n is about sqrt(2 ln n) times their RMS.
         rms = math.sqrt(np.mean(np.square(shifts))) if shifts else 0.0
         sensitivity = fixed + abs(ratio - 1) + rms * math.sqrt(2 * math.log(noise.MOST_SAMPLES))
-        return Fit(
-            distance(1.0, self.applied), budgets, sizes, ratio, fixed + max(shifts, default=0), sensitivity
-        )
+        return Fit(distance(1.0, self.applied), budgets, sizes, ratio, fixed + max(shifts, default=0), sensitivity)
 
     def norm_used(self, reported: float, factor: float) -> float:
         """The share of its budget that a reported norm uses, were it `factor` times the true one."""
@@ -163,9 +159,7 @@ class Evidence:
         for index, name in enumerate(self.names):
             if name not in gradients:
                 continue
-            for part in chunks(
-                {"x": gradients[name]} | ({"g": self._true[name]} if name in self._true else {})
-            ):
+            for part in chunks({"x": gradients[name]} | ({"g": self._true[name]} if name in self._true else {})):
                 products.xx[index] += np.einsum("i,i", part["x"], part["x"])
                 products.xg[index] += np.einsum("i,i", part["x"], part["g"]) if "g" in part else 0
         return products

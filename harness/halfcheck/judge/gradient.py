@@ -63,11 +63,7 @@ class GradientCheck:
         true = self.evidence.true.norm
         if self.evidence.norm_used(reported, 1) <= 1:
             return []
-        told = [
-            (story, claim.before)
-            for story, claim in diagnosis.stories(self._causes, None)
-            if claim.before > 0
-        ]
+        told = [(story, claim.before) for story, claim in diagnosis.stories(self._causes, None) if claim.before > 0]
         story, factor = min([((), 1.0), *told], key=lambda each: abs(each[1] * true - reported))
         evidence = self._evidence_for(story)
         explained = evidence.settle(lambda: evidence.norm_used(reported, factor))
@@ -75,9 +71,7 @@ class GradientCheck:
             return []
         names = tuple(cause.name for cause in story) if explained else ("wrong_norm",)
         words = "".join(f", {cause.words}" for cause in story if explained)
-        message = (
-            f"the framework reports a gradient norm of {reported:.6g}; the true one is {true:.6g}{words}"
-        )
+        message = f"the framework reports a gradient norm of {reported:.6g}; the true one is {true:.6g}{words}"
         return [Finding("gradient", names, self._step, message, 0, None, reported / true if true else None)]
 
     def _evidence_for(self, story: tuple[diagnosis.Cause, ...]) -> Evidence:

@@ -81,7 +81,7 @@ def _sgd(
         last = error / ROUNDINGS * abs(new[MASTER]) / lr
         return total - decay, last + error * (abs(total) + abs(decay)), {}
     buffer = new["momentum_buffer"]
-    carried = settings.momentum * old.get("momentum_buffer", 0.0)
+    carried = settings.momentum * old.get("momentum_buffer", 0 * weight)
     share = 1 - settings.dampening if "momentum_buffer" in old else 1.0
     total = (buffer - carried) / share
     slack = error * (abs(buffer) + abs(carried) + abs(decay)) / share
@@ -96,7 +96,7 @@ def _adam(
     weight, mean, square = old[MASTER], new["exp_avg"], new["exp_avg_sq"]
     decay = settings.weight_decay * weight
     coupled = decay if settings.kind == "adam" else 0.0
-    old_mean, old_square = old.get("exp_avg", 0.0), old.get("exp_avg_sq", 0.0)
+    old_mean, old_square = (old[key] if key in old else 0 * weight for key in ("exp_avg", "exp_avg_sq"))
     total = (mean - beta1 * old_mean) / (1 - beta1)
     slack = error * ((abs(mean) + abs(old_mean)) / (1 - beta1) + abs(total) + abs(coupled))
     # Rounding a beta to fp32 moves 1 - beta by a rounding of 1, not of itself.

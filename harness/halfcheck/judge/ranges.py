@@ -15,9 +15,7 @@ from halfcheck.judge.verdict import Layer
 
 FP16 = torch.finfo(torch.float16)
 FLUSHED_BELOW = FP16.smallest_normal * FP16.eps / 2  # half the smallest subnormal rounds to zero
-MASK = (
-    torch.finfo(torch.float32).max / 2
-)  # larger values are attention masks, made from their own dtype's limit
+MASK = torch.finfo(torch.float32).max / 2  # larger values are attention masks, made from their own dtype's limit
 
 
 @dataclass
@@ -49,9 +47,7 @@ class _Largest(Mode):
 
 def peaks(reference: Reference, step: int) -> Peaks:
     forward, backward = _Largest(), _Largest()
-    sums: dict[str, float] = defaultdict(
-        float
-    )  # a framework may add ranks and micro-batches before it divides
+    sums: dict[str, float] = defaultdict(float)  # a framework may add ranks and micro-batches before it divides
     for _, batch in reference.micro_batches(step):
         with forward:
             loss = reference.task(batch)
@@ -91,9 +87,7 @@ def layers(reference: Reference, step: int, scale: float) -> list[Layer]:
             if isinstance(x, torch.Tensor) and x.requires_grad:
                 x.register_hook(lambda gradient: None if gradient is None else outputs[name].add(gradient))
 
-    owners = {
-        name: each for name, each in reference.task.model.named_modules() if list(each.parameters(False))
-    }
+    owners = {name: each for name, each in reference.task.model.named_modules() if list(each.parameters(False))}
     hooks = [module.register_forward_hook(partial(watch, name)) for name, module in owners.items()]
     for _, batch in reference.micro_batches(step):
         reference.task(batch).backward(torch.tensor(scale / reference.case.scenario.accumulation))

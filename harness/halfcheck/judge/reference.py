@@ -35,9 +35,7 @@ class Reference:
 
     def load(self, masters: Tensors, buffers: Tensors) -> None:
         self.weights |= {name: value.float() for name, value in masters.items()}
-        self.buffers |= {
-            name: value.float() if value.is_floating_point() else value for name, value in buffers.items()
-        }
+        self.buffers |= {name: value.float() if value.is_floating_point() else value for name, value in buffers.items()}
         for name, parameter in self.parameters.items():
             parameter.data = self.weights[name]
 

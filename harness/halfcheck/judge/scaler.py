@@ -19,9 +19,7 @@ class Scaler:
 
     @classmethod
     def start(cls, settings: Scaling, policy: ScalerPolicy) -> "Scaler":
-        return cls(
-            settings, policy, 1.0 if settings.mode == "off" else settings.initial, 0, settings.hysteresis
-        )
+        return cls(settings, policy, 1.0 if settings.mode == "off" else settings.initial, 0, settings.hysteresis)
 
     @property
     def exhausted(self) -> bool:
@@ -61,9 +59,7 @@ class ScalerCheck:
         if observed == wanted or (observed is None and self.scaler.settings.mode == "off"):
             return []
         self._readings = [replace(self.scaler, scale=observed or wanted)]
-        return [
-            Finding("scaler", ("wrong_start",), step, f"the scale starts at {observed}, expected {wanted}")
-        ]
+        return [Finding("scaler", ("wrong_start",), step, f"the scale starts at {observed}, expected {wanted}")]
 
     def step(self, step: int, overflow: bool, observed: float | None) -> list[Finding]:
         observed = 1.0 if observed is None else observed
@@ -71,20 +67,12 @@ class ScalerCheck:
         if fitting := [now for was in self._readings if (now := was.after(overflow)).scale == observed]:
             self._readings = fitting
             return []
-        readings = (
-            now for was in self._readings for now in (was.after(overflow), was.after(not overflow), was)
-        )
+        readings = (now for was in self._readings for now in (was.after(overflow), was.after(not overflow), was))
         self._readings = list(dict.fromkeys(replace(now, scale=observed) for now in readings))
         if overflow:
             name = "not_lowered" if observed >= before else "wrong_backoff"
         else:
-            name = (
-                "not_grown"
-                if observed == before
-                else "grew_early"
-                if observed == 2 * before
-                else "wrong_growth"
-            )
+            name = "not_grown" if observed == before else "grew_early" if observed == 2 * before else "wrong_growth"
         event = "an overflow" if overflow else "a clean step"
         message = f"after {event} the scale went from {before:g} to {observed:g}, expected {wanted:g}"
         return [Finding("scaler", (name,), step, message)]

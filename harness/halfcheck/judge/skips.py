@@ -24,9 +24,7 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def first_non_finite(step: Step) -> tuple[str, str] | None:
-    tensors = (
-        (kind, name, value) for kind in (MASTER, *MOMENTS) for name, value in step.tensors[kind].items()
-    )
+    tensors = ((kind, name, value) for kind in (MASTER, *MOMENTS) for name, value in step.tensors[kind].items())
     return next(((kind, name) for kind, name, value in tensors if not is_finite(value)), None)
 
 
@@ -44,9 +42,7 @@ def judge(before: Step, after: Step, must: bool, may: Callable[[], bool]) -> tup
     if change and not says:
         spoiled = first_non_finite(after)
         if must and change[0] in MOMENTS and change[1] not in before.tensors[change[0]]:
-            message = (
-                f"the step left the weights alone, but filled a new {change[0]} with values that are not zero"
-            )
+            message = f"the step left the weights alone, but filled a new {change[0]} with values that are not zero"
             return True, [finding("state_created", message, change[1])]
         if must or (spoiled and may()):
             result = f"its {spoiled[0]} is now not finite" if spoiled else f"its {change[0]} changed"
@@ -55,15 +51,11 @@ def judge(before: Step, after: Step, must: bool, may: Callable[[], bool]) -> tup
         return False, []
     if change:
         new = change[0] in MOMENTS and change[1] not in before.tensors[change[0]]
-        message = (
-            f"the step was skipped, yet its {change[0]} {'was created and is not zero' if new else 'changed'}"
-        )
+        message = f"the step was skipped, yet its {change[0]} {'was created and is not zero' if new else 'changed'}"
         return True, [finding("state_created" if new else "state_moved", message, change[1])]
     if must or may():
         unreported = finding("unreported", "the step was skipped, but the framework says that it was taken")
         return True, [unreported] if says is False else []
     if says:
-        return True, [
-            finding("healthy_skipped", "the step was skipped, though nothing in it comes near overflow")
-        ]
+        return True, [finding("healthy_skipped", "the step was skipped, though nothing in it comes near overflow")]
     return False, []

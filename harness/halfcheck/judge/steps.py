@@ -26,9 +26,7 @@ class Judge:
         self._case, self._progress = case, progress
         self._reference = Reference(case)
         self._before: Step | None = None
-        self._scaler = case.policy.scaler and ScalerCheck(
-            Scaler.start(case.scenario.scaling, case.policy.scaler)
-        )
+        self._scaler = case.policy.scaler and ScalerCheck(Scaler.start(case.scenario.scaling, case.policy.scaler))
         groups = case.scenario.optimizer.split(self._reference.trainable)
         self._schedule = ScheduleCheck(case, [settings.lr for settings, _ in groups])
         self._applied = 0
@@ -55,9 +53,7 @@ class Judge:
             if not self.stopped:
                 self._start(step) if self._before is None else self._step(self._before, step)
         except update.Incomplete as error:
-            self.stopped |= self.note(
-                "run", [Finding("run", ("incomplete_record",), step.number, str(error))]
-            )
+            self.stopped |= self.note("run", [Finding("run", ("incomplete_record",), step.number, str(error))])
         self._before = step
         if not self.stopped:
             self._reference.load(step.tensors[MASTER], step.tensors[BUFFER])
@@ -95,7 +91,7 @@ class Judge:
             self.note("run", [Finding("run", ("nothing_judged",), None, message)])
 
     def _start(self, step: Step) -> None:
-        self.note("update", update.start(self._reference, step))
+        self.note("update", [*update.start(self._reference, step), *buffers.start(self._reference, step)])
         self._note_schedule(self._schedule.start(0, step.first.lrs))
         if self._scaler:
             self.note("scaler", self._scaler.start(0, step.first.scale))
@@ -159,14 +155,8 @@ class Judge:
         if not findings and math.isfinite(fit.sensitivity):
             self._sensitivities.append(fit.sensitivity)
         for name, budget, size in zip(check.evidence.names, fit.budgets, fit.sizes, strict=True):
-            self._judged[name] = (
-                self._judged.get(name, False) or bool(budget < size) or name not in true.gradients
-            )
-        if (
-            self._applied == 1
-            and self._case.precision == "fp16"
-            and not workloads.is_built_in(self._case.scenario)
-        ):
+            self._judged[name] = self._judged.get(name, False) or bool(budget < size) or name not in true.gradients
+        if self._applied == 1 and self._case.precision == "fp16" and not workloads.is_built_in(self._case.scenario):
             self.verdict.layers = ranges.layers(reference, after.number, scales[0])
 
     def _explain_overflow(self, step: Step, true: Pass, scale: float) -> None:
@@ -174,9 +164,7 @@ class Judge:
             if where := record.seen.first_non_finite:
                 self.verdict.notes.append(f"step {step.number} overflowed, first in {where} on rank {rank}")
                 return
-        sizes = {
-            name: value.abs().max().nan_to_num(math.inf).item() for name, value in true.gradients.items()
-        }
+        sizes = {name: value.abs().max().nan_to_num(math.inf).item() for name, value in true.gradients.items()}
         name = max(sizes, key=sizes.__getitem__)
         self.verdict.notes.append(
             f"step {step.number} overflowed, though every module's output and its gradient were finite; "

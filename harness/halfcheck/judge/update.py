@@ -17,17 +17,13 @@ class Incomplete(Exception):
 def require_complete(reference: Reference, step: Step) -> None:
     masters = step.tensors[MASTER]
     if missing := [name for name in reference.trainable if name not in masters]:
-        raise Incomplete(
-            f"State.masters lacks {missing[0]!r}; it has {list(masters)[:5]}. Use job.parameters(model)"
-        )
+        raise Incomplete(f"State.masters lacks {missing[0]!r}; it has {list(masters)[:5]}. Use job.parameters(model)")
     for kind in (MASTER, *MOMENTS):
         for name, value in step.tensors[kind].items():
             if name not in reference.weights:
                 raise Incomplete(f"the State has a {kind} for {name!r}, which is no parameter of the model")
             if value.shape != (shape := reference.weights[name].shape):
-                raise Incomplete(
-                    f"the {kind} of {name} has shape {[*value.shape]}, not {[*shape]}: gather it first"
-                )
+                raise Incomplete(f"the {kind} of {name} has shape {[*value.shape]}, not {[*shape]}: gather it first")
     groups = len(reference.case.scenario.optimizer.split(reference.trainable))
     if len(step.first.lrs) != groups:
         raise Incomplete(f"State.lrs has {len(step.first.lrs)} entries for {groups} parameter groups")
@@ -38,20 +34,14 @@ def start(reference: Reference, step: Step) -> Iterator[Finding]:
     for name, value in step.tensors[MASTER].items():
         if not torch.equal(value.float(), reference.weights[name]):
             off = (value - reference.weights[name]).abs().max().item()
-            yield Finding(
-                "update", ("moved_at_start",), 0, f"before any step, its master is off by {off:.3g}", 0, name
-            )
+            yield Finding("update", ("moved_at_start",), 0, f"before any step, its master is off by {off:.3g}", 0, name)
     for name, count in step.first.counts.items():
         if count:
-            yield Finding(
-                "update", ("counted_at_start",), 0, f"before any step, its step count is {count}", 0, name
-            )
+            yield Finding("update", ("counted_at_start",), 0, f"before any step, its step count is {count}", 0, name)
     for kind in MOMENTS:
         for name, value in step.tensors[kind].items():
             if value.any():
-                yield Finding(
-                    "update", ("moved_at_start",), 0, f"before any step, its {kind} is not zero", 0, name
-                )
+                yield Finding("update", ("moved_at_start",), 0, f"before any step, its {kind} is not zero", 0, name)
 
 
 def read(
@@ -68,12 +58,9 @@ def read(
         kinds = (MASTER, *optimizer.slots_of(settings))
         for name in names:
             old, new = (
-                {k: step.tensors[k][name] for k in kinds if name in step.tensors[k]}
-                for step in (before, after)
+                {k: step.tensors[k][name] for k in kinds if name in step.tensors[k]} for step in (before, after)
             )
-            untouched = all(
-                torch.equal(value, old[k]) if k in old else not value.any() for k, value in new.items()
-            )
+            untouched = all(torch.equal(value, old[k]) if k in old else not value.any() for k, value in new.items())
             if name not in true.gradients and untouched:
                 continue  # torch passes over a parameter without a gradient; flat optimizers give it zero
             if untouched:

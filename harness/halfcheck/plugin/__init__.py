@@ -31,14 +31,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers", "wide: part of halfcheck's wide grid, which runs only with --wide or -m wide"
-    )
+    config.addinivalue_line("markers", "wide: part of halfcheck's wide grid, which runs only with --wide or -m wide")
     if (seat := torchrun.seat()) and not config.option.help:
         if getattr(config.option, "numprocesses", None):
-            raise pytest.UsageError(
-                "-n cannot be used under torchrun, whose ranks all work on one case at a time"
-            )
+            raise pytest.UsageError("-n cannot be used under torchrun, whose ranks all work on one case at a time")
         config.stash[RANKS] = Ranks(config, seat)
         config.pluginmanager.register(config.stash[RANKS])
 
@@ -98,11 +94,7 @@ def pytest_runtest_logstart() -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if metafunc.module.__name__.endswith("halfcheck.test_suite") or metafunc.module.__name__ == "test_suite":
         config = metafunc.config
-        wide = (
-            config.option.wide
-            or "wide" in config.option.markexpr
-            or any("::" in each for each in config.args)
-        )
+        wide = config.option.wide or "wide" in config.option.markexpr or any("::" in each for each in config.args)
         cases = [case for case in config.stash[SETUP].cases if wide or not case.scenario.wide]
         metafunc.parametrize(
             "case",

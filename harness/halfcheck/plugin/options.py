@@ -37,9 +37,7 @@ def add(parser: pytest.Parser) -> None:
         help="names (repeated or with commas), all, module:Class or file.py:Class; `halfcheck list` shows the names",
     )
     option("--precision", action="extend", type=_precisions, default=[], help="fp16 or bf16 (default: both)")
-    option(
-        "--world-size", type=count, help="ranks for each case (default: 2, 1 on a single GPU, or torchrun's)"
-    )
+    option("--world-size", type=count, help="ranks for each case (default: 2, 1 on a single GPU, or torchrun's)")
     option("--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU")
     option(
         "--isolation",
@@ -63,9 +61,7 @@ def add(parser: pytest.Parser) -> None:
     option("--wide", action="store_true", help="also run the wide grid: the cases marked `wide`")
     option("--workload", help="your model: file.py:function, module:function or hf:NAME_OR_FOLDER")
     option("--steps", type=count, help="length of the plain run on your --workload (default: 5)")
-    option(
-        "--deepspeed-config", metavar="FILE", help="test this DeepSpeed config, as strategy deepspeed_config"
-    )
+    option("--deepspeed-config", metavar="FILE", help="test this DeepSpeed config, as strategy deepspeed_config")
     option(
         "--known-issues",
         action="append",

@@ -48,9 +48,7 @@ class Ranks:
         }
         facts |= document.versions(setup.declarations.values())
         try:
-            torchrun.agree(
-                self._rank, self._links, facts, lambda rank, theirs: _complaint(facts, rank, theirs)
-            )
+            torchrun.agree(self._rank, self._links, facts, lambda rank, theirs: _complaint(facts, rank, theirs))
         except BadInput as error:
             self._code = pytest.ExitCode.USAGE_ERROR
             raise pytest.UsageError(str(error)) from None
@@ -80,7 +78,9 @@ class Ranks:
 def _complaint(ours: dict[str, Any], rank: int, theirs: dict[str, Any]) -> str | None:
     for key in sorted(ours.keys() & theirs.keys() - {"tests"}):
         if ours[key] != theirs[key]:
-            return f"the ranks differ in {key}: rank 0 has {ours[key]}, rank {rank} has {theirs[key]}. Make them the same"
+            return (
+                f"the ranks differ in {key}: rank 0 has {ours[key]}, rank {rank} has {theirs[key]}. Make them the same"
+            )
     if ours["tests"] != theirs["tests"]:
         odd = sorted(set(ours["tests"]) ^ set(theirs["tests"]))
         how = f"only one has {odd[0]}" if odd else "in another order"

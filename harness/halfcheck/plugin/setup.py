@@ -52,23 +52,20 @@ class Setup:
         self.declarations = {each.source.name: each for each in survey(self.launcher, sources, request)}
         self.cases = [case for declaration in self.declarations.values() for case in declaration.cases]
         if not self.cases:
-            has = "; ".join(
-                f"{name} runs in {', '.join(each.policies)}" for name, each in self.declarations.items()
-            )
+            has = "; ".join(f"{name} runs in {', '.join(each.policies)}" for name, each in self.declarations.items())
             raise BadInput(f"no scenario applies to these strategies and precisions: {has}")
 
     def _select(self) -> list[registry.Source]:
         options = self.options
-        sources, self.not_installed = [], list[registry.Source]()
+        sources: list[registry.Source] = []
+        self.not_installed: list[registry.Source] = []
         if options.strategy or not options.deepspeed_config:
             sources, self.not_installed = registry.select(options.strategy)
         if options.deepspeed_config:
             sources.append(registry.configured("deepspeed_config", options.deepspeed_config))
         if options.forbid_skips and self.not_installed:
             missing = sorted({package for source in self.not_installed for package in source.missing})
-            raise BadInput(
-                f"--forbid-skips, and some strategies are not installed: pip install {' '.join(missing)}"
-            )
+            raise BadInput(f"--forbid-skips, and some strategies are not installed: pip install {' '.join(missing)}")
         return sources
 
     def _size(self, seat: Seat | None) -> tuple[str, int]:
@@ -76,9 +73,7 @@ class Setup:
         asked = options.world_size
         if options.isolation == "none":
             if seat or asked not in (None, 1):
-                raise BadInput(
-                    "--isolation none runs one rank in this process; drop --world-size and torchrun"
-                )
+                raise BadInput("--isolation none runs one rank in this process; drop --world-size and torchrun")
             asked = 1
         if not seat:
             return devices.choose(options.device, asked)
@@ -91,12 +86,8 @@ class Setup:
         options = self.options
         if not options.workload:
             if options.steps:
-                raise BadInput(
-                    "--steps sets the length of a --workload run; built-in scenarios have their own"
-                )
-            torch.set_num_threads(
-                1
-            )  # on models this small, the judge's threads would only get in the ranks' way
+                raise BadInput("--steps sets the length of a --workload run; built-in scenarios have their own")
+            torch.set_num_threads(1)  # on models this small, the judge's threads would only get in the ranks' way
             return None
         reference = user_scenarios.absolute(options.workload)
         self._progress(f"trying {options.workload} in fp32")

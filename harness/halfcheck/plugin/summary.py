@@ -74,15 +74,11 @@ class Summary:
             "notes": setup.fitted.notes if setup.fitted else [],
             "not_installed": [source.name for source in setup.not_installed],
         }
-        report = document.build(
-            environment, list(setup.declarations.values()), self._kept, int(session.exitstatus)
-        )
+        report = document.build(environment, list(setup.declarations.values()), self._kept, int(session.exitstatus))
         try:
             self._written = f"report: {files.write(setup.options.report, report)}"
         except OSError as error:
-            self._written = (
-                f"ERROR: the report could not be written to {setup.options.report}: {error.strerror}"
-            )
+            self._written = f"ERROR: the report could not be written to {setup.options.report}: {error.strerror}"
             session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -109,7 +105,5 @@ class Summary:
             )
         for name in sorted(self._fixed - self._known.keys()):
             yield f"known issue {name} looks fixed here: the cases that should show it passed"
-        for name in dict.fromkeys(
-            issue.id for issue in self._setup.own_issues if issue.id not in self._known
-        ):
+        for name in dict.fromkeys(issue.id for issue in self._setup.own_issues if issue.id not in self._known):
             yield f"warning: your known issue {name} matched nothing in this run; if it is fixed, remove it"

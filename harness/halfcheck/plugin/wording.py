@@ -74,9 +74,7 @@ def layers(outcome: Outcome, everything: bool) -> Iterator[str]:
     tightest = sorted(found, key=lambda layer: layer["headroom_bits"] or float("inf"))[:SHOWN]
     emptiest = sorted(found, key=lambda layer: -max(layer["weight_flushed"], layer["output_flushed"]))[:SHOWN]
     shown = found if everything else [layer for layer in found if layer in tightest or layer in emptiest]
-    rest = (
-        "" if len(shown) == len(found) else f": the {len(shown)} most exposed of {len(found)}; -v shows all"
-    )
+    rest = "" if len(shown) == len(found) else f": the {len(shown)} most exposed of {len(found)}; -v shows all"
     yield f"fp16 range of each layer's gradients in {outcome['id']}{rest}"
     rows = [["layer", "flushed to zero: weights", "outputs", "headroom to overflow"]]
     for layer in shown:

@@ -63,9 +63,7 @@ def _broke(was: Outcome, now: Outcome) -> list[Fault]:
             return all(each.check != fault.check for each in unlisted)
         if any(each.kind == fault.kind for each in unlisted):  # it was there, and has since been listed
             return False
-        return bool(fault.known.keys() - was["known"].keys()) or all(
-            each.check != fault.check for each in earlier
-        )
+        return bool(fault.known.keys() - was["known"].keys()) or all(each.check != fault.check for each in earlier)
 
     new = [fault for fault in found if is_new(fault)]
     # Under --runxfail a case fails with no new fault.

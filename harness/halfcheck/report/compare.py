@@ -19,9 +19,7 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("old", metavar="OLD", help="the earlier report.json, or its folder")
     parser.add_argument("new", metavar="NEW", help="the later one")
-    parser.add_argument(
-        "-v", "--verbose", action="store_true", help=f"list every case, not {SHOWN} of a kind"
-    )
+    parser.add_argument("-v", "--verbose", action="store_true", help=f"list every case, not {SHOWN} of a kind")
     options = parser.parse_args(arguments)
     old, new = files.read(options.old), files.read(options.new)
     found = changes.cases(old, new)
@@ -35,9 +33,7 @@ def _lines(old: Report, new: Report, found: changes.Changes, shown: int | None) 
     yield f"old: {overview.headline(old)[1]}"
     yield f"new: {overview.headline(new)[1]}"
     setup = [f"  {line}" for line in changes.setup(old, new)]
-    yield from (
-        ("", "Changed setup", *setup) if setup else ("", "Versions, settings and policies are the same")
-    )
+    yield from (("", "Changed setup", *setup) if setup else ("", "Versions, settings and policies are the same"))
     sections = [
         ("broke", _count(found.broke), _faults(found.broke, shown)),
         ("no longer ran", sum(map(len, found.gone.values())), _names(found.gone, shown)),

@@ -18,9 +18,7 @@ def versions(declarations: Iterable[Declaration]) -> dict[str, str]:
     return found | {name: version for each in declarations for name, version in each.versions.items()}
 
 
-def build(
-    environment: dict[str, Any], declarations: list[Declaration], cases: list[Outcome], exit_code: int
-) -> Report:
+def build(environment: dict[str, Any], declarations: list[Declaration], cases: list[Outcome], exit_code: int) -> Report:
     strategies = {
         each.source.name: {
             "policies": {

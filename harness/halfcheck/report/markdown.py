@@ -48,14 +48,10 @@ def escape(text: str) -> str:
 
 def _details(report: Report) -> Iterator[str]:
     environment, cases = report["environment"], report["cases"]
-    facts = environment["versions"] | {
-        key: environment[key] for key in ("hardware", "ranks", "seed", "workload")
-    }
+    facts = environment["versions"] | {key: environment[key] for key in ("hardware", "ranks", "seed", "workload")}
     yield ""
     yield escape(", ".join(f"{name} {value}" for name, value in facts.items() if value is not None))
-    groups = faults.grouped(
-        fault for case in cases if case["status"] == "failed" for fault in faults.of(case)
-    )
+    groups = faults.grouped(fault for case in cases if case["status"] == "failed" for fault in faults.of(case))
     yield from _list("Failures", [_counted(f"{each[0].case}: {each[0].text}", len(each)) for each in groups])
     yield from _table(report)
     known = Counter(name for case in cases for name in case["known"])

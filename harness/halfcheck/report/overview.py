@@ -49,9 +49,7 @@ def table(report: Report) -> dict[str, Any]:
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for case in report["cases"]:
         strategy, precision = key = case["strategy"], case["precision"]
-        row = rows.setdefault(
-            key, {"strategy": strategy, "precision": precision, "checks": {}, "sensitivity": None}
-        )
+        row = rows.setdefault(key, {"strategy": strategy, "precision": precision, "checks": {}, "sensitivity": None})
         for check, result in checks(case).items():
             row["checks"][check] = max(row["checks"].get(check, result), result, key=RESULTS.index)
         if case["sensitivity"] is not None:

@@ -51,9 +51,7 @@ def flaws(report: Report) -> Iterator[str]:
     yield from found
     if not found:
         counts = Counter(case["id"] for case in report["cases"])
-        yield from (
-            f"the case {name!r} is there {count} times" for name, count in counts.items() if count > 1
-        )
+        yield from (f"the case {name!r} is there {count} times" for name, count in counts.items() if count > 1)
 
 
 def _flaws(value: Any, shape: Any, where: str) -> Iterator[str]:

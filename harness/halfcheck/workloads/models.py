@@ -33,11 +33,7 @@ class Reused(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.first(x)
         for _ in range(self.passes):
-            x = (
-                self.block(x)
-                if self.reentrant is None
-                else checkpoint(self.block, x, use_reentrant=self.reentrant)
-            )
+            x = self.block(x) if self.reentrant is None else checkpoint(self.block, x, use_reentrant=self.reentrant)
         return self.last(x)
 
 

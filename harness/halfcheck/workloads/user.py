@@ -37,9 +37,7 @@ def load(reference: str) -> Workload:
     with loading.blaming(f"calling {reference}"):
         made = function()
     try:
-        workload = (
-            Workload(**made) if isinstance(made, dict) else Workload(*made) if type(made) is tuple else made
-        )
+        workload = Workload(**made) if isinstance(made, dict) else Workload(*made) if type(made) is tuple else made
     except TypeError:
         workload = None
     if not isinstance(workload, Workload):
@@ -71,9 +69,7 @@ def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
     held = {id(value) for group in optimizer.param_groups for value in group["params"]}
     if held - set(names):
         raise BadInput("the workload's optimizer holds parameters that are not its model's")
-    if left := [
-        name for name, value in model.named_parameters() if value.requires_grad and id(value) not in held
-    ]:
+    if left := [name for name, value in model.named_parameters() if value.requires_grad and id(value) not in held]:
         raise BadInput(f"the workload's optimizer lacks {left[0]}: add it, or set requires_grad=False on it")
 
     def settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -83,9 +79,7 @@ def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
         return found | {"lr": float(group["lr"])}
 
     groups = tuple(
-        Group(
-            tuple(glob.escape(names[id(value)]) for value in group["params"]), tuple(settings(group).items())
-        )
+        Group(tuple(glob.escape(names[id(value)]) for value in group["params"]), tuple(settings(group).items()))
         for group in optimizer.param_groups
     )
     return Optim(**settings(optimizer.param_groups[0]), groups=groups if len(groups) > 1 else ())

@@ -44,9 +44,7 @@ class Changes:
         lines = [f'"auto": {key} = {_values(values)}' for key, values in self._filled.items()]
         for key, values in self._overridden.items():
             before = show(self._written[key]) if key in self._written else "not set"
-            lines.append(
-                f"overridden: {key} ({before}) = {_values(values)} in {self._names(self._where[key])}"
-            )
+            lines.append(f"overridden: {key} ({before}) = {_values(values)} in {self._names(self._where[key])}")
         if self._longer:
             lines.append(
                 f"up to {max(self._longer.values())} more steps, for the file's loss scale to come down "

@@ -24,9 +24,7 @@ def hidden_size(scenario: Scenario, model: nn.Module) -> int:
         return BUILT_IN_HIDDEN
     outer = next((module.config for module in model.modules() if hasattr(module, "config")), None)
     for config in (outer, getattr(outer, "text_config", None)):
-        if size := getattr(config, "hidden_size", None) or max(
-            getattr(config, "hidden_sizes", ()), default=0
-        ):
+        if size := getattr(config, "hidden_size", None) or max(getattr(config, "hidden_sizes", ()), default=0):
             return size
     largest = max(model.parameters(), key=lambda weight: weight.numel())
     return min(largest.shape[:2], default=1)
@@ -72,11 +70,7 @@ def _batch_sizes(settings: Settings, scenario: Scenario, ranks: int) -> Flat:
     micro = settings.micro or max(1, (settings.total or 0) // batches)
     sizes = {TOTAL: micro * batches, MICRO: micro, ACCUMULATION: scenario.accumulation}
     derived = scenario.accumulation == settings.accumulation_on(ranks)
-    return {
-        key: size
-        for key, size in sizes.items()
-        if key in settings.flat or (key == ACCUMULATION and not derived)
-    }
+    return {key: size for key, size in sizes.items() if key in settings.flat or (key == ACCUMULATION and not derived)}
 
 
 def _overrides(settings: Settings, scenario: Scenario, precision: str) -> Flat:

@@ -56,9 +56,7 @@ def _is_pointless(settings: Settings, scenario: Scenario) -> bool:
         return True
     if not is_users(scenario):
         about_torch = (
-            optimizer.kernel in ("foreach", "fused")
-            or optimizer.nesterov
-            or scenario.name.startswith("optim_")
+            optimizer.kernel in ("foreach", "fused") or optimizer.nesterov or scenario.name.startswith("optim_")
         )
         if about_torch and settings.needs_cpu_adam:
             return True
@@ -86,8 +84,7 @@ def _optimizer(settings: Settings, scenario: Scenario) -> Optim:
     optimizer = Optim(
         **arguments | {"kind": kind} | own,
         groups=tuple(
-            replace(group, settings=tuple(pair for pair in group.settings if pair[0] in arguments))
-            for group in groups
+            replace(group, settings=tuple(pair for pair in group.settings if pair[0] in arguments)) for group in groups
         ),
     )
     if "masters" in scenario.requires:
@@ -134,9 +131,7 @@ def _can_run_longer(scenario: Scenario) -> bool:
 
 def _scheduled(scenario: Scenario, rates: Rates) -> Scenario:
     # DeepSpeed's schedulers give all groups one rate.
-    scenario = replace(
-        scenario, optimizer=_with(scenario.optimizer, lr=scenario.optimizer.lr), schedule=(1.0,)
-    )
+    scenario = replace(scenario, optimizer=_with(scenario.optimizer, lr=scenario.optimizer.lr), schedule=(1.0,))
     if _can_run_longer(scenario):
         idle = len(list(takewhile(lambda rate: not rate, rates(scenario))))
         scenario = replace(scenario, steps=scenario.steps + idle)

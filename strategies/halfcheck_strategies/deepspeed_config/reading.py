@@ -36,9 +36,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> Flat:
             if prefix:
                 continue  # a module pattern or a comment: no key that bears on training has a dot
             raise BadInput(f'DeepSpeed ignores the dotted key "{key}"; write it as nested sections')
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
-        )
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
     return flat
 
 

@@ -108,9 +108,7 @@ class Settings:
                 fitting = [each for each in precisions if dtype in (each, "fp32")]
                 why = "halfcheck can judge only fp32 or the type that training uses"
             if not fitting:
-                raise BadInput(
-                    f"{key} is {show(self.flat[key])} in {' or '.join(precisions)} training; {why}"
-                )
+                raise BadInput(f"{key} is {show(self.flat[key])} in {' or '.join(precisions)} training; {why}")
             if len(fitting) < len(precisions):
                 self.notes.append(f"only {fitting[0]} runs, since {key} is {dtype}")
             precisions = tuple(fitting)
@@ -121,12 +119,8 @@ class Settings:
         if self.flat.get(TOTAL) is None and self.flat.get(MICRO) is None:
             raise BadInput(f'DeepSpeed needs {TOTAL} or {MICRO}; set one, to a number or "auto"')
         if total and total % ((micro or 1) * (steps or 1)):
-            parts = " x ".join(
-                f"{key} {size}" for key, size in ((MICRO, micro), (ACCUMULATION, steps)) if size
-            )
-            raise BadInput(
-                f"{TOTAL} {total} is not {parts} x any number of ranks; correct it or leave it out"
-            )
+            parts = " x ".join(f"{key} {size}" for key, size in ((MICRO, micro), (ACCUMULATION, steps)) if size)
+            raise BadInput(f"{TOTAL} {total} is not {parts} x any number of ranks; correct it or leave it out")
         return total, micro, steps
 
     def _scaling(self) -> Scaling:

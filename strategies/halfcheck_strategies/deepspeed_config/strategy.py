@@ -59,9 +59,7 @@ class FromFile(DeepSpeed):
         if file.optimizer:
             own = "DeepSpeedCPUAdam" if self.offload else "FusedAdam"
             kernel = own if file.optimizer["kernel"] == "own" else "torch.optim"
-            optimizer = (
-                f"the file's optimizer ({file.optimizer['kind']}, by {kernel}) in place of each scenario's"
-            )
+            optimizer = f"the file's optimizer ({file.optimizer['kind']}, by {kernel}) in place of each scenario's"
         elif file.needs_cpu_adam:
             optimizer = "DeepSpeedCPUAdam in place of each scenario's optimizer, as offload requires"
         else:
