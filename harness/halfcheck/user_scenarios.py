@@ -65,7 +65,7 @@ def fit(reference: str, ranks: int, ranks_in_memory: int, seed: int, steps: int 
     require_memory(parameters, ranks_in_memory)
     plain = Scenario("model_plain", "your model, trained plainly", optimizer, reference, steps or DEFAULT_STEPS)
     model, first = _try(Case(plain, "", "fp32", Policy(), ranks, seed))
-    safe = min(ranges.peaks(model, 1).safe_scale(torch.float16), 2.0**30)
+    safe = min(replace(ranges.peaks(model, 1), forward=0).safe_scale(torch.float16), 2.0**30)
     edge = 2.0 ** math.floor(math.log2(safe)) if safe >= 1 else 1.0
     scaling = Scaling(initial=max(1.0, min(USUAL_SCALE, edge / ROOM)))
     plain = replace(plain, scaling=scaling, unused_parameters=len(first.gradients) < len(model.trainable))

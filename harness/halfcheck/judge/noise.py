@@ -40,6 +40,9 @@ EXACT = {
         "zeros_like",
     ),
 }
+# These level off at 1, which half holds exactly, and their derivatives depend on that. So they round on
+# the true grid; their inputs already differ from sample to sample.
+SATURATING = {"tanh", "sigmoid", "erf", "_softmax", "_safe_softmax"}
 KINKS = (
     *(
         "relu",
@@ -84,9 +87,12 @@ class Rounding(Mode):
         self._random = random.Random(seed)
         self._amplitude = amplitude * unit(dtype) / roundoff(dtype)
 
-    def round(self, x: torch.Tensor) -> torch.Tensor:
+    def coin(self) -> bool:
+        return self._random.random() < 0.5
+
+    def round(self, x: torch.Tensor, stretched: bool = True) -> torch.Tensor:
         # One octave holds every alignment of the grid. Below 1, underflow comes no later than it really does.
-        stretch = 2 ** -self._random.random()
+        stretch = 2 ** -self._random.random() if stretched else 1.0
         error = x * stretch
         error.copy_(error.to(self._dtype)).div_(stretch).sub_(x)
         error.nan_to_num_(0, 0, 0)  # overflow is the skip check's subject, and masks must stay as they are
@@ -103,5 +109,5 @@ class Rounding(Mode):
             outputs = outputs[:1]  # fused attention keeps its log-sum-exp in fp32
         for output in outputs:
             if isinstance(output, torch.Tensor) and output.dtype == torch.float32 and output.dim() > 0:
-                output.copy_(self.round(output))
+                output.copy_(self.round(output, stretched=name not in SATURATING))
         return result

@@ -15,6 +15,7 @@ from halfcheck.judge.verdict import Layer
 
 FP16 = torch.finfo(torch.float16)
 FLUSHED_BELOW = FP16.smallest_normal * FP16.eps / 2  # half the smallest subnormal rounds to zero
+PROBE_SCALE = 2.0**40  # so large that whatever the backward pass computes without the scale is negligible
 MASK = torch.finfo(torch.float32).max / 2  # larger values are attention masks, made from their own dtype's limit
 
 
@@ -51,12 +52,12 @@ def peaks(reference: Reference, step: int) -> Peaks:
     for _, batch in reference.micro_batches(step):
         with forward:
             loss = reference.task(batch)
-        seed = torch.ones(())
+        seed = torch.tensor(PROBE_SCALE)
         with backward:
             loss.backward(seed)
         for name, gradient in reference.take_gradients():
             sums[name] += gradient.abs().max().item()
-    return Peaks(forward.value, max([backward.value, *sums.values()]))
+    return Peaks(forward.value, max([backward.value, *sums.values()]) / PROBE_SCALE)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The fp32 reference: one step's gradient over all ranks and micro-batches, from a given state."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from halfcheck import workloads
 from halfcheck.case import Case
 from halfcheck.judge.noise import Rounding
+from halfcheck.observer import Seen
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,12 +34,39 @@ class Reference:
         self.trainable = [name for name, value in self.parameters.items() if value.requires_grad]
         self.weights: Tensors = {name: value.data for name, value in self.parameters.items()}
         self.buffers: Tensors = dict(self.task.model.named_buffers(remove_duplicate=False))
+        self._rounded: set[str] = set()
+        self._certain: set[str] = set()
 
     def load(self, masters: Tensors, buffers: Tensors) -> None:
         self.weights |= {name: value.float() for name, value in masters.items()}
         self.buffers |= {name: value.float() if value.is_floating_point() else value for name, value in buffers.items()}
         for name, parameter in self.parameters.items():
             parameter.data = self.weights[name]
+
+    def follow(self, seen: Seen) -> None:
+        """From now on, round the weights that the strategy's layers computed with rounded.
+
+        That error is no noise: updates too small to change a half weight all point the same way.
+        """
+        half, uses = {self.case.precision}, defaultdict(list)
+        names = {id(value): name for name, value in self.parameters.items()}
+        for prefix, module in self.task.model.named_modules():
+            own = list(module.parameters(recurse=False))
+            # Autocast rounds the weights of a matrix product, and leaves those of a norm or an embedding.
+            product = seen.outputs.get(prefix) == half and any(value.dim() > 1 for value in own)
+            for value in own:
+                name = names[id(value)]
+                uses[name].append(product or {dtype for dtype, _ in seen.weights.get(name, ())} == half)
+        self._rounded = {name for name, rounds in uses.items() if any(rounds)}
+        self._certain = {name for name, rounds in uses.items() if all(rounds)}
+
+    def _weight(self, name: str, noise: Rounding | None) -> torch.Tensor:
+        master, rounds = self.weights[name], name in self._rounded
+        if noise and name not in self._certain:
+            if noise.coin():
+                return noise.round(master)
+            rounds = not rounds
+        return master.to(self.case.dtype).float() if rounds else master
 
     def micro_batches(self, step: int, noise: Rounding | None = None) -> Iterator[tuple[int, Any]]:
         """Each rank's micro-batches, with the model's buffers reset for each rank."""
@@ -63,7 +92,7 @@ class Reference:
         accumulation, ranks = self.case.scenario.accumulation, self.case.ranks
         rounded = noise.round if noise else lambda x: x
         for name, parameter in self.parameters.items():
-            parameter.data = rounded(self.weights[name])
+            parameter.data = self._weight(name, noise)
         result = Pass({}, 0.0, {})
         for rank, batch in self.micro_batches(step, noise):
             with noise or nullcontext():

@@ -104,6 +104,7 @@ class Judge:
         reference, number = self._reference, after.number
         self._progress(f"judging step {number} of {self._case.scenario.steps}")
         reference.load(before.tensors[MASTER], before.tensors[BUFFER])
+        reference.follow(after.first.seen)
         self.note("precision", dtypes.computed(reference, after))
         stale = self.note("cast", dtypes.cast(reference, after, fresh=not self._applied))
         if (error := self.expects_error()) is not None:

@@ -11,7 +11,7 @@ from halfcheck.errors import BadInput
 from halfcheck.workloads.task import Workload
 
 PREFIX = "hf:"
-ROWS, LENGTH = 2, 32
+ROWS, LENGTH = 1, 32  # few tokens, since most CPUs multiply fp16 matrices slowly
 # A pretrained model meets random tokens with gradients unlike any in training, so it gets prose.
 TEXT = """
 The ferry left the harbour before sunrise, carrying a dozen passengers and a load of timber for the island.
