@@ -59,9 +59,8 @@ def page(declarations: list[Declaration]) -> str:
         have = [each for each in declarations if any(feature in policy.features for policy in each.policies.values())]
         lack = [each for each in declarations if each not in have]
         names = ", ".join(f"`{each.source.name}`" for each in min(have, lack, key=len))
-        lines.append(
-            f"| `{feature}` | {meaning} | {names if len(have) <= len(lack) else f'all but {names}' if lack else 'all'} |"
-        )
+        who = names if len(have) <= len(lack) else f"all but {names}" if lack else "all"
+        lines.append(f"| `{feature}` | {meaning} | {who} |")
     lines += ["", "## What frameworks refuse", ""]
     lines += [f"- `{each.source.name}`: {reason}." for each in declarations for reason in each.refusals]
     return "\n".join(lines) + "\n"

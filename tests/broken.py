@@ -427,6 +427,13 @@ class KeepsGradientsAfterASkip(Base):
             super().zero_grad()
 
 
+@caught("skip", "not_taken", "adam")
+class StopsStepping(Base):
+    def update(self):
+        if not self.scaler.clean:
+            super().update()
+
+
 # schedule
 
 

@@ -106,9 +106,8 @@ def main() -> None:
         )
     if options.spawn:
         spawn, same = whole_suite("spawn")
-        print(
-            f"{len(same)} cases with spawn   {spawn:7.1f} s: fork is {spawn / fork:.0f}x faster; equal reports: {same == cases}"
-        )
+        print(f"{len(same)} cases with spawn   {spawn:7.1f} s: fork is {spawn / fork:.0f}x faster")
+        print(f"equal verdicts and figures: {same == cases}")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def allclose_rejects(rig: Rig, declaration: Declaration, case: Case) -> bool:
         except RunFailed:
             return True
         files = {path: data for _, each in sent if isinstance(each, dict) for path, data in each.items()}
-    *_, last = trace.read((each for each in sent if not isinstance(each[1], dict)), case.ranks)
+    *_, last = trace.read(sent, case.ranks)
     final = last.tensors[trace.MASTER]
     pairs = ((final[name].float(), weight) for name, weight in fp32_weights(case).items())
     return not all(

@@ -73,6 +73,7 @@ class Job:
     def record(self, state: Callable[[], State]) -> None:
         """Report the start or a finished step. `state` is called unless only the loss is wanted."""
         self._step += 1
+        self._send(trace.Reached(self._step))
         free_after = self.scenario.free_after
         free = free_after is not None and self._step > free_after
         seen = self._observer.take(keep_watching=free_after is None or self._step < free_after)

@@ -66,27 +66,39 @@ class Runner:
         self, source: Source, case: Case, timeout: float, files: Files, resuming: bool
     ) -> Generator[trace.Step, None, None]:
         """The steps of one launch, all of them or `RunFailed`. Checkpoint files are added to `files`."""
-        first = (case.scenario.save_after or 0) if resuming else 0
-        counts = [first - 1] * case.ranks
-        work = partial(train, source, case, files if resuming else None)
+        first, last = (case.scenario.save_after or 0) if resuming else 0, case.scenario.steps
+        reached = [first - 1] * case.ranks
+        due = "job.record is due before the first step and after each one"
 
-        def records(messages: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        def watched(messages: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
             for rank, message in messages:
                 if isinstance(message, dict):
                     files.update(message)
-                    continue
-                counts[rank] += isinstance(message, trace.Record)
-                if counts[rank] > case.scenario.steps:
-                    raise RunFailed("miscounted", [rank], f"rank {rank} recorded more than {case.scenario.steps} steps")
+                elif isinstance(message, trace.Reached):
+                    reached[rank] = message.step
+                if reached[rank] > last:
+                    raise RunFailed("miscounted", [rank], f"rank {rank} recorded more than {last} steps; {due}")
                 yield rank, message
 
-        with closing(self.launcher.run(source.template, work, timeout)) as messages:
-            yield from trace.read(records(messages), case.ranks)
-        for rank, count in enumerate(counts):
-            if count != case.scenario.steps:
-                raise RunFailed(
-                    "miscounted",
-                    [rank],
-                    f"rank {rank} returned after {count - first + 1} of {case.scenario.steps - first + 1} records; "
-                    "job.record is due before the first step and after each one",
-                )
+        work = partial(train, source, case, files if resuming else None)
+        try:
+            with closing(self.launcher.run(source.template, work, timeout)) as messages:
+                yield from trace.read(watched(messages), case.ranks)
+        except RunFailed as failure:
+            summary = failure.summary + _whereabouts(case, reached, failure.kind)
+            raise RunFailed(failure.kind, failure.ranks, summary, failure.details) from None
+        for rank, step in enumerate(reached):
+            if step != last:
+                made = f"{step - first + 1} of {last - first + 1} records"
+                raise RunFailed("miscounted", [rank], f"rank {rank} returned after {made}; {due}")
+
+
+def _whereabouts(case: Case, reached: list[int], kind: str) -> str:
+    step = min(reached) + 1
+    ahead, behind = reached.index(max(reached)), reached.index(min(reached))
+    if kind in ("mismatch", "hung") and ahead != behind and any(each.step == step for each in case.scenario.events):
+        return (
+            f". Rank {ahead} was through with step {step}, which overflows, and rank {behind} was still in it: "
+            "the ranks seem to disagree on skipping it"
+        )
+    return f" (in step {step})" if 0 < step <= case.scenario.steps and kind != "miscounted" else ""

@@ -35,6 +35,13 @@ class Record:
 
 
 @dataclass
+class Reached:
+    """A rank is through with a step. Sent ahead of the record, whose collectives can hang."""
+
+    step: int
+
+
+@dataclass
 class Step:
     records: list[Record]
     tensors: dict[str, dict[str, torch.Tensor]]
@@ -101,6 +108,8 @@ def read(messages: Iterable[tuple[int, Any]], ranks: int) -> Iterator[Step]:
             for key, value in sorted(safetensors.torch.load(message).items()):
                 kind, name = key.split(":", 1)
                 states[-1][kind][name] = value
+            continue
+        if not isinstance(message, Record):
             continue
         waiting[rank].append(message)
         if rank == 0:

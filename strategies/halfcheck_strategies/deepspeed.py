@@ -55,7 +55,7 @@ class DeepSpeed(StepStrategy):
             scaler=scaler if precision == "fp16" else None,
             skips_without_scaler=True,
             # DeepSpeed's CPU kernel for Adam keeps a running product of the betas, and rebuilds it by pow.
-            bitwise_resume=not self.offload,
+            bitwise_resume=not self.offload and self.stage > 0,
             features=frozenset(features),
         )
 

@@ -53,7 +53,7 @@ class Fsdp(lightning.Amp):
     cpu_shims = (
         "Lightning's FSDP strategy gets a CPU accelerator that passes its test for CUDA, and names the CPU to FSDP",
         "Lightning's FSDP checkpoints gather the state without offloading it",
-        "Lightning's FSDP plugin keeps its CUDA autocast, which does nothing, so FSDP's own casts alone give half precision",
+        "Lightning's FSDP plugin keeps its CUDA autocast, which does nothing: FSDP's own casts give half precision",
     )
 
     def policy(self, precision: str) -> Policy:

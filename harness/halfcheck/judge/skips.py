@@ -58,4 +58,6 @@ def judge(before: Step, after: Step, must: bool, may: Callable[[], bool]) -> tup
         return True, [unreported] if says is False else []
     if says:
         return True, [finding("healthy_skipped", "the step was skipped, though nothing in it comes near overflow")]
+    if after.first.counts:  # an optimizer that counts its steps would have changed, whatever the gradient
+        return True, [finding("not_taken", "the step was healthy and not reported as skipped, yet it changed nothing")]
     return False, []
