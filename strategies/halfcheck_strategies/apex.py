@@ -3,14 +3,13 @@
 import pickle
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from halfcheck import Job, Policy, ScalerPolicy, Scaling, State, StepStrategy
+from halfcheck import Job, Policy, ScalerPolicy, Scaling, State
 from halfcheck_strategies import apex_patches, checkpoints, scaled
 
 CEILING = 2.0**24
@@ -39,7 +38,7 @@ class LossScaler:
         self.scale, self.clean = state["scale"], state["clean"]
 
 
-class Apex(StepStrategy):
+class Apex(checkpoints.InOneFile):
     """One step is: backward, all-reduce, unscale into the masters, check, clip, update, copy back."""
 
     def policy(self, precision: str) -> Policy:
@@ -140,12 +139,6 @@ class Apex(StepStrategy):
             "scheduler": self.scheduler,
             "scaler": self.scaler,
         }
-
-    def save(self, folder: Path) -> None:
-        checkpoints.save(folder, self.parts())
-
-    def load(self, folder: Path) -> None:
-        checkpoints.load(folder, self.parts())
 
 
 class O1(Apex):

@@ -1,18 +1,25 @@
-"""Checkpoints as plain PyTorch writes them: the state dicts of several objects in one file."""
+"""Checkpoints as plain PyTorch writes them."""
 
+from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+
+from halfcheck import StepStrategy
 
 
-def save(folder: Path, parts: dict[str, Any]) -> None:
-    states = {name: part.state_dict() for name, part in parts.items() if part is not None}
-    if dist.get_rank() == 0:
-        torch.save(states, folder / "state.pt")
+class InOneFile(StepStrategy):
+    @abstractmethod
+    def parts(self) -> dict[str, Any]:
+        """The objects whose state dicts make up the checkpoint. None stands for one that this run lacks."""
 
+    def save(self, folder: Path) -> None:
+        states = {name: part.state_dict() for name, part in self.parts().items() if part is not None}
+        if self.job.rank == 0:
+            torch.save(states, folder / "state.pt")
 
-def load(folder: Path, parts: dict[str, Any]) -> None:
-    for name, state in torch.load(folder / "state.pt", map_location="cpu", weights_only=False).items():
-        parts[name].load_state_dict(state)
+    def load(self, folder: Path) -> None:
+        parts = self.parts()
+        for name, state in torch.load(folder / "state.pt", map_location="cpu", weights_only=False).items():
+            parts[name].load_state_dict(state)

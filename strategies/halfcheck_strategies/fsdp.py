@@ -1,7 +1,6 @@
 """PyTorch's two FSDPs: fp32 shards, gathered in half precision for each layer."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 
 from halfcheck import Job, Policy, Scenario, State
-from halfcheck_strategies import checkpoints
 from halfcheck_strategies.scaled import Scaled, scaler_settings
 
 WHOLE = states.StateDictOptions(full_state_dict=True)
@@ -27,6 +25,7 @@ def sharded_scaler(job: Job) -> ShardedGradScaler:
 
 
 def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **reported: Any) -> State:
+    """Joins the shards itself: `get_optimizer_state_dict` would take a step on an optimizer that has no state yet."""
     shards = job.parameters(model)
     with FullyShardedDataParallel.summon_full_params(model, writeback=False):
         masters = {name: value.detach().clone() for name, value in job.parameters(model).items()}
@@ -67,12 +66,6 @@ class Fsdp(Scaled):
             "scheduler": self.scheduler,
             "scaler": self.scaler,
         }
-
-    def save(self, folder: Path) -> None:
-        checkpoints.save(folder, self.parts())
-
-    def load(self, folder: Path) -> None:
-        checkpoints.load(folder, self.parts())
 
 
 class Fsdp1(Fsdp):

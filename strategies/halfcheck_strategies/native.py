@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from halfcheck import Job, Policy, State
-from halfcheck_strategies import checkpoints
 from halfcheck_strategies.scaled import FEATURES, Scaled, ddp_settings
 
 
@@ -33,12 +31,6 @@ class Fp32(Scaled):
             "scheduler": self.scheduler,
             "scaler": self.scaler,
         }
-
-    def save(self, folder: Path) -> None:
-        checkpoints.save(folder, self.parts())
-
-    def load(self, folder: Path) -> None:
-        checkpoints.load(folder, self.parts())
 
 
 class NativeAmp(Fp32):

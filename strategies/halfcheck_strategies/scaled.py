@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfcheck import Job, Policy, ScalerPolicy, StepStrategy
+from halfcheck import Job, Policy, ScalerPolicy
+from halfcheck_strategies.checkpoints import InOneFile
 
 FEATURES = frozenset({"clip_norm", "clip_value", "scheduler", "resume", "scaler_off"})
 
@@ -46,7 +47,7 @@ def warm_up_torch(*more: str) -> None:
             importlib.import_module(module)
 
 
-class Scaled(StepStrategy):
+class Scaled(InOneFile):
     model: Any
     scaler: torch.amp.GradScaler
 

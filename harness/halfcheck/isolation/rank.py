@@ -100,9 +100,10 @@ def _locate(rank: int) -> Located:
             entries += pickle.loads(dump(includeStackTraces=False)).get("entries", [])
     calls = [f"{entry['profiling_name']} of {entry['input_sizes']}" for entry in entries]
     pending = [index for index, entry in enumerate(entries) if not entry["retired"]]
-    *earlier, latest = (calls[: pending[0] + 1] if pending else calls) or [None]
+    made = calls[: pending[0] + 1] if pending else calls
+    latest = made.pop() if made else None
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    return Located(rank, latest, latest in earlier, bool(pending), _beyond_isolation(frames))
+    return Located(rank, latest, latest in made, bool(pending), _beyond_isolation(frames))
 
 
 def _beyond_isolation(frames: traceback.StackSummary) -> str:

@@ -43,8 +43,9 @@ class GradientCheck:
     def applied(self) -> list[Finding]:
         if self.fit.used <= 1:
             return []
-        # A named factor is looked for first where it is plainly off, since that needs few samples.
-        plain = abs(self.fit.ratio - 1) > self.fit.sensitivity - abs(self.fit.ratio - 1)
+        # A factor that is plainly off needs no more samples. The nearest with a name is 1/2: go halfway to it.
+        off = abs(self.fit.ratio - 1)
+        plain = off > max(1 / 4, self.fit.sensitivity - off)
         named = self._diagnose() if plain else None
         if not named and self.evidence.settle(lambda: self.fit.used):
             return []

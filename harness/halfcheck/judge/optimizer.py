@@ -95,7 +95,7 @@ def _adam(
     beta1, beta2 = settings.betas
     weight, mean, square = old[MASTER], new["exp_avg"], new["exp_avg_sq"]
     decay = settings.weight_decay * weight
-    coupled = decay if settings.kind == "adam" else 0.0
+    coupled = decay * (settings.kind == "adam")
     old_mean, old_square = (old[key] if key in old else 0 * weight for key in ("exp_avg", "exp_avg_sq"))
     total = (mean - beta1 * old_mean) / (1 - beta1)
     slack = error * ((abs(mean) + abs(old_mean)) / (1 - beta1) + abs(total) + abs(coupled))
