@@ -41,6 +41,8 @@ def test_any_other_finding_still_fails(other):
 def test_only_its_versions_and_strategies_are_excused():
     assert settle(HALVED, version="2.0")["status"] == "failed"
     assert settle(HALVED, case=replace(CASE, strategy="other"))["status"] == "failed"
+    assert settle(HALVED, case=replace(CASE, ranks=3))["status"] == "failed"
+    assert settle(HALVED, case=replace(CASE, strategy="other", same_as="mine"))["status"] == "known"
 
 
 def test_its_absence_fails_where_it_was_confirmed():

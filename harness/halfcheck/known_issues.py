@@ -36,14 +36,14 @@ class Issue:
     """Test ids that show it. Its absence from them is news."""
     confirmed: tuple[str, ...] = ()
     """Each is "VERSION on DEVICE". There, that absence fails the test."""
-    min_ranks: int = 1
+    world_sizes: tuple[int, ...] = ()
 
     def applies(self, case: Case, versions: dict[str, str]) -> bool:
         version = versions.get(self.package)
         return (
             version is not None
             and SpecifierSet(self.versions).contains(version, prereleases=True)
-            and case.ranks >= self.min_ranks
+            and case.ranks in (self.world_sizes or [case.ranks])
             and any(_matches(name, self.strategies) for name in (case.strategy, case.same_as) if name)
             and _matches(case.scenario.name, self.scenarios)
             and _matches(case.precision, self.precisions)
@@ -126,11 +126,11 @@ def _parse(entry: dict[str, Any]) -> Issue:
 
 
 def _convert(key: str, value: Any, kind: Any) -> Any:
-    if kind in (str, int):
-        if type(value) is not kind:
-            raise ValueError(f"{key} must be {'a string' if kind is str else 'a whole number'}, not {value!r}")
+    if kind is str:
+        if not isinstance(value, str):
+            raise ValueError(f"{key} must be a string, not {value!r}")
         return value
-    items = tuple(value) if isinstance(value, list) else (value,)
-    if not all(isinstance(item, int | float if key == "ratio" else str) for item in items):
-        raise ValueError(f"{key} must be a list of {'numbers' if key == 'ratio' else 'strings'}, not {value!r}")
+    items, textual = tuple(value) if isinstance(value, list) else (value,), kind == tuple[str, ...]
+    if not all(isinstance(item, str if textual else int | float) for item in items):
+        raise ValueError(f"{key} must be a list of {'strings' if textual else 'numbers'}, not {value!r}")
     return items
