@@ -210,6 +210,13 @@ class DropsAMicroBatch(Base):
         super().backward(batches[1:] or batches)
 
 
+@caught("gradient", "accumulation_lost", "accumulate_adam")
+class OverwritesTheAccumulatedGradient(Base):
+    def forward(self, batch):
+        self.model.zero_grad()
+        return super().forward(batch)
+
+
 @caught("gradient", "unexplained", "exact_sgd")
 class NeverClearsGradients(Base):
     def zero_grad(self):

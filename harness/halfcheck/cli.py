@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import os
+import signal
 import sys
 import zlib
 from pathlib import Path
@@ -30,10 +31,13 @@ def main(arguments: list[str] | None = None) -> int:
             argparse.ArgumentParser("halfcheck list", description="Show strategies and scenarios.").parse_args(
                 arguments[1:]
             )
-            print(listing())
+            print(listing(), flush=True)
             return 0
         if arguments[:1] == ["compare"]:
             return compare.main(arguments[1:])
+    except BrokenPipeError:  # as in `halfcheck list | head`
+        sys.stdout = None
+        return 128 + signal.SIGPIPE
     except BadInput as error:
         print(f"ERROR: {error}", file=sys.stderr)
         return pytest.ExitCode.USAGE_ERROR

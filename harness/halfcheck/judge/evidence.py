@@ -77,10 +77,12 @@ class Evidence:
         value_limit: float | None,
         exact: bool,
         progress: Callable[[str], None],
+        kept: range | None = None,
     ) -> None:
         self.names = list(readings)
         self._reference, self._step, self._scale, self._exact = reference, step, scale, exact
-        self._value_limit, self._progress = value_limit, progress
+        self._value_limit, self._progress, self._kept = value_limit, progress, kept
+        true = true if kept is None else reference.run(step, kept=kept)
         self._true, self._buffers = self._clamp(true.gradients), true.buffers
         self.true = self._products(self._true)
         self.applied = self._products({name: reading.gradient for name, reading in readings.items()})
@@ -140,7 +142,7 @@ class Evidence:
         case, drawn = self._reference.case, len(self._samples)
         amplitude = noise.MARGIN if self._kinked and drawn >= noise.PLAIN_SAMPLES else 1.0
         rounding = noise.Rounding(case.dtype, f"{case.seed} {self._step} {drawn}", amplitude)
-        sample = self._reference.run(self._step, rounding, self._scale)
+        sample = self._reference.run(self._step, rounding, self._scale, self._kept)
         self._kinked |= rounding.met_kink
         margin = noise.MARGIN / amplitude
         self._samples.append((margin, self._products(self._clamp(sample.gradients))))

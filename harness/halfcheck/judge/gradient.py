@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 
 from halfcheck.judge import diagnosis
-from halfcheck.judge.evidence import Claim, Evidence, Fit
+from halfcheck.judge.evidence import HOPELESS, Claim, Evidence, Fit
 from halfcheck.judge.optimizer import Reading
 from halfcheck.judge.reference import Pass, Reference
 from halfcheck.judge.verdict import Finding
@@ -34,7 +34,8 @@ class GradientCheck:
         self._causes = diagnosis.causes(case, *scales)
         self._gather = cache(partial(Evidence, reference, step, true, readings, progress=progress))
         self._claim = Claim(case.scenario.clip_norm)
-        self.evidence = self._gather(self._scale, case.scenario.clip_value, exact.is_exact(case))
+        self._exact = exact.is_exact(case)
+        self.evidence = self._gather(self._scale, case.scenario.clip_value, self._exact)
 
     @property
     def fit(self) -> Fit:
@@ -111,6 +112,13 @@ class GradientCheck:
             tight = self._gather(self._scale, limit / self._scale, False)
             if self._holds(tight, Claim(None)):
                 return ("clipped_while_scaled",), "as if clipped while still scaled"
+        micro = self._scenario.accumulation
+        parts = {"the last": range(micro - 1, micro), "the first": range(1)}
+        parts |= {"all but the first": range(1, micro), "all but the last": range(micro - 1)} if micro > 2 else {}
+        for which, kept in parts.items() if micro > 1 and self.fit.ratio < 1 else ():
+            part = self._gather(self._scale, limit, self._exact, kept=kept)
+            if part.fit(self._claim).used <= HOPELESS and self._holds(part, self._claim):
+                return ("accumulation_lost",), f"as if accumulation had kept only {which} of {micro} micro-batches"
         if growth := next((cause for cause in self._causes if cause.name == "growth"), None):
             halved = evidence.applied.xg < evidence.true.xx * (1 + growth.before) / 2
             if halved.any() and self._holds(

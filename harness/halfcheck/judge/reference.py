@@ -68,7 +68,9 @@ class Reference:
             rounds = not rounds
         return master.to(self.case.dtype).float() if rounds else master
 
-    def micro_batches(self, step: int, noise: Rounding | None = None) -> Iterator[tuple[int, Any]]:
+    def micro_batches(
+        self, step: int, noise: Rounding | None = None, kept: range | None = None
+    ) -> Iterator[tuple[int, Any]]:
         """Each rank's micro-batches, with the model's buffers reset for each rank."""
 
         def copy(x: torch.Tensor) -> torch.Tensor:
@@ -78,8 +80,9 @@ class Reference:
             for name, value in self.buffers.items():
                 owner, _, key = name.rpartition(".")
                 setattr(self.task.model.get_submodule(owner), key, copy(value))
-            for batch in self._data(step, rank):
-                yield rank, tree_map_only(torch.Tensor, copy, batch)
+            for index, batch in enumerate(self._data(step, rank)):
+                if kept is None or index in kept:
+                    yield rank, tree_map_only(torch.Tensor, copy, batch)
 
     def take_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in self.parameters.items():
@@ -87,14 +90,17 @@ class Reference:
                 parameter.grad = None
                 yield name, gradient.to_dense()
 
-    def run(self, step: int, noise: Rounding | None = None, scale: float = 1.0) -> Pass:
-        """With `noise`, the pass as half precision might have computed it under this loss scale."""
+    def run(self, step: int, noise: Rounding | None = None, scale: float = 1.0, kept: range | None = None) -> Pass:
+        """With `noise`, the pass as half precision might have computed it under this loss scale.
+
+        With `kept`, as if the other micro-batches had been lost.
+        """
         accumulation, ranks = self.case.scenario.accumulation, self.case.ranks
         rounded = noise.round if noise else lambda x: x
         for name, parameter in self.parameters.items():
             parameter.data = self._weight(name, noise)
         result = Pass({}, 0.0, {})
-        for rank, batch in self.micro_batches(step, noise):
+        for rank, batch in self.micro_batches(step, noise, kept):
             with noise or nullcontext():
                 loss = self.task(batch)
                 loss.backward(torch.tensor(scale / accumulation))
