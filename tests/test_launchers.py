@@ -10,7 +10,7 @@ import pytest
 import launch
 
 CASES = ["--strategy", "apex_o2", *launch.only("sgd", "one_element", "resume_adam")]
-SHARDED = ["--strategy", "deepspeed_zero2", "--precision", "fp16", *launch.only("growth", "resume_adam")]
+SHARDED = ["--strategy", "deepspeed_zero2", "--precision", "fp16", *launch.only("floor", "growth", "resume_adam")]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,9 @@ def test_x_stops_all_ranks_with_one_exit_code(tmp_path):
 def test_nodes_that_share_no_disk(tmp_path):
     leader, follower = nodes(tmp_path, SHARDED, SHARDED)
     assert (leader.code, follower.code) == (0, 0), leader.output + follower.output
-    assert [case["status"] for case in leader.cases.values()] == ["known", "passed"]
+    assert [case["status"] for case in leader.cases.values()] == ["passed", "known", "passed"]
+    stopped = leader.cases["floor-deepspeed_zero2-fp16"]["notes"][-1]
+    assert stopped == "the framework stopped at the floor with 'already at minimum', as declared"
     assert (follower.cases, "passed" in follower.output) == ({}, False)
 
 

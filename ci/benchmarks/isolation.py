@@ -63,18 +63,9 @@ def seconds(action: Callable[[], object], repeats: int) -> float:
     return statistics.median(times)
 
 
-def whole_suite(isolation: str) -> tuple[float, list[object]]:
+def whole_suite(isolation: str) -> tuple[float, list[dict[str, object]]]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "halfcheck",
-            "--strategy",
-            STRATEGY,
-            "--device=cpu",
-            "--report",
-            folder,
-        ]
+        command = [sys.executable, "-m", "halfcheck", "--strategy", STRATEGY, "--device=cpu", "--report", folder]
         taken = seconds(
             partial(subprocess.run, [*command, "--isolation", isolation], check=True, capture_output=True), 1
         )
@@ -107,7 +98,9 @@ def main() -> None:
     if options.spawn:
         spawn, same = whole_suite("spawn")
         print(f"{len(same)} cases with spawn   {spawn:7.1f} s: fork is {spawn / fork:.0f}x faster")
-        print(f"equal verdicts and figures: {same == cases}")
+        if differing := [ours["id"] for ours, theirs in zip(cases, same, strict=True) if ours != theirs]:
+            sys.exit(f"fork and spawn differ in {differing}")
+        print("every verdict and figure is the same")
 
 
 if __name__ == "__main__":

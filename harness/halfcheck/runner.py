@@ -33,7 +33,8 @@ class Runner:
         except RunFailed as failure:
             expected = judge.expects_error() if failure.kind == "raised" else None
             if expected and expected in failure.summary:
-                judge.verdict.notes.append(f"the framework stopped at the floor, as declared: {failure.summary}")
+                # Not the summary: which rank raised first is a race, and equal runs must give equal reports.
+                judge.verdict.notes.append(f"the framework stopped at the floor with {expected!r}, as declared")
                 judge.conclude()
             else:
                 judge.note("run", [Finding("run", (failure.kind,), None, str(failure))])
