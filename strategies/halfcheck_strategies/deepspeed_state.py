@@ -21,7 +21,7 @@ def grad_scaler(engine: Any) -> torch.amp.GradScaler | None:
 def read(engine: Any, parameters: dict[str, torch.Tensor], skipped: bool) -> State:
     wrapper = engine.optimizer
     inner = getattr(wrapper, "optimizer", wrapper)
-    if engine.zero_optimization():
+    if engine.zero_optimization() or hasattr(wrapper, "bf16_groups"):  # BF16_Optimizer shards at stage 0 too
         found = _sharded(engine, inner, list(parameters.values()))
     elif wrapper is inner:
         found = {weight: (weight, inner.state.get(weight, {})) for weight in parameters.values()}
