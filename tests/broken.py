@@ -169,7 +169,7 @@ class ClipsEachGroupAlone(Base):
             nn.utils.clip_grad_norm_(group["params"], self.job.scenario.clip_norm)
 
 
-@caught("gradient", "clipped_while_scaled", "clip_inactive")
+@caught("gradient", "not_unscaled", "clip_inactive")
 class ReportsTheScaledNorm(Base):
     def clip(self):
         super().clip()

@@ -65,7 +65,12 @@ class GradientCheck:
         true = self.evidence.true.norm
         if self.evidence.norm_used(reported, 1) <= 1:
             return []
-        told = [(story, claim.before) for story, claim in diagnosis.stories(self._causes, None) if claim.before > 0]
+        # The applied gradient was right, which rules out clipping while scaled wherever that would have cut it.
+        told = [
+            (story, claim.before)
+            for story, claim in diagnosis.stories(self._causes, None)
+            if claim.before > 0 and (claim.after == 1 or claim.before * true <= (self._claim.limit or math.inf))
+        ]
         story, factor = min([((), 1.0), *told], key=lambda each: abs(each[1] * true - reported))
         evidence = self._evidence_for(story)
         explained = evidence.settle(lambda: evidence.norm_used(reported, factor))
