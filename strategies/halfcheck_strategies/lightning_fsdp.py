@@ -1,5 +1,6 @@
 """Lightning's Trainer over FSDP."""
 
+import importlib.metadata
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import FSDPPrecision
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.strategies import fsdp as lightning_fsdp
+from packaging.version import Version
 from torch import nn
 from torch.distributed.fsdp import (
     FullOptimStateDictConfig,
@@ -20,6 +22,9 @@ from torch.distributed.fsdp import (
 from halfcheck import Job, Policy, Scenario, State
 from halfcheck_strategies import fsdp, lightning
 from halfcheck_strategies import lightning_common as common
+
+# Before 2.6, Lightning left the parameters in fp32, and half precision came from autocast alone.
+CASTS_PARAMETERS = Version(importlib.metadata.version("lightning")).release >= (2, 6)
 
 
 class CpuAsCuda(CPUAccelerator, CUDAAccelerator):  # type: ignore[misc]
@@ -53,11 +58,14 @@ class Fsdp(lightning.Amp):
     cpu_shims = (
         "Lightning's FSDP strategy gets a CPU accelerator that passes its test for CUDA, and names the CPU to FSDP",
         "Lightning's FSDP checkpoints gather the state without offloading it",
-        "Lightning's FSDP plugin keeps its CUDA autocast, which does nothing: FSDP's own casts give half precision",
+        "Lightning's FSDP plugin keeps its CUDA autocast, which does nothing: FSDP's own casts give half precision"
+        if CASTS_PARAMETERS
+        else "Lightning's FSDP plugin gets the CPU's autocast in place of CUDA's",
     )
 
     def policy(self, precision: str) -> Policy:
-        return replace(super().policy(precision), weights="half", fp32_layers=("BatchNorm",))
+        policy = super().policy(precision)
+        return replace(policy, weights="half", fp32_layers=("BatchNorm",)) if CASTS_PARAMETERS else policy
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.clip_norm is not None:
@@ -70,6 +78,8 @@ class Fsdp(lightning.Amp):
             plugin.scaler = fsdp.sharded_scaler(job)  # its constructor rejects every scaler
         if on_cpu := job.device.type == "cpu":
             lightning_fsdp._get_full_state_dict_context = whole_state_in_place
+            if not CASTS_PARAMETERS:
+                plugin.forward_context = lambda: torch.autocast("cpu", job.dtype)  # type: ignore[method-assign]
         strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(auto_wrap_policy={*fsdp.UNITS}, **common.launched())
         return {"accelerator": CpuAsCuda() if on_cpu else "cuda", "strategy": strategy, "plugins": [plugin]}
 
