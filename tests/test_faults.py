@@ -94,3 +94,20 @@ def test_nothing_stays_behind(tmp_path, sent):
     assert shared == []
     if sent != signal.SIGKILL:
         assert list(temporary.iterdir()) == []
+
+
+def test_a_killed_build_leaves_no_compiler_and_does_not_hang_the_next_run(tmp_path):
+    def start(compiling):
+        (compiler := tmp_path / "g++").write_text(f'#!/bin/sh\ncase "$*" in *" -c "*) {compiling};; esac\nc++ "$@"\n')
+        compiler.chmod(0o755)
+        cases = ["--strategy=deepspeed_zero0", "--precision=bf16", *launch.only("own_adam")]
+        return launch.start(tmp_path, *cases, env={"CXX": str(compiler), "XDG_CACHE_HOME": str(tmp_path)})
+
+    process = start(f"touch {tmp_path}/compiling; sleep 3600")
+    wait_until((tmp_path / "compiling").exists)
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    launch.finish(process, tmp_path)
+    wait_until(lambda: all(map(is_gone, family)))
+    assert list(tmp_path.glob("halfcheck/ops/*/*/lock"))
+    assert "compiling again" in launch.finish(start("echo compiling again; exit 1"), tmp_path).output

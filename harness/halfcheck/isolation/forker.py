@@ -10,6 +10,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
+import psutil
+
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.isolation import devices, rank
 
@@ -17,6 +19,15 @@ from halfcheck.isolation import devices, rank
 def kill_group(leader: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def kill_session(leader: int) -> None:
+    """A template and all that it started: each rank has a group of its own, and so has each compiler of a build."""
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == leader and (group := os.getpgid(pid)) != leader:
+                kill_group(group)
+    kill_group(leader)
 
 
 class Forker:
@@ -95,8 +106,7 @@ class Forker:
                 self.control.send(("exited", pid, os.waitstatus_to_exitcode(status)))
 
     def leave(self, *_: object) -> NoReturn:
-        for pid in (*self.children, os.getpid()):
-            kill_group(pid)
+        kill_session(os.getpid())
         os._exit(1)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from halfcheck.isolation.forker import kill_group
+from halfcheck.isolation.forker import kill_session
 
 PATIENCE = 2.0  # seconds before a wait is announced
 REMINDER = 20.0  # seconds between later announcements
@@ -107,7 +107,7 @@ class Template:
     def close(self) -> None:
         if self.control.closed:
             return
-        kill_group(self._process.pid)
+        kill_session(self._process.pid)
         self._process.wait()
         assert self._process.stdout
         os.set_blocking(self._process.stdout.fileno(), False)
