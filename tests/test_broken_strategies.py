@@ -38,6 +38,12 @@ def test_a_second_fault_on_a_growth_step_is_not_taken_for_the_known_one(rig):
     assert [each.signature for each in findings] == [("unexplained",)]
 
 
+def test_clipping_every_element_while_scaled_is_not_taken_for_an_unscaled_loss(rig):
+    scenario = replace(BY_NAME["clip_value"], clip_value=2**-8, optimizer=replace(BY_NAME["sgd"].optimizer, lr=2**6))
+    findings = rig.judge(f"{TESTS / 'broken.py'}:ClipsValuesBeforeUnscaling", scenario).findings
+    assert {each.signature for each in findings} == {("clipped_while_scaled",)}
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_twice_the_stated_sensitivity_is_caught(rig, precision):
     stated = rig.judge("apex_o2", "transformer", precision).sensitivity

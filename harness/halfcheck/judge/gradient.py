@@ -82,11 +82,12 @@ class GradientCheck:
         return [Finding("gradient", names, self._step, message, 0, None, reported / true if true else None)]
 
     def _evidence_for(self, story: tuple[diagnosis.Cause, ...]) -> Evidence:
+        limit = self._scenario.clip_value  # a wrong factor comes before clipping, which moves the limit
+        limit = limit and limit / abs(math.prod(cause.before for cause in story))
         if any(cause.name == "unscaled_loss" for cause in story):  # more underflows then
-            return self._gather(1.0, self._scenario.clip_value, False)
-        if any(math.frexp(abs(cause.before))[0] != 0.5 for cause in story):  # only a power of two is exact
-            return self._gather(self._scale, self._scenario.clip_value, False)
-        return self.evidence
+            return self._gather(1.0, limit, False)
+        powers_of_two = all(math.frexp(abs(cause.before))[0] == 0.5 for cause in story)
+        return self._gather(self._scale, limit, self._exact and powers_of_two)
 
     def _diagnose(self) -> tuple[tuple[str, ...], str] | None:
         """A diagnosis holds only if the gradient that it predicts passes the same test, tensor by tensor."""
