@@ -19,7 +19,7 @@ DEFAULT_OPTIMIZER = Optim(kind="adamw", lr=1e-5, weight_decay=0.01)
 DEFAULT_STEPS = 5
 USUAL_SCALE = 2.0**16
 ROOM = 8  # between the first step's peak and overflow: for one growth, and for later batches to differ
-# Bytes for each parameter under Adam; docs/workloads.md has the measurement.
+# Bytes for each parameter under Adam; ci/benchmarks/memory.py measures them.
 JUDGE_BYTES, RANK_BYTES, PROCESS_BYTES = 52, 40, 2**29
 
 
