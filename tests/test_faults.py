@@ -1,5 +1,6 @@
 """Each fault fails exactly its own test, under both launchers, and names the rank that caused it."""
 
+import shutil
 import signal
 import time
 
@@ -96,12 +97,14 @@ def test_nothing_stays_behind(tmp_path, sent):
         assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler on PATH")
 def test_a_killed_build_leaves_no_compiler_and_does_not_hang_the_next_run(tmp_path):
     def start(compiling):
         (compiler := tmp_path / "g++").write_text(f'#!/bin/sh\ncase "$*" in *" -c "*) {compiling};; esac\nc++ "$@"\n')
         compiler.chmod(0o755)
         cases = ["--strategy=deepspeed_zero0", "--precision=bf16", *launch.only("own_adam")]
-        return launch.start(tmp_path, *cases, env={"CXX": str(compiler), "XDG_CACHE_HOME": str(tmp_path)})
+        env = {"CXX": str(compiler), "XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+        return launch.start(tmp_path, *cases, env=env)
 
     process = start(f"touch {tmp_path}/compiling; sleep 3600")
     wait_until((tmp_path / "compiling").exists)
