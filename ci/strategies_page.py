@@ -3,14 +3,12 @@
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
-from halfcheck import registry
-from halfcheck.policy import FEATURES, Policy
-from halfcheck.scenarios import SCENARIOS
-from halfcheck.survey import Declaration, Request, survey
-from rig import Rig
+from halfcheck.session.declaration import Declaration
+from halfcheck.session.options import Options
+from halfcheck.session.session import Session
+from halfcheck.spec.policy import FEATURES, Policy
 
+ROOT = Path(__file__).parents[1]
 INTRO = """\
 # Strategies
 
@@ -67,8 +65,9 @@ def page(declarations: list[Declaration]) -> str:
 
 
 if __name__ == "__main__":
-    with Rig() as rig:
-        text = page(survey(rig.launcher, list(registry.registered().values()), Request(SCENARIOS, (), "cpu", 2, 0)))
+    with Session(Options(strategy=["all"], device="cpu", forbid_skips=True)) as session:
+        session.collect()
+        text = page(list(session.declarations.values()))
     target = ROOT / "docs" / "strategies.md"
     if "--check" not in sys.argv:
         target.write_text(text)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import conftest  # noqa: F401  # the seeded profile
 from halfcheck import Scaling
-from halfcheck.judge.scaler import Scaler
+from halfcheck.judge.checks.scaler import Scaler
 from halfcheck_strategies import deepspeed, deepspeed_setup
 
 

@@ -11,14 +11,14 @@ from rig import BY_NAME, TESTS
 @pytest.mark.parametrize("name", broken.ALL)
 def test_is_caught_by_the_check_meant_for_it(rig, name):
     check, signature, scenario, precision = broken.ALL[name].caught
-    findings = rig.judge(f"{TESTS / 'broken.py'}:{name}", scenario, precision).findings
+    findings = rig.verdict(f"{TESTS / 'broken.py'}:{name}", scenario, precision).findings
     assert (check, (signature,)) in [(each.check, each.signature) for each in findings], list(map(str, findings))
 
 
 @pytest.mark.parametrize("where", sorted({kind.caught[2:] for kind in broken.ALL.values()}), ids="-".join)
 def test_the_unbroken_base_passes_the_same_scenario(rig, where):
     strategy = {"half_init": "fabric_amp", "hysteresis": "deepspeed_zero2"}.get(where[0], "apex_o2")
-    findings = rig.judge(strategy, *where).findings
+    findings = rig.verdict(strategy, *where).findings
     assert [str(each) for each in findings if each.signature != ("growth",) or strategy == "apex_o2"] == []
 
 
@@ -27,32 +27,32 @@ def test_every_check_has_a_broken_strategy():
 
 
 def test_a_failure_names_step_parameter_and_cause(rig):
-    first = rig.judge("deepspeed_zero2", "growth").findings[0]
+    first = rig.verdict("deepspeed_zero2", "growth").findings[0]
     assert (first.check, first.step, first.rank) == ("gradient", 3, 0)
     assert first.parameter.startswith("layers.")
     assert "0.5 of the true gradient, on the step where the scale grew" in first.message
 
 
 def test_a_second_fault_on_a_growth_step_is_not_taken_for_the_known_one(rig):
-    findings = rig.judge(f"{TESTS / 'faulty.py'}:GrowthAndMore", "growth").findings
+    findings = rig.verdict(f"{TESTS / 'faulty.py'}:GrowthAndMore", "growth").findings
     assert [each.signature for each in findings] == [("unexplained",)]
 
 
 def test_clipping_every_element_while_scaled_is_not_taken_for_an_unscaled_loss(rig):
     scenario = replace(BY_NAME["clip_value"], clip_value=2**-8, optimizer=replace(BY_NAME["sgd"].optimizer, lr=2**6))
-    findings = rig.judge(f"{TESTS / 'broken.py'}:ClipsValuesBeforeUnscaling", scenario).findings
+    findings = rig.verdict(f"{TESTS / 'broken.py'}:ClipsValuesBeforeUnscaling", scenario).findings
     assert {each.signature for each in findings} == {("clipped_while_scaled",)}
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_twice_the_stated_sensitivity_is_caught(rig, precision):
-    stated = rig.judge("apex_o2", "transformer", precision).sensitivity
+    stated = rig.verdict("apex_o2", "transformer", precision).sensitivity
     scenario = replace(BY_NAME["transformer"], about=str(1 + 2 * stated))
-    findings = rig.judge(f"{TESTS / 'faulty.py'}:OffByAbout", scenario, precision).findings
+    findings = rig.verdict(f"{TESTS / 'faulty.py'}:OffByAbout", scenario, precision).findings
     assert [each.check for each in findings] == ["gradient"]
 
 
 def test_a_run_that_skips_every_step_is_not_a_pass(rig):
-    findings = rig.judge("apex_o2", replace(BY_NAME["sgd"], scaling=Scaling(initial=2.0**40))).findings
+    findings = rig.verdict("apex_o2", replace(BY_NAME["sgd"], scaling=Scaling(initial=2.0**40))).findings
     assert [each.signature for each in findings] == [("nothing_judged",)]
     assert "the gradient at the output of 2" in findings[0].message

@@ -8,10 +8,11 @@ import sys
 import pytest
 
 import launch
-from halfcheck import cli, registry
+from halfcheck import cli
+from halfcheck.adapter import registry
 from halfcheck.errors import BadInput
 from halfcheck.isolation.launcher import InProcess
-from halfcheck.survey import Request, survey
+from halfcheck.session.declaration import Request, declare
 from rig import BY_NAME
 
 ADAPTER = "from halfcheck import *\nfrom halfcheck_strategies.apex import O2\n"
@@ -50,7 +51,7 @@ def test_usage_errors_are_one_sentence(tmp_path, arguments, message):
 def test_a_bad_adapter_is_rejected_before_any_case(tmp_path, text, message):
     (file := tmp_path / "mine.py").write_text(ADAPTER + text)
     with pytest.raises(BadInput, match=re.escape(message)):
-        survey(
+        declare(
             InProcess("cpu"),
             registry.select([f"{file}:Mine"])[0],
             Request((BY_NAME["sgd"],), (), "cpu", 1, 0),

@@ -1,4 +1,4 @@
-"""Reading, validating and filling a DeepSpeed config. Nothing here imports DeepSpeed."""
+"""Recovered, validating and filling a DeepSpeed config. Nothing here imports DeepSpeed."""
 
 import json
 from dataclasses import replace
@@ -8,9 +8,9 @@ import pytest
 from torch import nn
 
 from halfcheck import BadInput, Optim, Policy, ScalerPolicy, Scaling, Scenario
-from halfcheck.policy import FEATURES
-from halfcheck.scenario import Group
-from halfcheck.scenarios import SCENARIOS
+from halfcheck.catalog.scenarios import SCENARIOS
+from halfcheck.spec.policy import FEATURES
+from halfcheck.spec.scenario import Group
 from halfcheck_strategies.deepspeed_config import filling, fitting
 from halfcheck_strategies.deepspeed_config.changes import Changes
 from halfcheck_strategies.deepspeed_config.reading import nest, read
@@ -18,7 +18,7 @@ from halfcheck_strategies.deepspeed_config.settings import Settings
 
 BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
 POLICY = Policy(scaler=ScalerPolicy(), skips_without_scaler=True, features=frozenset(FEATURES))
-USERS = Scenario("model_plain", "", Optim(kind="adamw", lr=1e-5), "mine.py:build", 5)
+USERS = Scenario("model_plain", "", Optim(kind="adamw", lr=1e-5), "mine.py:build", 5, subject="plain")
 ZERO = "zero_optimization"
 TEXT = """{
   "train_batch_size": 8,
@@ -211,7 +211,7 @@ def test_a_high_scale_gets_steps_to_come_down_unless_steps_are_counted(load):
     settings = load({"fp16.initial_scale_power": 32})
     plain, _ = run(settings, "sgd")
     assert (plain.scaling.initial, plain.steps) == (2**32, 4 + 22 + 1)
-    for counted in ("inf", "resume_adam", replace(USERS, name="model_clip")):
+    for counted in ("inf", "resume_adam", replace(USERS, name="model_clip", subject=None)):
         assert run(settings, counted)[1]["fp16.initial_scale_power"] == 10
 
 

@@ -33,10 +33,10 @@ def test_the_same_patch_leaks_without_isolation(tmp_path):
 
 def test_o1_and_zero3_change_nothing_for_those_after_them(rig):
     others = ["apex_o2", "deepspeed_zero2"]
-    before = [rig.judge(name, "transformer") for name in others]
+    before = [rig.verdict(name, "transformer") for name in others]
     for name, scenario in (("apex_o1", "transformer"), ("deepspeed_zero3", "half_init")):
-        assert rig.judge(name, scenario).findings == []
-    assert [rig.judge(name, "transformer") for name in others] == before
+        assert rig.verdict(name, scenario).findings == []
+    assert [rig.verdict(name, "transformer") for name in others] == before
     assert not {"deepspeed", "lightning", "accelerate"} & sys.modules.keys()
 
 
@@ -44,7 +44,7 @@ def test_o1_and_zero3_change_nothing_for_those_after_them(rig):
 def test_other_world_sizes(ranks):
     with Rig(ranks) as rig:
         for scenario in ("accumulate_3", "one_element", "transformer"):
-            assert rig.judge("fsdp1", scenario, "fp16").findings == []
+            assert rig.verdict("fsdp1", scenario, "fp16").findings == []
 
 
 def test_an_import_that_starts_a_thread_falls_back_to_spawn(rig, tmp_path):
@@ -58,7 +58,7 @@ def test_an_import_that_starts_a_thread_falls_back_to_spawn(rig, tmp_path):
         "        assert IMPORTER == os.getpid()\n"
         "        super().train(job)\n"
     )
-    assert rig.judge(f"{file}:Threaded", "exact_sgd").findings == []
+    assert rig.verdict(f"{file}:Threaded", "exact_sgd").findings == []
 
 
 def blamed(*events, ranks=3):

@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from halfcheck import Policy, known_issues, outcome
-from halfcheck.case import Case
+from halfcheck import Policy
 from halfcheck.errors import BadInput
 from halfcheck.judge.verdict import Finding, Verdict
+from halfcheck.session import known_issues, outcome
+from halfcheck.spec.case import Case
 from launch import ROOT
 from rig import BY_NAME, TESTS
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halfcheck import Optim
-from halfcheck.judge import optimizer
-from halfcheck.trace import MASTER, MOMENTS
+from halfcheck.judge.optimizers import rule_for
+from halfcheck.trace.records import MASTER, MOMENTS
 
 COMMON = {
     "lr": st.sampled_from([1e-5, 3e-3, 0.7]),
@@ -47,6 +47,6 @@ def test_recovers_the_gradient_and_accepts_the_update(settings, power, seed):
         gradient = torch.randn(300) * 2.0**power
         before, weight.grad = slots(), gradient.clone()
         real.step()
-        reading = optimizer.read(settings, settings.lr, count, before, slots())
-        assert reading.wrong == {}
-        assert (reading.gradient - gradient).double().norm() <= reading.slack
+        recovered = rule_for(settings).recover(settings.lr, count, before, slots())
+        assert recovered.wrong == {}
+        assert (recovered.gradient - gradient).double().norm() <= recovered.slack

@@ -88,12 +88,12 @@ def test_a_bad_file_gets_cause_and_fix(tmp_path, content, words):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda report: report.update(version=True), "report.version must be 1"),
-        (lambda report: report.update(cases={}), "report.cases must be a list"),
-        (lambda report: report["environment"].pop("seed"), "report.environment lacks 'seed'"),
-        (lambda report: report["cases"][1].update(status="ok"), "report.cases[1].status must be 'passed' or"),
-        (lambda report: report["cases"][0].update(checks={"run": []}), "checks['run'] must be"),
-        (lambda report: report["cases"][0].update(findings=[None]), "findings[0] must be an object"),
+        (lambda report: report.update(version=True), "got `bool` - at `$.version`"),
+        (lambda report: report.update(cases={}), "Expected `array`, got `object` - at `$.cases`"),
+        (lambda report: report["environment"].pop("seed"), "missing required field `seed` - at `$.environment`"),
+        (lambda report: report["cases"][1].update(status="ok"), "'ok' - at `$.cases[1].status`"),
+        (lambda report: report["cases"][0].update(checks={"run": []}), "got `array` - at `$.cases[0].checks"),
+        (lambda report: report["cases"][0].update(findings=[None]), "got `null` - at `$.cases[0].findings[0]`"),
         (lambda report: report["cases"].append(report["cases"][0]), "is there 2 times"),
     ],
 )

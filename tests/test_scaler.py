@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halfcheck import ScalerPolicy, Scaling
-from halfcheck.judge.scaler import Scaler
+from halfcheck.judge.checks.scaler import Scaler
 from rig import TESTS
 
 

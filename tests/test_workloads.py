@@ -5,10 +5,11 @@ import sys
 import pytest
 
 import launch
-from halfcheck import Policy, user_scenarios
-from halfcheck.case import Case
+from halfcheck import Policy
 from halfcheck.errors import BadInput
-from halfcheck.judge import drift
+from halfcheck.session import user_scenarios
+from halfcheck.session.references import WorkloadReferences
+from halfcheck.spec.case import Case
 from rig import BY_NAME, TESTS
 
 
@@ -21,17 +22,17 @@ def scenarios(function):
 @pytest.mark.parametrize("strategy", ["native_amp", "deepspeed_zero3"])
 @pytest.mark.parametrize("function", ["from_a_loader_with_groups", "bare_tensors_as_a_tuple"])
 def test_a_correct_stack_passes(rig, function, strategy, precision):
-    verdict = rig.judge(strategy, scenarios(function)["model_plain"], precision)
+    verdict = rig.verdict(strategy, scenarios(function)["model_plain"], precision)
     assert (verdict.findings, verdict.not_judged) == ([], [])
 
 
 def test_a_swallowed_gradient_is_listed_as_not_judged(rig):
-    verdict = rig.judge("apex_o2", scenarios("with_a_swallowed_gradient")["model_plain"], "bf16")
+    verdict = rig.verdict("apex_o2", scenarios("with_a_swallowed_gradient")["model_plain"], "bf16")
     assert (verdict.findings, verdict.not_judged) == ([], ["0.bias"])
 
 
 def test_a_model_that_fp16_cannot_run_fails_and_names_the_module(rig):
-    (finding,) = rig.judge("apex_o2", scenarios("too_large_for_fp16")["model_accumulate"]).findings
+    (finding,) = rig.verdict("apex_o2", scenarios("too_large_for_fp16")["model_accumulate"]).findings
     assert finding.signature == ("nothing_judged",)
     assert "first in the output of 0" in finding.message
 
@@ -79,5 +80,5 @@ def test_a_hugging_face_folder(tmp_path):
 
 
 def test_the_drift_scenario_really_learns():
-    losses = drift._curve(Case(BY_NAME["drift"], "", "fp16", Policy(), 2, 0), None)
+    losses = WorkloadReferences(Case(BY_NAME["drift"], "", "fp16", Policy(), 2, 0)).curve(None)
     assert losses[-10:].mean() < losses[0] / 10

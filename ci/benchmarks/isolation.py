@@ -20,14 +20,14 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.common_distributed import MultiProcessTestCase
 
-from halfcheck import registry, training
-from halfcheck.case import Case
+from halfcheck.adapter import registry
+from halfcheck.catalog.scenarios import ADAM
 from halfcheck.isolation.messages import Rank
-from halfcheck.scenario import Scenario
-from halfcheck.scenarios import ADAM
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-from rig import Rig
+from halfcheck.session import training
+from halfcheck.session.options import Options
+from halfcheck.session.session import Session
+from halfcheck.spec.case import Case
+from halfcheck.spec.scenario import Scenario
 
 SCENARIO = Scenario("benchmark", "", ADAM, "mlp", steps=8)
 STRATEGY = "deepspeed_zero2"
@@ -79,13 +79,13 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     theirs = seconds(under_torch, 5)
-    with Rig() as rig:
-        declaration = rig.declare(STRATEGY, [SCENARIO], ["fp16"])
-        source, (case,) = declaration.source, declaration.cases
-        rig.run(declaration, case)
+    with Session(Options(device="cpu")) as session:
+        (case,) = session.cases(STRATEGY, [SCENARIO], ["fp16"])
+        source = session.declarations[STRATEGY].source
+        session.judge(case)
         work = partial(training.train, source, case, None)
-        ours = seconds(lambda: list(rig.launcher.run(source.template, work, 60)), 25)
-        judged = seconds(lambda: rig.run(declaration, case), 25)
+        ours = seconds(lambda: list(session.launcher.run(source.template, work, 60)), 25)
+        judged = seconds(lambda: session.judge(case), 25)
     print(f"MultiProcessTestCase   {theirs:7.3f} s a case")
     print(f"halfcheck              {ours:7.3f} s a case: {theirs / ours:.0f}x")
     print(f"halfcheck, judged too  {judged:7.3f} s a case: {theirs / judged:.0f}x", flush=True)

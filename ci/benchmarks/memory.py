@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from halfcheck.workloads import hf
+from halfcheck.catalog.workloads import hf
 
 MODEL = "distilbert/distilgpt2"
 OPTIONS = f"-q --device=cpu --strategy=deepspeed_zero2 --precision=bf16 --workload=hf:{MODEL} -k model_plain"

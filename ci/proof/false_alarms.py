@@ -6,14 +6,16 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice, product
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-from halfcheck.scenarios import SCENARIOS
-from halfcheck.workloads import exact
-from rig import Rig, use_onednn
+import torch
+
+from halfcheck.catalog.scenarios import SCENARIOS
+from halfcheck.catalog.workloads import exact
+from halfcheck.session.options import Options
+from halfcheck.session.session import Session
 
 STRATEGIES = ("native_amp", "apex_o2", "apex_o1", "fsdp2", "deepspeed_zero2", "fp32")
 ARITHMETIC = list(product(("default", "native"), (True, False), (1, 2)))  # CPU kernels, oneDNN, threads
@@ -22,18 +24,18 @@ DRIFT_EVERY = 4  # seeds; a drift case takes as long as twenty others
 
 
 def judge(cases: int, first_seed: int, onednn: bool, ranks: int) -> None:
-    with Rig(ranks) as rig:
-        rows = []
+    with Session(Options(device="cpu", world_size=ranks)) as session:
+        rows, use_onednn = [], partial(torch._C._set_mkldnn_enabled, onednn)
         for name in STRATEGIES:
-            declaration = rig.declare(name, NOISY)
-            rig.launcher.warm({declaration.source.template: partial(use_onednn, onednn)}, "")
+            offered = session.cases(name, NOISY)
+            session.launcher.warm({session.declarations[name].source.template: use_onednn}, "")
             # DeepSpeed is not a correct strategy on a step where its scale grows.
-            grows = (case for case in declaration.cases if case.scenario.scaling.interval <= case.scenario.steps)
+            grows = (case for case in offered if case.scenario.scaling.interval <= case.scenario.steps)
             faulty = [case for case in grows if "deepspeed" in name and case.precision == "fp16"]
-            rows += [(declaration, case) for case in declaration.cases if case not in faulty]
-        due = (row for turn in count() for row in rows if not row[1].scenario.free_after or turn % DRIFT_EVERY == 0)
-        for seed, (declaration, case) in enumerate(islice(due, cases), first_seed):
-            verdict = rig.run(declaration, case, seed)
+            rows += [case for case in offered if case not in faulty]
+        due = (row for turn in count() for row in rows if not row.scenario.free_after or turn % DRIFT_EVERY == 0)
+        for seed, case in enumerate(islice(due, cases), first_seed):
+            verdict = session.judge(replace(case, seed=seed))
             steps = sum(point.budget_used is not None for point in verdict.points)
             print(json.dumps([f"{case.id} seed {seed} ranks {ranks}", steps, list(map(str, verdict.findings))]))
 

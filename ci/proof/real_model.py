@@ -3,23 +3,20 @@
 import sys
 from pathlib import Path
 
-import torch
+from halfcheck.session.options import Options
+from halfcheck.session.session import Session
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-from halfcheck import user_scenarios
-from rig import TESTS, Rig
-
+TESTS = Path(__file__).parents[2] / "tests"
 MODEL = "hf:distilbert/distilgpt2"
 FAULTS = {"fp16": "five_percent_off", "bf16": "twenty_percent_off"}
 
 
 def main() -> int:
-    plain = user_scenarios.fit(MODEL, 2, 2, 0, 1).scenarios[0]
     missed = 0
-    with Rig() as rig:
-        torch.set_num_threads(2)
+    with Session(Options(device="cpu", workload=MODEL, steps=1)) as session:
         for precision, fault in FAULTS.items():
-            findings = rig.judge(f"{TESTS / 'faulty_deepspeed.py'}:{fault}", plain, precision).findings
+            (case,) = session.cases(f"{TESTS / 'faulty_deepspeed.py'}:{fault}", ["model_plain"], [precision])
+            findings = session.judge(case).findings
             print(f"{precision}, {fault}:", *findings or ["MISSED"], flush=True)
             missed += [finding.check for finding in findings] != ["gradient"]
     return int(missed > 0)

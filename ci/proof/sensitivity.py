@@ -5,11 +5,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from halfcheck.judge.verdict import Verdict
-from halfcheck.survey import Declaration
-from rig import BY_NAME, TESTS, Rig
+from halfcheck.session.options import Options
+from halfcheck.session.session import Session
+from halfcheck.spec.case import Case
 
+TESTS = Path(__file__).parents[2] / "tests"
 SCENARIOS = ("sgd", "adam", "batchnorm", "transformer")
 SEEDS = range(3)
 LADDERS = {
@@ -20,14 +21,13 @@ LADDERS = {
 
 def main() -> int:
     missed = 0
-    with Rig() as rig:
+    with Session(Options(device="cpu")) as session:
         for name in SCENARIOS:
             for precision, ladder in LADDERS.items():
-                declaration = rig.declare(f"{TESTS / 'faulty.py'}:OffByAbout", [BY_NAME[name]], [precision])
+                (case,) = session.cases(f"{TESTS / 'faulty.py'}:OffByAbout", [name], [precision])
 
-                def verdict(factor: float, seed: int, declaration: Declaration = declaration) -> Verdict:
-                    (case,) = declaration.cases
-                    return rig.run(declaration, replace(case, scenario=replace(case.scenario, about=str(factor))), seed)
+                def verdict(factor: float, seed: int, case: Case = case) -> Verdict:
+                    return session.judge(replace(case, scenario=replace(case.scenario, about=str(factor)), seed=seed))
 
                 smallest = None
                 for off in ladder:

@@ -3,13 +3,13 @@
 The names below are the whole public interface. Every submodule is private.
 """
 
+from halfcheck.adapter.job import Job
+from halfcheck.adapter.strategy import StepStrategy, Strategy
+from halfcheck.adapter.task import Workload
 from halfcheck.errors import BadInput, Unavailable
-from halfcheck.job import Job
-from halfcheck.policy import Policy, ScalerPolicy
-from halfcheck.scenario import Optim, Scaling, Scenario
-from halfcheck.state import State
-from halfcheck.strategy import StepStrategy, Strategy
-from halfcheck.workloads.task import Workload
+from halfcheck.spec.policy import Policy, ScalerPolicy
+from halfcheck.spec.scenario import Optim, Scaling, Scenario
+from halfcheck.trace.state import State
 
 __all__ = [
     "BadInput",

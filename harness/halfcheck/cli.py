@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from halfcheck import registry
+from halfcheck.adapter import registry
 from halfcheck.cache import cache_folder
+from halfcheck.catalog.scenarios import SCENARIOS
 from halfcheck.errors import BadInput
 from halfcheck.report import compare
-from halfcheck.scenarios import SCENARIOS
 
 PACKAGE = Path(__file__).parent
 USAGE = """\
@@ -47,7 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def run_suite(arguments: list[str]) -> int:
-    """With none of the user's conftest files, settings, plugins or pytest cache."""
+    """Run pytest on the suite, with none of the user's conftest files, settings, plugins or pytest cache."""
     for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(variable, None)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"

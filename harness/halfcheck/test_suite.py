@@ -2,26 +2,21 @@
 
 import pytest
 
-from halfcheck import outcome as outcomes
-from halfcheck.case import Case
-from halfcheck.errors import Unavailable
-from halfcheck.plugin import OUTCOME, SETUP, wording
+from halfcheck.plugin import OUTCOME, SESSION
+from halfcheck.report import terminal
+from halfcheck.session.outcome import blank
+from halfcheck.spec.case import Case
 
 
 def test_case(case: Case, request: pytest.FixtureRequest) -> None:
-    setup = request.config.stash[SETUP]
-    outcome = request.node.stash[OUTCOME] = outcomes.blank(case, "failed")
-    outcome["command"] = setup.command(case)
-    try:
-        outcome |= setup.run(case) | {"command": outcome["command"]}
-    except Unavailable as error:
-        outcome["reason"] = str(error)
-        if not request.config.option.forbid_skips:
-            outcome["status"] = "skipped"
-            pytest.skip(str(error))
-        outcome["reason"] += "; --forbid-skips makes that a failure"
+    session = request.config.stash[SESSION]
+    outcome = request.node.stash[OUTCOME] = blank(case, "failed")  # what is reported if the harness itself raises
+    outcome["command"] = session.command(case)
+    outcome |= session.run(case)
+    if outcome["status"] == "skipped":
+        pytest.skip(str(outcome["reason"]))
     if outcome["status"] == "known":
         pytest.xfail(f"known issue: {', '.join(outcome['known'])}")  # does nothing under --runxfail
         outcome["status"] = "failed"
     if outcome["status"] == "failed":
-        pytest.fail(wording.failure(outcome), pytrace=False)
+        pytest.fail(terminal.failure(outcome), pytrace=False)

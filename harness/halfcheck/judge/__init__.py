@@ -1,1 +1,1 @@
-"""The judge: a function of scenario, declared policy and trace. It knows no framework."""
+"""The judge: a function of scenario, declared policy, trace and reference. It knows no framework."""

@@ -1,55 +1,35 @@
-"""The drift check: a free-running loss curve stays within the band of noisy fp32 runs."""
+"""Measures how far the loss curve of a free run is from fp32's, against the band of noisy fp32 runs."""
 
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from halfcheck.case import Case
-from halfcheck.judge import noise
-from halfcheck.judge.reference import Reference
-from halfcheck.judge.verdict import Finding, Verdict
-from halfcheck.policy import Policy
+from halfcheck.judge.reference import noise
+from halfcheck.judge.reference.interface import References
 
 # A curve has hundreds of points, so runs scatter far less than single steps do, and each costs more.
 MOST_RUNS = 8
 
 
-def check(case: Case, verdict: Verdict) -> None:
-    shared = replace(case, strategy="", policy=Policy(), same_as=None)  # every strategy is held to the same curves
-    fp32 = _curve(shared, None)
-    for point, loss in zip(verdict.points, fp32, strict=True):
-        point.fp32_loss = float(loss)
+@dataclass(frozen=True)
+class Drift:
+    fp32: np.ndarray
+    error: float
+    band: float
+
+    def __str__(self) -> str:
+        return f"the loss curve is {self.error:.3%} (RMS) from fp32's, and the band of noisy runs is {self.band:.3%}"
+
+
+def measure(references: References, losses: list[float | None]) -> Drift:
+    fp32 = references.curve(None)
 
     def distance(curve: np.ndarray) -> float:
         return float(np.sqrt(np.mean(np.square(curve / fp32 - 1))))
 
-    error, band = distance(np.array([point.loss for point in verdict.points], dtype=float)), 0.0
+    error, band = distance(np.array(losses, dtype=float)), 0.0
     for run in range(MOST_RUNS):
-        band = max(band, noise.MARGIN * distance(_curve(shared, run)))
+        band = max(band, noise.MARGIN * distance(references.curve(run)))
         if error <= band:
             break
-    words = f"the loss curve is {error:.3%} (RMS) from fp32's, and the band of noisy runs is {band:.3%}"
-    verdict.ran.add("drift")
-    verdict.notes.append(f"{words}; the fp32 loss fell from {fp32[0]:.3g} to {fp32[-1]:.3g}")
-    if not error <= band:
-        verdict.findings.append(Finding("drift", ("drifted",), None, words))
-
-
-@lru_cache(maxsize=4 * (MOST_RUNS + 1))
-def _curve(case: Case, run: int | None) -> np.ndarray:
-    """The losses of an fp32 run, or of the noisy run with this number."""
-    reference = Reference(case)
-    masters = {name: reference.weights[name] for name in reference.trainable}
-    optimizer = case.scenario.optimizer.build(masters)
-    rounding = None if run is None else noise.Rounding(case.dtype, f"{case.seed} drift {run}")
-    losses = []
-    for step in range(1, case.scenario.steps + 1):
-        result = reference.run(step, rounding, case.scenario.scaling.initial)
-        for name, master in masters.items():
-            master.grad = result.gradients.get(name)
-        with torch.no_grad():
-            optimizer.step()
-        losses.append(result.loss)
-    return np.array(losses)
+    return Drift(fp32, error, band)

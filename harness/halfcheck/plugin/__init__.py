@@ -11,14 +11,16 @@ import pytest
 
 from halfcheck.errors import BadInput
 from halfcheck.isolation import torchrun
-from halfcheck.outcome import Outcome
 from halfcheck.plugin import options
 from halfcheck.plugin.ranks import Ranks
-from halfcheck.plugin.setup import Setup
 from halfcheck.plugin.summary import Summary
 from halfcheck.report import files
+from halfcheck.session.outcome import Outcome
+from halfcheck.session.session import Session
+from halfcheck.spec.case import Case
 
-SETUP = pytest.StashKey[Setup]()
+SESSION = pytest.StashKey[Session]()
+CASES = pytest.StashKey[list[Case]]()
 OUTCOME = pytest.StashKey[Outcome]()
 RANKS = pytest.StashKey[Ranks]()
 QUIET = 3.0  # seconds without news before progress is shown, and between two lines of it
@@ -52,15 +54,16 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         links = ranks.join() if ranks else {}
         if reports and config.option.report:
             files.require_writable(config.option.report)
-        setup = config.stash[SETUP] = Setup(config.option, links, worker, _progress(config), cleanup)
+        ours = cleanup.enter_context(Session(options.read(config), _progress(config), links, worker))
+        config.stash[SESSION], config.stash[CASES] = ours, ours.collect()
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
     if ranks:
-        ranks.setup = setup
+        ranks.ours = ours
     if reports:
-        config.pluginmanager.register(Summary(config, setup))
+        config.pluginmanager.register(Summary(config, ours))
     if config.pluginmanager.has_plugin("dsession"):  # the xdist workers run every case
-        setup.launcher.close()
+        ours.launcher.close()
 
 
 def _restore_sigterm(handler: signal.Handlers | Callable[..., object] | int | None) -> None:
@@ -95,7 +98,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if metafunc.module.__name__.endswith("halfcheck.test_suite") or metafunc.module.__name__ == "test_suite":
         config = metafunc.config
         wide = config.option.wide or "wide" in config.option.markexpr or any("::" in each for each in config.args)
-        cases = [case for case in config.stash[SETUP].cases if wide or not case.scenario.wide]
+        cases = [case for case in config.stash[CASES] if wide or not case.scenario.wide]
         metafunc.parametrize(
             "case",
             [pytest.param(case, id=case.id, marks=[pytest.mark.wide] * case.scenario.wide) for case in cases],

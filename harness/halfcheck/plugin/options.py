@@ -3,9 +3,12 @@
 import argparse
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import pytest
+
+from halfcheck.session.options import Options
 
 
 def _number(kind: type, lowest: float, words: str, highest: float = math.inf) -> Callable[[str], Any]:
@@ -70,3 +73,7 @@ def add(parser: pytest.Parser) -> None:
         help="your own expected failures (TOML)",
     )
     option("--report", metavar="DIR", help="write report.json and report.html there")
+
+
+def read(config: pytest.Config) -> Options:
+    return Options(**{field.name: getattr(config.option, field.name) for field in fields(Options)})

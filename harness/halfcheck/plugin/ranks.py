@@ -12,12 +12,12 @@ from halfcheck.errors import BadInput
 from halfcheck.isolation import torchrun
 from halfcheck.isolation.launcher import Launcher
 from halfcheck.isolation.messages import Seat
-from halfcheck.plugin.setup import Setup
 from halfcheck.report import document
+from halfcheck.session.session import Session
 
 
 class Ranks:
-    setup: Setup
+    ours: Session
 
     def __init__(self, config: pytest.Config, seat: Seat) -> None:
         self._rank = seat.rank
@@ -33,20 +33,20 @@ class Ranks:
         return self._rank != 0
 
     def join(self) -> dict[int, Connection]:
-        """Returns the leader's links to its followers."""
+        """Return the leader's links to its followers."""
         self._links = torchrun.join(self._rank, int(os.environ["WORLD_SIZE"]))
         return {} if self.follows else self._links
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         self._session = session
-        setup = self.setup
+        ours = self.ours
         facts = {
             "tests": [item.name for item in session.items],
-            "device": setup.device,
-            "seed": setup.options.seed,
+            "device": ours.device,
+            "seed": ours.options.seed,
         }
-        facts |= document.versions(setup.declarations.values())
+        facts |= document.versions(ours.declarations.values())
         try:
             torchrun.agree(self._rank, self._links, facts, lambda rank, theirs: _complaint(facts, rank, theirs))
         except BadInput as error:
@@ -56,8 +56,8 @@ class Ranks:
             return None
         for name in ("lfplugin", "nfplugin"):  # the cache is the leader's to write
             session.config.pluginmanager.set_blocked(name)
-        assert isinstance(setup.launcher, Launcher)
-        code = torchrun.follow(self._links[0], setup.launcher.local)
+        assert isinstance(ours.launcher, Launcher)
+        code = torchrun.follow(self._links[0], ours.launcher.local)
         self._code = pytest.ExitCode.INTERRUPTED if code is None else code
         return True
 

@@ -7,16 +7,15 @@ from typing import Any
 import pytest
 
 from halfcheck.isolation import devices
-from halfcheck.outcome import Outcome
-from halfcheck.plugin import wording
-from halfcheck.plugin.setup import Setup
-from halfcheck.report import document, files
+from halfcheck.report import document, files, terminal
+from halfcheck.session.outcome import Outcome
+from halfcheck.session.session import Session
 
 
 class Summary:
-    def __init__(self, config: pytest.Config, setup: Setup) -> None:
-        self._config, self._setup = config, setup
-        self._tally = wording.Tally()
+    def __init__(self, config: pytest.Config, ours: Session) -> None:
+        self._config, self._ours = config, ours
+        self._tally = terminal.Tally()
         self._kept: list[Outcome] = []
         self._known: dict[str, tuple[str, str, str]] = {}  # description, and the first case with its figure
         self._counts: Counter[str] = Counter()
@@ -25,20 +24,20 @@ class Summary:
         self._written: str | None = None
 
     def pytest_report_header(self) -> list[str]:
-        setup = self._setup
-        declarations = setup.declarations.values()
+        ours = self._ours
+        declarations = ours.declarations.values()
         versions = ", ".join(f"{name} {version}" for name, version in document.versions(declarations).items())
         lines = [
             versions,
-            f"device: {devices.describe(setup.device)}, ranks: {setup.ranks}, "
-            f"isolation: {setup.options.isolation}, seed: {setup.options.seed}",
-            f"strategies: {', '.join(setup.declarations)}",
+            f"device: {devices.describe(ours.device)}, ranks: {ours.ranks}, "
+            f"isolation: {ours.options.isolation}, seed: {ours.options.seed}",
+            f"strategies: {', '.join(ours.declarations)}",
         ]
-        if setup.not_installed:
-            lines.append(f"not installed: {', '.join(source.name for source in setup.not_installed)}")
+        if ours.not_installed:
+            lines.append(f"not installed: {', '.join(source.name for source in ours.not_installed)}")
         lines += dict.fromkeys(f"CPU shim: {shim}" for each in declarations for shim in each.shims)
-        lines += [f"workload: {note}" for note in (setup.fitted.notes if setup.fitted else ())]
-        for name, each in setup.declarations.items():
+        lines += [f"workload: {note}" for note in (ours.fitted.notes if ours.fitted else ())]
+        for name, each in ours.declarations.items():
             lines += [f"{name}: {note}" for note in each.notes]
             lines += [f"{name}: leaves out {len(left)} cases: {why}" for why, left in each.refusals.items()]
             lines += [] if each.cases else [f"{name}: has no case in this precision"]
@@ -58,27 +57,27 @@ class Summary:
             simpler = len(finding["signature"]) == 1 and " + " in self._known.get(name, example)[2]
             if name not in self._known or simpler:
                 self._known[name] = example
-        if self._setup.options.report or self._setup.fitted:
+        if self._config.option.report or self._ours.fitted:
             self._kept.append(outcome)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        setup = self._setup
-        if not setup.options.report or setup.options.collectonly:
+        ours, option = self._ours, self._config.option
+        if not option.report or option.collectonly:
             return
         environment = {
-            "device": setup.device,
-            "hardware": devices.describe(setup.device),
-            "ranks": setup.ranks,
-            "seed": setup.options.seed,
-            "workload": setup.options.workload,
-            "notes": setup.fitted.notes if setup.fitted else [],
-            "not_installed": [source.name for source in setup.not_installed],
+            "device": ours.device,
+            "hardware": devices.describe(ours.device),
+            "ranks": ours.ranks,
+            "seed": ours.options.seed,
+            "workload": ours.options.workload,
+            "notes": ours.fitted.notes if ours.fitted else [],
+            "not_installed": [source.name for source in ours.not_installed],
         }
-        report = document.build(environment, list(setup.declarations.values()), self._kept, int(session.exitstatus))
+        report = document.build(environment, list(ours.declarations.values()), self._kept, int(session.exitstatus))
         try:
-            self._written = f"report: {files.write(setup.options.report, report)}"
+            self._written = f"report: {files.write(option.report, report)}"
         except OSError as error:
-            self._written = f"ERROR: the report could not be written to {setup.options.report}: {error.strerror}"
+            self._written = f"ERROR: the report could not be written to {option.report}: {error.strerror}"
             session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -89,13 +88,13 @@ class Summary:
 
     def _lines(self) -> Iterator[str]:
         yield from self._tally.lines()
-        if self._setup.fitted:
+        if self._ours.fitted:
             yield ""
             outcomes = sorted(self._kept, key=lambda outcome: outcome["id"])
-            yield from (line for outcome in outcomes for line in wording.details(outcome))
+            yield from (line for outcome in outcomes for line in terminal.details(outcome))
             if measured := [outcome for outcome in outcomes if outcome["layers"]]:
                 plainest = max(measured, key=lambda outcome: outcome["scenario"] == "model_plain")
-                yield from ("", *wording.layers(plainest, everything=self._config.option.verbose > 0))
+                yield from ("", *terminal.layers(plainest, everything=self._config.option.verbose > 0))
         for name, (description, case, figure) in sorted(self._known.items()):
             count = self._counts[name]
             yield from (
@@ -105,5 +104,5 @@ class Summary:
             )
         for name in sorted(self._fixed - self._known.keys()):
             yield f"known issue {name} looks fixed here: the cases that should show it passed"
-        for name in dict.fromkeys(issue.id for issue in self._setup.own_issues if issue.id not in self._known):
+        for name in dict.fromkeys(issue.id for issue in self._ours.own_issues if issue.id not in self._known):
             yield f"warning: your known issue {name} matched nothing in this run; if it is fixed, remove it"

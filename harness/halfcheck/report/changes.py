@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from halfcheck.outcome import Outcome
 from halfcheck.report import faults, overview
 from halfcheck.report.document import Report
 from halfcheck.report.faults import Fault
+from halfcheck.session.outcome import Outcome
 
 SETTINGS = ("device", "hardware", "ranks", "seed", "workload")
 

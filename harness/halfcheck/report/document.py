@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from halfcheck.outcome import Outcome
-from halfcheck.survey import Declaration
+from halfcheck.session.declaration import Declaration
+from halfcheck.session.outcome import Outcome
 
 KIND, VERSION = "halfcheck-report", 1
 Report = dict[str, Any]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from halfcheck.outcome import Outcome
+from halfcheck.session.outcome import Outcome
 
 LONGEST = 400  # characters in a line
 

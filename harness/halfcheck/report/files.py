@@ -60,7 +60,7 @@ def read(path: str | Path) -> Report:
         raise BadInput(
             f"{path} has report format {version}, and this halfcheck reads up to {VERSION}; upgrade halfcheck"
         )
-    if flaw := next(shape.flaws(report), None):
+    if flaw := shape.flaw(report):
         raise BadInput(f"{path} is malformed: {flaw}; {AGAIN}")
     return report
 

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from halfcheck.judge.verdict import CHECKS
-from halfcheck.outcome import Outcome
 from halfcheck.report.document import Report
+from halfcheck.session.outcome import Outcome
 
 RESULTS = ("passed", "known", "failed")  # from best to worst
 COUNTED = {"failed": "failed", "known": "with known issues", "skipped": "skipped", "passed": "passed"}

@@ -36,7 +36,7 @@ def fit(settings: Settings, offered: Scenario, policy: Policy, ranks: int, rates
         scaling, extra = _scaling(settings.scaling, offered, policy)
         scenario = replace(scenario, scaling=scaling, steps=scenario.steps + extra)
     if offered.free_after is None:  # the fp32 curve of a free run has no clipping and no scheduler
-        accumulation = None if "accumulat" in offered.name else settings.accumulation_on(ranks)
+        accumulation = None if offered.subject == "accumulation" else settings.accumulation_on(ranks)
         scenario = replace(
             scenario,
             accumulation=min(accumulation or offered.accumulation, MOST_ACCUMULATION),
@@ -55,9 +55,7 @@ def _is_pointless(settings: Settings, scenario: Scenario) -> bool:
     if scenario.clip_norm and settings.flat.get(f"{ZERO}.compute_grad_norm") is False:
         return True
     if not is_users(scenario):
-        about_torch = (
-            optimizer.kernel in ("foreach", "fused") or optimizer.nesterov or scenario.name.startswith("optim_")
-        )
+        about_torch = optimizer.kernel in ("foreach", "fused") or optimizer.nesterov or scenario.subject == "optimizer"
         if about_torch and settings.needs_cpu_adam:
             return True
         if settings.optimizer and (about_torch or optimizer.kernel == "own"):
@@ -109,11 +107,11 @@ def _scaling(file: Scaling, scenario: Scenario, policy: Policy) -> tuple[Scaling
     timed = about or scenario.events or scenario.save_after or scenario.free_after
     if file.mode == "static":
         exact = scenario.workload in EXACT_WORKLOADS
-        fits = file.initial <= (EXACT_SAFE_SCALE if exact else own.initial) or scenario.name == "model_plain"
+        fits = file.initial <= (EXACT_SAFE_SCALE if exact else own.initial) or scenario.subject == "plain"
         fits &= not exact or math.log2(file.initial).is_integer()
         return (file if fits and not timed else replace(file, initial=own.initial)), 0
     scaling = replace(file, interval=own.interval) if own.interval != Scaling().interval else file
-    about_backoff = about and (scenario.events or scenario.name == "model_overflow")
+    about_backoff = about and (scenario.events or scenario.subject == "backoff")
     if about_backoff or "hysteresis" not in policy.features:
         scaling = replace(scaling, hysteresis=own.hysteresis, refill_hysteresis=own.refill_hysteresis)
     if own.floor or (file.floor or 1) > own.initial / 16:  # a scenario halves the scale up to three times
@@ -126,7 +124,7 @@ def _scaling(file: Scaling, scenario: Scenario, policy: Policy) -> tuple[Scaling
 
 
 def _can_run_longer(scenario: Scenario) -> bool:
-    return not is_users(scenario) or scenario.name == "model_plain"  # a step of a real model takes minutes
+    return not is_users(scenario) or scenario.subject == "plain"  # a step of a real model takes minutes
 
 
 def _scheduled(scenario: Scenario, rates: Rates) -> Scenario:

@@ -1,0 +1,1 @@
+"""The built-in scenarios and workloads, and the loading of a workload that a user brings."""

@@ -1,0 +1,67 @@
+"""Builds a case's model and data. Every rank and the judge do so on their own, from the same seed."""
+
+import math
+import random
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from halfcheck.adapter.task import Task, Workload
+from halfcheck.catalog.workloads import exact, models, user
+from halfcheck.spec.case import Case
+from halfcheck.spec.scenario import Scenario
+
+BUILT_IN = exact.WORKLOADS | models.WORKLOADS
+MOST_USER_BATCHES = 64  # bounds the memory that a long run holds
+
+
+@dataclass
+class Data:
+    case: Case
+    batches: list[Any]
+
+    def __call__(self, step: int, rank: int) -> list[dict[str, Any]]:
+        """The micro-batches of one rank in one step."""
+        scenario, ranks = self.case.scenario, self.case.ranks
+        found = []
+        for micro in range(scenario.accumulation):
+            gain = scenario.gain
+            for event in scenario.events:
+                here = (event.step, event.micro % scenario.accumulation, event.rank % ranks) == (
+                    step,
+                    micro,
+                    rank,
+                )
+                if here and event.kind in ("inf", "nan"):
+                    gain = math.inf if event.kind == "inf" else math.nan
+            index = ((step - 1) * scenario.accumulation + micro) * ranks + rank
+            found.append({"data": self.batches[index % len(self.batches)], "gain": gain})
+        return found
+
+
+def is_built_in(scenario: Scenario) -> bool:
+    return scenario.workload in BUILT_IN
+
+
+def construct(case: Case) -> Workload:
+    torch.manual_seed(case.seed)
+    random.seed(case.seed)
+    np.random.seed(case.seed)
+    if is_built_in(case.scenario):
+        return BUILT_IN[case.scenario.workload](case)
+    return user.construct(case.scenario.workload)
+
+
+def build(case: Case) -> tuple[Task, Data]:
+    workload = construct(case)
+    scenario = case.scenario
+    # Several frameworks make their masters from the half weights, so start from values that half holds.
+    with torch.no_grad():
+        for parameter in workload.model.parameters():
+            parameter.copy_(parameter.to(case.dtype))
+    wanted = scenario.steps * scenario.accumulation * case.ranks
+    batches = islice(workload.batches, wanted if is_built_in(scenario) else min(wanted, MOST_USER_BATCHES))
+    return Task(workload), Data(case, list(batches))

@@ -1,0 +1,83 @@
+"""A Hugging Face causal language model as a workload."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halfcheck.adapter.task import Workload
+from halfcheck.errors import BadInput
+
+PREFIX = "hf:"
+ROWS, LENGTH = 1, 32  # few tokens, since most CPUs multiply fp16 matrices slowly
+# A pretrained model meets random tokens with gradients unlike any in training, so it gets prose.
+TEXT = """
+The ferry left the harbour before sunrise, carrying a dozen passengers and a load of timber for the island.
+By noon the wind had turned, and the captain decided to wait in the shelter of the cliffs. Nobody complained.
+A teacher on board used the time to mark her pupils' essays, most of which were about the long dry summer.
+Rain had been scarce for three years, and the farmers had begun to plant barley where wheat used to grow.
+The council discussed a new reservoir, but could not agree on who should pay for it or where it should be.
+In the evening the sea grew calm again. The cook made soup from what was left, and someone found a guitar.
+When they finally arrived, the lamps along the quay were lit, and the baker was already at work on the bread.
+Scientists who study the region say that the climate has changed faster there than on the mainland nearby.
+They measure the temperature of the water every week, count the birds in spring, and publish what they find.
+"""
+
+
+def causal_lm(name: str) -> Workload:
+    with _loading(name) as transformers:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    vocabulary = model.get_input_embeddings().num_embeddings
+    return Workload(model, _batches(_tokens(transformers, name) % vocabulary), _loss)
+
+
+def parameter_count(name: str) -> int:
+    """From the config alone, so that a model that will not fit is never downloaded."""
+    with _loading(name) as transformers:
+        config = transformers.AutoConfig.from_pretrained(name)
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    try:
+        import transformers
+    except ImportError:
+        raise BadInput(f"--workload {PREFIX}{name} needs transformers: pip install transformers") from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise BadInput(
+            f"cannot load {name!r} as a causal language model: {reason}\n"
+            "Give a name on the Hugging Face hub, or a folder written by save_pretrained."
+        ) from None
+
+
+def absolute(reference: str) -> str:
+    folder = Path(reference.removeprefix(PREFIX)).expanduser()
+    return f"{PREFIX}{folder.resolve()}" if reference != PREFIX and folder.is_dir() else reference
+
+
+def _tokens(transformers: Any, name: str) -> torch.Tensor:
+    try:
+        tokens = transformers.AutoTokenizer.from_pretrained(name)(" ".join(TEXT.split()))["input_ids"]
+    except Exception:  # a folder with weights and no tokenizer: the text's bytes serve as tokens
+        tokens = []
+    return torch.tensor(tokens if len(tokens) > LENGTH else list(TEXT.encode()))
+
+
+def _batches(tokens: torch.Tensor) -> Iterator[dict[str, torch.Tensor]]:
+    while True:
+        starts = torch.randint(len(tokens) - LENGTH, (ROWS,)).tolist()
+        rows = torch.stack([tokens[start : start + LENGTH] for start in starts])
+        yield {"input_ids": rows, "labels": rows}
+
+
+def _loss(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    return model(**batch, use_cache=False).loss

@@ -1,0 +1,145 @@
+"""Small real models. Their sizes are odd, so that shards need padding."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from halfcheck.adapter.task import Workload
+from halfcheck.spec.case import Case
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+INPUTS, HIDDEN, OUTPUTS, ROWS = 13, 29, 5, 16
+VOCABULARY, WIDTH, LENGTH = 37, 18, 9
+
+
+def _mlp(activation: Callable[[], nn.Module], hidden: int = HIDDEN) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(INPUTS, hidden), activation(), nn.Linear(hidden, OUTPUTS))
+
+
+class Reused(nn.Module):
+    """One layer runs twice, optionally under activation checkpointing."""
+
+    def __init__(self, reentrant: bool | None = None, passes: int = 2) -> None:
+        super().__init__()
+        self.first = nn.Linear(INPUTS, HIDDEN)
+        self.block = nn.Sequential(nn.Linear(HIDDEN, HIDDEN), nn.Tanh())
+        self.last = nn.Linear(HIDDEN, OUTPUTS)
+        self.reentrant, self.passes = reentrant, passes
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.first(x)
+        for _ in range(self.passes):
+            x = self.block(x) if self.reentrant is None else checkpoint(self.block, x, use_reentrant=self.reentrant)
+        return self.last(x)
+
+
+class Idle(nn.Module):
+    """Has parameters that get no gradient: frozen ones, or ones that are never used."""
+
+    def __init__(self, frozen: bool) -> None:
+        super().__init__()
+        self.first = nn.Linear(INPUTS, HIDDEN)
+        self.idle = nn.Linear(HIDDEN, HIDDEN).requires_grad_(not frozen)
+        self.last = nn.Linear(HIDDEN, OUTPUTS)
+        self.frozen = frozen
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.first(x).tanh()
+        return self.last(self.idle(x) if self.frozen else x)
+
+
+class Buffered(nn.Module):
+    order: torch.Tensor
+    calls: torch.Tensor
+    gains: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = _mlp(nn.Tanh)
+        self.register_buffer("order", torch.randperm(INPUTS))
+        self.register_buffer("calls", torch.tensor(2**24 + 1))  # no float type of 32 bits or fewer holds it
+        self.register_buffer("gains", torch.rand(INPUTS) + 0.5)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.calls += 1
+        return self.net(x[:, self.order] * self.gains.to(x.dtype))
+
+
+class Transformer(nn.Module):
+    def __init__(self, tied: bool) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.positions = nn.Embedding(LENGTH, WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, WIDTH))
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        if tied:
+            self.head.weight = self.tokens.weight
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.tokens(tokens) + self.positions(torch.arange(LENGTH, device=tokens.device))
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        return self.head((x + self.mlp(x)) / 4).flatten(0, 1)
+
+
+def _convolution() -> nn.Module:
+    return nn.Sequential(
+        nn.Unflatten(1, (1, INPUTS)),
+        nn.Conv1d(1, 7, 3, bias=False),
+        nn.BatchNorm1d(7),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(7 * (INPUTS - 2), OUTPUTS),
+    )
+
+
+def _regression(
+    model: Callable[[], nn.Module], shape: tuple[int, int, int] = (ROWS, INPUTS, OUTPUTS)
+) -> Callable[[Case], Workload]:
+    rows, inputs, outputs = shape
+
+    def batches() -> Iterator[Pair]:
+        teacher = torch.randn(inputs, outputs) / inputs**0.5
+        while True:
+            x = torch.randn(rows, inputs)
+            yield x, (x @ teacher).tanh() + 0.5
+
+    def loss(model: nn.Module, batch: Pair) -> torch.Tensor:
+        return F.mse_loss(model(batch[0]).float(), batch[1].float())
+
+    return lambda _: Workload(model(), batches(), loss)
+
+
+def _language(tied: bool) -> Callable[[Case], Workload]:
+    def batches() -> Iterator[Pair]:
+        while True:
+            tokens = torch.randint(VOCABULARY, (4, LENGTH))
+            yield tokens, (tokens.flatten() + 1) % VOCABULARY
+
+    def loss(model: nn.Module, batch: Pair) -> torch.Tensor:
+        return F.cross_entropy(model(batch[0]).float(), batch[1])
+
+    return lambda _: Workload(Transformer(tied), batches(), loss)
+
+
+WORKLOADS = {
+    "mlp": _regression(partial(_mlp, nn.Tanh)),
+    "relu": _regression(partial(_mlp, nn.ReLU)),
+    "wide": _regression(partial(_mlp, nn.Tanh, hidden=211)),
+    "two_linears": _regression(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), (8, 8, 8)),
+    "convolution": _regression(_convolution),
+    "reused": _regression(Reused),
+    "recomputed": _regression(partial(Reused, reentrant=False, passes=1)),
+    "recomputed_reentrant": _regression(partial(Reused, reentrant=True, passes=1)),
+    "frozen": _regression(partial(Idle, frozen=True)),
+    "unused": _regression(partial(Idle, frozen=False)),
+    "buffered": _regression(Buffered),
+    "transformer": _language(tied=False),
+    "tied": _language(tied=True),
+}

@@ -1,0 +1,85 @@
+"""The user's own workload: a function of theirs, or a Hugging Face model."""
+
+import glob
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfcheck import loading
+from halfcheck.adapter.task import Workload
+from halfcheck.catalog.workloads import hf
+from halfcheck.errors import BadInput
+from halfcheck.spec.scenario import Group, Optim
+
+SHAPE = "halfcheck.Workload(model, batches, loss, optimizer=None)"
+DROPOUT_SETTINGS = (
+    "dropout",
+    "attention_dropout",
+    "attn_dropout",
+    "hidden_dropout",
+    "drop_prob",
+    "layerdrop",
+)
+
+
+def construct(reference: str) -> Workload:
+    workload = load(reference)
+    workload.model.to("cpu", torch.float32).train()
+    disable_dropout(workload.model)
+    return workload
+
+
+def load(reference: str) -> Workload:
+    if reference.startswith(hf.PREFIX):
+        return hf.causal_lm(reference.removeprefix(hf.PREFIX))
+    function = loading.load(reference)
+    with loading.blaming(f"calling {reference}"):
+        made = function()
+    try:
+        workload = Workload(**made) if isinstance(made, dict) else Workload(*made) if type(made) is tuple else made
+    except TypeError:
+        workload = None
+    if not isinstance(workload, Workload):
+        raise BadInput(f"{reference} returned a {type(made).__name__}; it must return {SHAPE}")
+    if not isinstance(workload.model, nn.Module):
+        raise BadInput(f"{reference}: the model is a {type(workload.model).__name__}, not a torch.nn.Module")
+    return workload
+
+
+def disable_dropout(model: nn.Module) -> int:
+    """Ranks and judge cannot share dropout masks, so there are none. Returns how many settings changed."""
+    changed = 0
+    for module in model.modules():
+        for key in ("p",) if isinstance(module, nn.modules.dropout._DropoutNd) else DROPOUT_SETTINGS:
+            if isinstance(getattr(module, key, None), float) and getattr(module, key) > 0:
+                setattr(module, key, 0.0)
+                changed += 1
+    return changed
+
+
+def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
+    kinds = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.AdamW: "adamw"}
+    if type(optimizer) not in kinds:
+        raise BadInput(
+            f"the workload's optimizer is a {type(optimizer).__name__}; the judge knows torch.optim.SGD, "
+            "Adam and AdamW. Return one of those, or none"
+        )
+    names = {id(value): name for name, value in model.named_parameters()}
+    held = {id(value) for group in optimizer.param_groups for value in group["params"]}
+    if held - set(names):
+        raise BadInput("the workload's optimizer holds parameters that are not its model's")
+    if left := [name for name, value in model.named_parameters() if value.requires_grad and id(value) not in held]:
+        raise BadInput(f"the workload's optimizer lacks {left[0]}: add it, or set requires_grad=False on it")
+
+    def settings(group: dict[str, Any]) -> dict[str, Any]:
+        found = {key: value for key, value in group.items() if key in Optim.__dataclass_fields__}
+        found["kind"] = "adamw" if group.get("decoupled_weight_decay") else kinds[type(optimizer)]
+        found["kernel"] = "fused" if group.get("fused") else "foreach" if group.get("foreach") else "default"
+        return found | {"lr": float(group["lr"])}
+
+    groups = tuple(
+        Group(tuple(glob.escape(names[id(value)]) for value in group["params"]), tuple(settings(group).items()))
+        for group in optimizer.param_groups
+    )
+    return Optim(**settings(optimizer.param_groups[0]), groups=groups if len(groups) > 1 else ())

@@ -1,0 +1,75 @@
+"""Every check, in the order in which they run. A check takes a step's `Facts` and yields findings.
+
+Adding one takes a function in a file of this folder, and a line here.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from halfcheck.judge.checks import agreement, buffers, drift, dtypes, gradient, run, scaler, schedule, skips, update
+from halfcheck.judge.facts import Facts
+from halfcheck.judge.verdict import Finding
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    """The column of the closing table that it belongs to."""
+    run: Callable[[Facts], Iterable[Finding]]
+    applies: Callable[[Facts], object] = lambda _: True
+    fatal: bool = False
+    """A finding leaves nothing sound to go on from, so the case ends."""
+    shown: Callable[[Facts], object] = lambda _: True
+    """Where this is false, passing shows too little for the table to say that the check ran."""
+
+
+def has_scaler(facts: Facts) -> bool:
+    return facts.case.policy.scaler is not None
+
+
+def is_finite(facts: Facts) -> bool:
+    return not facts.spoiled
+
+
+def was_applied(facts: Facts) -> bool:
+    return not facts.spoiled and not facts.skipped
+
+
+def has_gradient(facts: Facts) -> bool:
+    # On stale weights the gradient is wrong for that reason alone.
+    return was_applied(facts) and not facts.found("cast")
+
+
+def has_scheduler(facts: Facts) -> bool:
+    return bool(facts.case.scenario.schedule)
+
+
+EVERY_RECORD = (
+    Check("run", run.record_is_complete, fatal=True),
+    Check("precision", dtypes.state_has_declared_dtypes),
+    Check("ranks", agreement.ranks_agree, lambda facts: facts.case.ranks > 1, fatal=True),
+)
+START = (
+    *EVERY_RECORD,
+    Check("update", update.nothing_has_moved),
+    Check("update", buffers.start_unchanged),
+    Check("schedule", schedule.rates_follow_the_schedule, shown=has_scheduler),
+    Check("scaler", scaler.starts_as_set, has_scaler),
+)
+STEP = (
+    *EVERY_RECORD,
+    Check("precision", dtypes.layers_have_declared_dtypes),
+    Check("cast", dtypes.weights_are_current),
+    Check("scaler", scaler.stops_at_the_floor, has_scaler),
+    Check("run", run.has_not_diverged, fatal=True),
+    Check("skip", skips.skips_are_right),
+    Check("update", update.state_is_finite),
+    Check("update", update.follows_the_optimizer, was_applied),
+    Check("gradient", gradient.gradient_is_true, has_gradient),
+    Check("gradient", gradient.reported_norm_is_true, has_gradient),
+    Check("update", buffers.change_as_in_fp32, has_gradient),
+    Check("scaler", scaler.follows_the_policy, lambda facts: has_scaler(facts) and is_finite(facts)),
+    Check("schedule", schedule.rates_follow_the_schedule, is_finite, shown=has_scheduler),
+)
+RESUMED = (Check("resume", agreement.resumed_run_agrees, fatal=True),)
+END_OF_FREE_RUN = (Check("drift", drift.loss_stays_in_the_band),)

@@ -1,0 +1,50 @@
+"""Bitwise comparisons of records: between ranks, and between a resumed run and one that never stopped."""
+
+from collections.abc import Iterator
+
+from halfcheck.judge.facts import Facts
+from halfcheck.judge.verdict import Finding
+from halfcheck.trace.records import MASTER, Record
+
+
+def ranks_agree(facts: Facts) -> Iterator[Finding]:
+    step = facts.after
+    for rank, record in enumerate(step.records[1:], 1):
+        for name, parameter, words in _differences(
+            record, step.first, "rank 0", ("skipped", "scale", "lrs", "tensors")
+        ):
+            yield Finding("ranks", (name,), step.number, words, rank, parameter)
+
+
+def resumed_run_agrees(facts: Facts) -> Iterator[Finding]:
+    resumed, unbroken, bitwise = facts.after, facts.unbroken, facts.case.policy.bitwise_resume
+    loaded = resumed.number == facts.case.scenario.save_after  # no step has been taken or skipped since
+    what = ("scale", "lrs", *(() if loaded else ("skipped",)), *(("tensors",) if loaded or bitwise else ()))
+    for rank, (record, other) in enumerate(zip(resumed.records, unbroken, strict=True)):
+        for name, parameter, words in _differences(record, other, "the run that never stopped", what):
+            when = "straight after loading" if loaded else "after resuming"
+            yield Finding("resume", (name,), resumed.number, f"{when}, {words}", rank, parameter)
+
+
+def _differences(
+    record: Record, other: Record, whose: str, what: tuple[str, ...]
+) -> Iterator[tuple[str, str | None, str]]:
+    for key in ("skipped", "scale", "lrs"):
+        if key in what and getattr(record, key) != getattr(other, key):
+            yield (
+                f"{key}_differs",
+                None,
+                f"{key} is {getattr(record, key)}, and {getattr(other, key)} on {whose}",
+            )
+    if "tensors" not in what:
+        return
+    for kind, name in record.digests | other.digests:
+        if record.digests.get((kind, name)) != other.digests.get((kind, name)):
+            yield (
+                "masters_differ" if kind == MASTER else "moments_differ",
+                name,
+                f"its {kind} differs from {whose}",
+            )
+    for name in record.counts | other.counts:
+        if (own := record.counts.get(name, 0)) != (theirs := other.counts.get(name, 0)):
+            yield "counts_differ", name, f"its step count is {own}, and {theirs} on {whose}"

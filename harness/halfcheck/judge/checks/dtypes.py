@@ -1,0 +1,81 @@
+"""The precision and cast checks, on what the layers were really handed and really returned."""
+
+from collections.abc import Iterator
+from functools import cache, reduce
+
+import torch
+
+from halfcheck.judge.facts import Facts
+from halfcheck.judge.verdict import Finding
+from halfcheck.spec.precision import DTYPES, name_of
+from halfcheck.trace.observer import digest
+
+
+def state_has_declared_dtypes(facts: Facts) -> Iterator[Finding]:
+    case, step = facts.case, facts.after
+    wanted = "fp32" if case.policy.masters else case.precision
+    for kind, name, value in step.state():
+        if (got := name_of(value.dtype)) != wanted and not _is_exempt(facts, name, got):
+            yield Finding("precision", ("master_dtype",), step.number, f"its {kind} is {got}, not {wanted}", 0, name)
+    wanted = case.precision if case.policy.created_in_half else "fp32"
+    for rank, record in enumerate(step.records):
+        for name, got in record.observed.created.items():
+            if got != wanted:
+                yield Finding(
+                    "precision",
+                    ("created_dtype",),
+                    step.number,
+                    f"created in {got}, not {wanted}",
+                    rank,
+                    name,
+                )
+
+
+def layers_have_declared_dtypes(facts: Facts) -> Iterator[Finding]:
+    case, step = facts.case, facts.after
+    for rank, record in enumerate(step.records):
+        outputs = record.observed.outputs
+        found = set().union(*outputs.values())
+        if case.precision not in found or found - {case.precision, "fp32"}:
+            what = f"the layers computed in {', '.join(sorted(found))}" if found else "no layer of the job's model ran"
+            yield Finding("precision", ("compute_dtype",), step.number, f"{what}; expected {case.precision}", rank)
+        for name, dtypes in outputs.items():
+            if name in facts.model.half_layers and dtypes != {case.precision}:
+                message = f"computed in {', '.join(sorted(dtypes))}, not {case.precision}"
+                yield Finding("precision", ("compute_dtype",), step.number, message, rank, name)
+        for name, versions in record.observed.weights.items():
+            half = case.policy.weights == "half" and not _is_exempt(facts, name, "fp32")
+            wanted = case.precision if half else "fp32"
+            for got in {dtype for dtype, _ in versions} - {wanted}:
+                yield Finding("precision", ("weight_dtype",), step.number, f"it is {got}, not {wanted}", rank, name)
+
+
+def weights_are_current(facts: Facts) -> Iterator[Finding]:
+    half, step, fresh = facts.case.dtype, facts.after, not facts.applied_before
+
+    @cache
+    def wanted(name: str, *casts: torch.dtype) -> int:
+        return digest(reduce(torch.Tensor.to, casts, facts.model.weights[name].float()))
+
+    for rank, record in enumerate(step.records):
+        for name, versions in record.observed.weights.items():
+            for dtype, got in versions:
+                if dtype not in ("fp32", facts.case.precision) or got == wanted(name, DTYPES[dtype]):
+                    continue  # the precision check speaks for any other dtype
+                # Under autocast, weights may travel rounded and be widened again.
+                if not _is_exempt(facts, name, dtype) and got == wanted(name, half, DTYPES[dtype]):
+                    continue
+                message = f"the layer ran on weights that are not the current masters rounded to {dtype}"
+                yield Finding(
+                    "cast",
+                    ("stale_at_start" if fresh else "stale_weights",),
+                    step.number,
+                    message,
+                    rank,
+                    name,
+                )
+
+
+def _is_exempt(facts: Facts, parameter: str, dtype: str) -> bool:
+    owner = facts.model.owners[parameter]
+    return dtype == "fp32" and any(part in owner for part in facts.case.policy.fp32_layers)

@@ -1,0 +1,113 @@
+"""Everything that is known about one step. Checks read it, and each costly fact is computed once, on demand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from halfcheck.judge import drift
+from halfcheck.judge.gradient.diagnosis import Diagnosis
+from halfcheck.judge.optimizers import updates
+from halfcheck.judge.reference.interface import Model, Reference, References, Result
+from halfcheck.judge.verdict import Finding
+from halfcheck.spec.case import Case
+from halfcheck.spec.precision import is_finite
+from halfcheck.trace.records import Record, Step, first_change
+
+
+@dataclass(frozen=True)
+class Past:
+    """What later checks need to know about a step that has been judged. Step 0 is the start."""
+
+    skipped: bool
+    scale: float | None
+    lrs: list[float]
+    loss: float | None
+
+
+@dataclass
+class Facts:
+    case: Case
+    model: Model
+    """The model as it was before this step: its weights are the masters from then."""
+    references: References
+    history: tuple[Past, ...]
+    before: Step
+    """The previous record. For step 0 it is the same as `after`."""
+    after: Step
+    progress: Callable[[str], None]
+    unbroken: list[Record] = field(default_factory=list)
+    """In a resumed run, the records of this step from the run that never stopped."""
+    findings: list[Finding] = field(default_factory=list)
+    """What earlier checks have found in this step."""
+
+    @property
+    def number(self) -> int:
+        return self.after.number
+
+    @property
+    def scale(self) -> float:
+        """The loss scale that this step ran under."""
+        return self.before.first.scale or 1.0
+
+    @property
+    def applied_before(self) -> int:
+        """The number of earlier steps that were not skipped."""
+        return sum(not past.skipped for past in self.history[1:])
+
+    def found(self, check: str) -> bool:
+        return any(finding.check == check for finding in self.findings)
+
+    @cached_property
+    def reference(self) -> Reference:
+        return self.references.at(self.number, self.model.weights, self.model.buffers, self.after.first.observed)
+
+    @cached_property
+    def true(self) -> Result:
+        return self.reference.run()
+
+    @cached_property
+    def must_skip(self) -> bool:
+        """The fp32 gradient itself is not finite."""
+        return not self.true.finite
+
+    @cached_property
+    def may_skip(self) -> bool:
+        """Some value could have overflowed in half precision."""
+        return self.must_skip or self.scale > self.reference.peaks().safe_scale(self.case.dtype)
+
+    @cached_property
+    def change(self) -> tuple[str, str] | None:
+        """The kind and the parameter of the first thing that this step changed."""
+        return first_change(self.before, self.after)
+
+    @cached_property
+    def spoiled(self) -> tuple[str, str] | None:
+        """The kind and the parameter of the first master or moment that is no longer finite."""
+        return next(((kind, name) for kind, name, value in self.after.state() if not is_finite(value)), None)
+
+    @cached_property
+    def skipped(self) -> bool:
+        """The step was skipped or should have been, so it has no update to judge."""
+        if self.after.first.skipped or self.must_skip:
+            return True
+        if self.change:
+            return bool(self.spoiled) and self.may_skip
+        return bool(self.after.first.counts) or self.may_skip  # a count would have changed, whatever the gradient
+
+    @cached_property
+    def updates(self) -> dict[str, updates.Update]:
+        groups = self.case.scenario.optimizer.split(self.model.trainable)
+        return dict(updates.read(groups, self.true.gradients, self.before, self.after, self.applied_before + 1))
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        applied = {name: update.recovered for name, update in self.updates.items()}
+        scales = self.scale, self.after.first.scale or 1.0
+        return Diagnosis(
+            self.case, self.model.exact, self.reference, self.number, self.true, applied, scales, self.progress
+        )
+
+    @cached_property
+    def drift(self) -> drift.Drift:
+        """The drift of a free run that ends with this step."""
+        return drift.measure(self.references, [*(past.loss for past in self.history[1:]), self.after.loss])

@@ -1,0 +1,170 @@
+"""Weighs an applied gradient against the true one, within a budget drawn from the noise model.
+
+Each gradient is boiled down to two inner products for each tensor. Every question about a multiple of
+the true gradient, clipping by norm included, is then arithmetic on those, however large the model.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from halfcheck.judge.optimizers.rule import Recovered, chunks
+from halfcheck.judge.reference import noise
+from halfcheck.judge.reference.interface import Reference, Result, Tensors
+from halfcheck.spec.case import Case
+
+CLIP_EPS = 1e-6  # what torch and DeepSpeed add to the norm before they divide by it
+# Without kinks, the largest of 64 samples is some 2.4 standard deviations. The largest of 8 falls below
+# an eighth of that once in 10^5, and even then the margin still covers the real error. So an error of
+# this many budgets after that many samples is final.
+HOPELESS, ENOUGH_FOR_HOPELESS = 8.0, 8
+
+
+@dataclass(frozen=True)
+class Products:
+    """The inner products of some gradient x with itself and with the true gradient g, for each tensor."""
+
+    xx: np.ndarray
+    xg: np.ndarray
+
+    @property
+    def norm(self) -> float:
+        return math.sqrt(self.xx.sum())
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """The hypothesis that the applied gradient is `after * clip(before * true)`."""
+
+    limit: float | None
+    before: float = 1.0
+    after: float | np.ndarray = 1.0
+
+    def factor(self, norm: float) -> float | np.ndarray:
+        clip = 1.0 if self.limit is None else min(1.0, self.limit / (abs(self.before) * norm + CLIP_EPS))
+        return self.after * clip * self.before
+
+
+@dataclass(frozen=True)
+class Fit:
+    errors: np.ndarray
+    budgets: np.ndarray
+    sizes: np.ndarray
+    ratio: float
+    """The least-squares factor of applied over hypothesised."""
+    ratio_budget: float
+    sensitivity: float
+
+    @property
+    def worst(self) -> int:
+        return int(np.argmax(self.errors / self.budgets))
+
+    @property
+    def used(self) -> float:
+        return float(max((self.errors / self.budgets).max(), abs(self.ratio - 1) / self.ratio_budget))
+
+
+class Comparison:
+    def __init__(
+        self,
+        case: Case,
+        reference: Reference,
+        step: int,
+        true: Result,
+        applied: dict[str, Recovered],
+        scale: float,
+        value_limit: float | None,
+        exact: bool,
+        progress: Callable[[str], None],
+        kept: range | None = None,
+    ) -> None:
+        self._case = case
+        self.names = list(applied)
+        self._reference, self._step, self._scale, self._exact = reference, step, scale, exact
+        self._value_limit, self._progress, self._kept = value_limit, progress, kept
+        true = true if kept is None else reference.run(kept=kept)
+        self._true, self._buffers = self._clamp(true.gradients), true.buffers
+        self.true = self._products(self._true)
+        self.applied = self._products({name: each.gradient for name, each in applied.items()})
+        self._slack = np.array([each.slack for each in applied.values()])
+        self._samples: list[tuple[float, Products]] = []  # each with the margin that it still needs
+        self._kinked = False
+        self.buffer_noise = dict.fromkeys(true.buffers, 0.0)
+        self.floor = noise.SCALAR_ROUNDINGS * noise.unit(case.dtype)
+        if not exact:
+            self._draw()
+
+    def settle(self, used: Callable[[], float]) -> bool:
+        """Tell whether `used`, a share of some budget, ends up within it. Draws samples only while it is not."""
+        while not (share := used()) <= 1:
+            drawn = len(self._samples)
+            final = not self._kinked and drawn >= ENOUGH_FOR_HOPELESS and share > HOPELESS
+            if self._exact or final or drawn >= noise.MOST_SAMPLES:
+                return False
+            self._progress(f"step {self._step}: over budget, drawing noise sample {drawn + 1}")
+            self._draw()
+        return True
+
+    def fit(self, hypothesis: Hypothesis) -> Fit:
+        gg = self.true.xx
+        factor = hypothesis.factor(self.true.norm) * np.ones_like(gg)
+        sizes = abs(factor) * np.sqrt(gg)
+        clipped = hypothesis.limit is not None and abs(hypothesis.before) * self.true.norm + CLIP_EPS > hypothesis.limit
+        floor = self.floor if clipped or not self._exact else 0.0  # a norm is never exact
+        samples = [(margin, hypothesis.factor(sample.norm), sample) for margin, sample in self._samples]
+
+        def distance(own: float | np.ndarray, x: Products) -> np.ndarray:
+            return np.sqrt(np.maximum(own**2 * x.xx - 2 * own * factor * x.xg + factor**2 * gg, 0))
+
+        spread = np.max([0 * gg, *(margin * distance(own, x) for margin, own, x in samples)], axis=0)
+        budgets = spread + floor * sizes + self._slack
+        # The ratio averages the noise out. Tensors count by how sharp their own budget is.
+        weights = 1 / budgets**2
+        total = float(weights @ sizes**2)
+        if not total:
+            return Fit(distance(1.0, self.applied), budgets, sizes, 1.0, math.inf, math.inf)
+        ratio = float(weights @ (factor * self.applied.xg)) / total
+        shifts = [margin * abs(float(weights @ (factor * own * x.xg)) / total - 1) for margin, own, x in samples]
+        fixed = floor + float(np.nansum(np.where(weights > 0, self._slack, 0) * weights * sizes)) / total
+        # A real fault would have made us draw all samples, and the largest of n is about sqrt(2 ln n) times their RMS.
+        rms = math.sqrt(np.mean(np.square(shifts))) if shifts else 0.0
+        sensitivity = fixed + abs(ratio - 1) + rms * math.sqrt(2 * math.log(noise.MOST_SAMPLES))
+        return Fit(distance(1.0, self.applied), budgets, sizes, ratio, fixed + max(shifts, default=0), sensitivity)
+
+    def norm_used(self, reported: float, factor: float) -> float:
+        """Return the share of its budget that a reported norm uses, were it `factor` times the true one."""
+        true = self.true.norm
+        spread = max((margin * abs(sample.norm - true) for margin, sample in self._samples), default=0)
+        error = abs(reported / factor - true)
+        return error and error / (spread + self.floor * true + torch.finfo(torch.float32).smallest_normal)
+
+    def _draw(self) -> None:
+        case, drawn = self._case, len(self._samples)
+        amplitude = noise.MARGIN if self._kinked and drawn >= noise.PLAIN_SAMPLES else 1.0
+        rounding = noise.Rounding(case.dtype, f"{case.seed} {self._step} {drawn}", amplitude)
+        sample = self._reference.run(rounding, self._scale, self._kept)
+        self._kinked |= rounding.met_kink
+        margin = noise.MARGIN / amplitude
+        self._samples.append((margin, self._products(self._clamp(sample.gradients))))
+        for name, value in sample.buffers.items():
+            if value.is_floating_point():
+                distance = margin * (value - self._buffers[name]).norm().item()
+                self.buffer_noise[name] = max(self.buffer_noise[name], distance)
+
+    def _clamp(self, gradients: Tensors) -> Tensors:
+        if (limit := self._value_limit) is None:
+            return gradients
+        return {name: value.clamp(-limit, limit) for name, value in gradients.items()}
+
+    def _products(self, gradients: Tensors) -> Products:
+        products = Products(np.zeros(len(self.names)), np.zeros(len(self.names)))
+        for index, name in enumerate(self.names):
+            if name not in gradients:
+                continue
+            for part in chunks({"x": gradients[name]} | ({"g": self._true[name]} if name in self._true else {})):
+                products.xx[index] += np.einsum("i,i", part["x"], part["x"])
+                products.xg[index] += np.einsum("i,i", part["x"], part["g"]) if "g" in part else 0
+        return products

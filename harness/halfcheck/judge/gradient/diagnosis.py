@@ -1,0 +1,143 @@
+"""The gradient check, the norm that the framework reports, and a diagnosis where either is wrong."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import compress
+
+import numpy as np
+
+from halfcheck.judge.gradient.causes import Cause, explanations, possible_causes
+from halfcheck.judge.gradient.comparison import HOPELESS, Comparison, Fit, Hypothesis
+from halfcheck.judge.optimizers.rule import Recovered
+from halfcheck.judge.reference.interface import Reference, Result
+from halfcheck.judge.verdict import Finding
+from halfcheck.spec.case import Case
+
+UNEXPLAINED = "unexplained"
+
+
+class Diagnosis:
+    """Judges the gradient of one applied step, and finds the cause where it is wrong."""
+
+    def __init__(
+        self,
+        case: Case,
+        exact: bool,
+        reference: Reference,
+        step: int,
+        true: Result,
+        applied: dict[str, Recovered],
+        scales: tuple[float, float],
+        progress: Callable[[str], None],
+    ) -> None:
+        self._step, self._scenario, self._scale = step, case.scenario, scales[0]
+        self._causes = possible_causes(case, *scales)
+        self._compare = cache(partial(Comparison, case, reference, step, true, applied, progress=progress))
+        self._hypothesis = Hypothesis(case.scenario.clip_norm)
+        self._exact = exact
+        self.comparison = self._compare(self._scale, case.scenario.clip_value, self._exact)
+        self.findings = self._of_gradient()
+        self.settled = self.fit
+        """The fit on which the gradient was judged. Other checks may draw further noise samples."""
+
+    @property
+    def fit(self) -> Fit:
+        return self.comparison.fit(self._hypothesis)
+
+    def _of_gradient(self) -> list[Finding]:
+        if self.fit.used <= 1:
+            return []
+        # A factor that is plainly off needs no more samples. The nearest with a name is 1/2: go halfway to it.
+        off = abs(self.fit.ratio - 1)
+        plain = off > max(1 / 4, self.fit.sensitivity - off)
+        named = self._diagnose() if plain else None
+        if not named and self.comparison.settle(lambda: self.fit.used):
+            return []
+        names, words = named or self._diagnose() or ((UNEXPLAINED,), "")
+        fit = self.fit
+        error, budget, size = (float(each[fit.worst]) for each in (fit.errors, fit.budgets, fit.sizes))
+        if named or abs(fit.ratio - 1) > fit.ratio_budget:
+            head = f"applied {fit.ratio:.{3 if words else 6}g} of the true gradient{words and ', '}{words}"
+        else:
+            head = "the applied gradient is not the true one"
+        figures = f"error {error:.3g}, budget {budget:.3g}, true norm {size:.3g}; factor budget {fit.ratio_budget:.2g}"
+        parameter = self.comparison.names[fit.worst]
+        return [Finding("gradient", names, self._step, f"{head} ({figures})", 0, parameter, fit.ratio)]
+
+    def of_norm(self, reported: float) -> list[Finding]:
+        true = self.comparison.true.norm
+        if self.comparison.norm_used(reported, 1) <= 1:
+            return []
+        # The applied gradient was right, which rules out clipping while scaled wherever that would have cut it.
+        told = [
+            (causes, hypothesis.before)
+            for causes, hypothesis in explanations(self._causes, None)
+            if hypothesis.before > 0
+            and (hypothesis.after == 1 or hypothesis.before * true <= (self._hypothesis.limit or math.inf))
+        ]
+        causes, factor = min([((), 1.0), *told], key=lambda each: abs(each[1] * true - reported))
+        comparison = self._comparison_for(causes)
+        explained = comparison.settle(lambda: comparison.norm_used(reported, factor))
+        if explained and not causes:
+            return []
+        names = tuple(cause.name for cause in causes) if explained else ("wrong_norm",)
+        words = "".join(f", {cause.words}" for cause in causes if explained)
+        message = f"the framework reports a gradient norm of {reported:.6g}; the true one is {true:.6g}{words}"
+        return [Finding("gradient", names, self._step, message, 0, None, reported / true if true else None)]
+
+    def _comparison_for(self, causes: tuple[Cause, ...]) -> Comparison:
+        limit = self._scenario.clip_value  # a wrong factor comes before clipping, which moves the limit
+        limit = limit and limit / abs(math.prod(cause.before for cause in causes))
+        if any(cause.name == "unscaled_loss" for cause in causes):  # more underflows then
+            return self._compare(1.0, limit, False)
+        powers_of_two = all(math.frexp(abs(cause.before))[0] == 0.5 for cause in causes)
+        return self._compare(self._scale, limit, self._exact and powers_of_two)
+
+    def _diagnose(self) -> tuple[tuple[str, ...], str] | None:
+        """A diagnosis holds only if the gradient that it predicts passes the same test, tensor by tensor."""
+        for causes, hypothesis in self._likeliest():
+            if self._holds(self._comparison_for(causes), hypothesis):
+                return tuple(cause.name for cause in causes), " and ".join(cause.words for cause in causes)
+        return self._diagnose_rest()
+
+    def _likeliest(self) -> list[tuple[tuple[Cause, ...], Hypothesis]]:
+        """Return at most one explanation, since putting it to the test can take every noise sample."""
+        comparison, observed = self.comparison, self.fit.ratio
+        candidates = list(explanations(self._causes, self._hypothesis.limit))
+        if not observed:  # nothing was applied, which only underflow can bring about
+            return [each for each in candidates if [cause.name for cause in each[0]] == ["unscaled_loss"]]
+        if fitting := next((each for each in candidates if comparison.fit(each[1]).used <= 1), None):
+            return [fitting]
+        norm = comparison.true.norm
+        ratios = [float(hypothesis.factor(norm) / self._hypothesis.factor(norm)) for _, hypothesis in candidates]
+        nearest = min([1.0, *ratios], key=lambda ratio: abs(ratio - observed))
+        alike = (nearest != 1 and abs(ratio / nearest - 1) <= comparison.floor for ratio in ratios)
+        return list(compress(candidates, alike))[:1]
+
+    def _diagnose_rest(self) -> tuple[tuple[str, ...], str] | None:
+        comparison, limit = self.comparison, self._scenario.clip_value
+        if not comparison.applied.norm or comparison.fit(Hypothesis(None, 0.0)).used <= 1:
+            return ("zero",), "which is none at all"
+        if limit is not None and self._scale != 1:
+            tight = self._compare(self._scale, limit / self._scale, False)
+            if self._holds(tight, Hypothesis(None)):
+                return ("clipped_while_scaled",), "as if clipped while still scaled"
+        micro = self._scenario.accumulation
+        parts = {"the last": range(micro - 1, micro), "the first": range(1)}
+        parts |= {"all but the first": range(1, micro), "all but the last": range(micro - 1)} if micro > 2 else {}
+        for which, kept in parts.items() if micro > 1 and self.fit.ratio < 1 else ():
+            part = self._compare(self._scale, limit, self._exact, kept=kept)
+            if part.fit(self._hypothesis).used <= HOPELESS and self._holds(part, self._hypothesis):
+                return ("accumulation_lost",), f"as if accumulation had kept only {which} of {micro} micro-batches"
+        if growth := next((cause for cause in self._causes if cause.name == "growth"), None):
+            halved = comparison.applied.xg < comparison.true.xx * (1 + growth.before) / 2
+            if halved.any() and self._holds(
+                comparison, Hypothesis(self._hypothesis.limit, 1.0, np.where(halved, growth.before, 1))
+            ):
+                return ("growth_in_part",), f"with some tensors at {growth.before:g}, {growth.words}"
+        return None
+
+    @staticmethod
+    def _holds(comparison: Comparison, hypothesis: Hypothesis) -> bool:
+        return comparison.settle(lambda: comparison.fit(hypothesis).used)

@@ -1,0 +1,42 @@
+"""The update rule of Adam and AdamW. The gradient is read from the change in the first moment."""
+
+import numpy as np
+import torch
+
+from halfcheck.judge.optimizers.rule import Arrays, Inverted, UpdateRule
+from halfcheck.spec.precision import roundoff
+from halfcheck.trace.records import MASTER
+
+
+class Adam(UpdateRule):
+    counts_steps = True
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if self.settings.amsgrad else ("exp_avg", "exp_avg_sq")
+
+    def invert(self, lr: float, count: int, old: Arrays, new: Arrays, error: float) -> Inverted:
+        settings = self.settings
+        beta1, beta2 = settings.betas
+        weight, mean, square = old[MASTER], new["exp_avg"], new["exp_avg_sq"]
+        decay = settings.weight_decay * weight
+        coupled = decay * (settings.kind == "adam")
+        old_mean, old_square = (old[key] if key in old else 0 * weight for key in ("exp_avg", "exp_avg_sq"))
+        total = (mean - beta1 * old_mean) / (1 - beta1)
+        slack = error * ((abs(mean) + abs(old_mean)) / (1 - beta1) + abs(total) + abs(coupled))
+        # Rounding a beta to fp32 moves 1 - beta by a rounding of 1, not of itself.
+        rounded_beta = roundoff(torch.float32)
+        square_slack = error * square + rounded_beta * total**2 + (1 - beta2) * slack * (2 * abs(total) + slack)
+        slack = slack + rounded_beta / (1 - beta1) * abs(total)
+        square_slack += 2 * (1 - beta2) * rounded_beta / (1 - beta1) * total**2
+        expected = {"exp_avg_sq": (beta2 * old_square + (1 - beta2) * total**2, square_slack)}
+        if settings.amsgrad:
+            expected["max_exp_avg_sq"] = (np.maximum(old.get("max_exp_avg_sq", 0.0), square), 0 * square)
+            square = new["max_exp_avg_sq"]
+        first, second = 1 - beta1**count, 1 - beta2**count
+        move = lr / first * mean / (np.sqrt(square / second) + settings.eps)
+        # In fp32, beta**count takes a rounding of beta and of a product for each step, and 1 - that magnifies them.
+        corrections = 2 * count * rounded_beta * (1 / first + 1 / second)
+        decayed = weight - lr * (decay - coupled)
+        expected[MASTER] = (decayed - move, error * abs(weight) + (error + corrections) * abs(move))
+        return total - coupled, slack, expected

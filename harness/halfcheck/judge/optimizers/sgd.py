@@ -1,0 +1,31 @@
+"""The update rule of SGD. The gradient is read from the momentum or, without one, from the weights."""
+
+import numpy as np
+
+from halfcheck.judge.optimizers.rule import ROUNDINGS, Arrays, Inverted, UpdateRule
+from halfcheck.trace.records import MASTER
+
+
+class Sgd(UpdateRule):
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.settings.momentum else ()
+
+    def invert(self, lr: float, count: int, old: Arrays, new: Arrays, error: float) -> Inverted:
+        settings = self.settings
+        weight = old[MASTER]
+        decay = settings.weight_decay * weight
+        if not settings.momentum:
+            if not lr:
+                return 0 * weight, np.full_like(weight, np.inf), {MASTER: (weight, 0 * weight)}
+            total = (weight - new[MASTER]) / lr
+            # Only the last operation, the subtraction, rounds at the size of the weight.
+            last = error / ROUNDINGS * abs(new[MASTER]) / lr
+            return total - decay, last + error * (abs(total) + abs(decay)), {}
+        buffer = new["momentum_buffer"]
+        carried = settings.momentum * old.get("momentum_buffer", 0 * weight)
+        share = 1 - settings.dampening if "momentum_buffer" in old else 1.0
+        total = (buffer - carried) / share
+        slack = error * (abs(buffer) + abs(carried) + abs(decay)) / share
+        move = lr * (total + settings.momentum * buffer if settings.nesterov else buffer)
+        return total - decay, slack, {MASTER: (weight - move, error * (abs(weight) + abs(move)) + lr * slack)}

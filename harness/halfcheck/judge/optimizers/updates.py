@@ -1,0 +1,43 @@
+"""Reads the update of every parameter from two successive states."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from halfcheck.judge.optimizers import rule_for
+from halfcheck.judge.optimizers.rule import Recovered
+from halfcheck.spec.scenario import Optim
+from halfcheck.trace.records import MASTER, Incomplete, Step
+
+
+@dataclass(frozen=True)
+class Update:
+    recovered: Recovered
+    count: int
+    """The step count that the optimizer has now."""
+    expected_count: int
+
+
+def read(
+    groups: list[tuple[Optim, list[str]]], used: Collection[str], before: Step, after: Step, applied_steps: int
+) -> Iterator[tuple[str, Update]]:
+    """Yield the update of each parameter that has a true gradient, as those in `used` do, or that changed."""
+    for (settings, names), lr in zip(groups, before.first.lrs, strict=True):
+        rule = rule_for(settings)
+        kinds = (MASTER, *rule.slots)
+        for name in names:
+            old, new = (
+                {k: step.tensors[k][name] for k in kinds if name in step.tensors[k]} for step in (before, after)
+            )
+            untouched = all(torch.equal(value, old[k]) if k in old else not value.any() for k, value in new.items())
+            if name not in used and untouched:
+                continue  # torch passes over a parameter without a gradient; flat optimizers give it zero
+            if untouched:
+                new = {kind: torch.zeros_like(new[MASTER]) for kind in kinds} | new
+            if missing := [kind for kind in kinds if kind not in new]:
+                raise Incomplete(f"State.optimizer[{name!r}] lacks {missing[0]!r} after step {after.number}")
+            count = after.first.counts.get(name, applied_steps)
+            counted = rule.counts_steps and name in after.first.counts
+            expected = before.first.counts.get(name, 0) + 1 if counted else count
+            yield name, Update(rule.recover(lr, max(count, 1), old, new), count, expected)

@@ -1,0 +1,1 @@
+"""Turns options into cases, and cases into outcomes. Nothing here knows about pytest."""

@@ -1,0 +1,104 @@
+"""Runs one case: isolated ranks train, and the judge reads their trace as it comes."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from halfcheck.adapter.registry import Source
+from halfcheck.isolation.blame import RunFailed
+from halfcheck.isolation.launcher import InProcess, Launcher
+from halfcheck.judge.steps import Judge
+from halfcheck.judge.verdict import Finding, Verdict
+from halfcheck.session.references import WorkloadReferences
+from halfcheck.session.training import Files, prepare, train
+from halfcheck.spec.case import Case
+from halfcheck.trace import records
+
+
+@dataclass
+class Runner:
+    launcher: Launcher | InProcess
+    device: str
+    progress: Callable[[str], None] = lambda _: None
+
+    def run(self, source: Source, case: Case, timeout: float) -> Verdict:
+        """Train and judge one case, or raise `Unavailable` if this machine cannot run the case."""
+        judge = Judge(case, WorkloadReferences(case), self.progress)
+        try:
+            self.launcher.prepare(source.template, partial(prepare, source, case.scenario, self.device), "building")
+            self._judge(judge, source, case, timeout)
+        except RunFailed as failure:
+            expected = judge.expected_error() if failure.kind == "raised" else None
+            if expected and expected in failure.summary:
+                # Not the summary: which rank raised first is a race, and equal runs must give equal reports.
+                judge.verdict.notes.append(f"the framework stopped at the floor with {expected!r}, as declared")
+                judge.conclude()
+            else:
+                judge.verdict.findings.append(Finding("run", (failure.kind,), None, str(failure)))
+        return judge.verdict
+
+    def _judge(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
+        scenario, files = case.scenario, Files()
+        unbroken, resumed_judge = {}, judge
+        with closing(self._steps(source, case, timeout, files, resuming=False)) as steps:
+            for step in steps:
+                judge.see(step)
+                if judge.stopped:
+                    return
+                if scenario.save_after is not None:
+                    unbroken[step.number] = step.records
+                    resumed_judge = judge.fork() if step.number == scenario.save_after else resumed_judge
+        judge.conclude()
+        if scenario.save_after is None:
+            return
+        bitwise = case.policy.bitwise_resume
+        with closing(self._steps(source, case, timeout, files, resuming=True)) as steps:
+            for step in steps:
+                loaded = step.number == scenario.save_after
+                if not judge.agrees(step, unbroken[step.number]):
+                    return
+                if not (bitwise or loaded):
+                    resumed_judge.see(step)
+
+    def _steps(
+        self, source: Source, case: Case, timeout: float, files: Files, resuming: bool
+    ) -> Generator[records.Step, None, None]:
+        """Yield all steps of one launch, or raise `RunFailed`. Checkpoint files are added to `files`."""
+        first, last = (case.scenario.save_after or 0) if resuming else 0, case.scenario.steps
+        reached = [first - 1] * case.ranks
+        due = "job.record is due before the first step and after each one"
+
+        def watched(messages: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+            for rank, message in messages:
+                if isinstance(message, dict):
+                    files.update(message)
+                elif isinstance(message, records.Reached):
+                    reached[rank] = message.step
+                if reached[rank] > last:
+                    raise RunFailed("miscounted", [rank], f"rank {rank} recorded more than {last} steps; {due}")
+                yield rank, message
+
+        work = partial(train, source, case, files if resuming else None)
+        try:
+            with closing(self.launcher.run(source.template, work, timeout)) as messages:
+                yield from records.read(watched(messages), case.ranks)
+        except RunFailed as failure:
+            summary = failure.summary + _whereabouts(case, reached, failure.kind)
+            raise RunFailed(failure.kind, failure.ranks, summary, failure.details) from None
+        for rank, step in enumerate(reached):
+            if step != last:
+                made = f"{step - first + 1} of {last - first + 1} records"
+                raise RunFailed("miscounted", [rank], f"rank {rank} returned after {made}; {due}")
+
+
+def _whereabouts(case: Case, reached: list[int], kind: str) -> str:
+    step = min(reached) + 1
+    ahead, behind = reached.index(max(reached)), reached.index(min(reached))
+    if kind in ("mismatch", "hung") and ahead != behind and any(each.step == step for each in case.scenario.events):
+        return (
+            f". Rank {ahead} was through with step {step}, which overflows, and rank {behind} was still in it: "
+            "the ranks seem to disagree on skipping it"
+        )
+    return f" (in step {step})" if 0 < step <= case.scenario.steps and kind != "miscounted" else ""

@@ -1,0 +1,165 @@
+"""A session turns options into cases, and cases into outcomes. Every front end and script goes through it."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from halfcheck.adapter import registry
+from halfcheck.catalog.scenarios import SCENARIOS
+from halfcheck.errors import BadInput, Unavailable
+from halfcheck.isolation import devices, torchrun
+from halfcheck.isolation.host import Host, LocalHost
+from halfcheck.isolation.launcher import LOOPBACK, InProcess, Launcher
+from halfcheck.isolation.messages import Seat
+from halfcheck.judge.verdict import Verdict
+from halfcheck.session import known_issues, outcome, user_scenarios
+from halfcheck.session.declaration import Declaration, Request, declare
+from halfcheck.session.options import Options
+from halfcheck.session.runner import Runner
+from halfcheck.spec.case import Case
+from halfcheck.spec.scenario import Scenario
+
+BASE_TIMEOUT = 120.0  # seconds
+# Seconds more for each million parameters and micro-batch: most CPUs multiply fp16 matrices without vector units.
+TIMEOUT_PER_MILLION = 5.0
+
+
+class Session:
+    def __init__(
+        self,
+        options: Options,
+        progress: Callable[[str], None] = lambda _: None,
+        links: dict[int, Connection] | None = None,
+        worker: int = 0,
+    ) -> None:
+        """Check the options. `links` lead to the other ranks under torchrun; `worker` picks a share of the GPUs."""
+        self.options, self._progress = options, progress
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # for module:name
+        self._sources = self._select()
+        self.own_issues = [issue for path in options.known_issues for issue in known_issues.load(Path(path))]
+        self._issues = self.own_issues + known_issues.load(known_issues.BUILT_IN)
+        seat = torchrun.seat()
+        self.device, self.ranks = self._size(seat)
+        self.fitted = self._fit_workload(seat)
+        self.scenarios = self.fitted.scenarios if self.fitted else SCENARIOS
+        self.launcher = self._launcher(seat, links or {}, worker)
+        self.declarations: dict[str, Declaration] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.launcher.close()
+
+    def collect(self) -> list[Case]:
+        """Return the cases that the options ask for, with those of the wide grid."""
+        if cases := self._declare(self._sources, self.scenarios, self.options.precision):
+            return cases
+        has = "; ".join(f"{name} runs in {', '.join(each.policies)}" for name, each in self.declarations.items())
+        raise BadInput(f"no scenario applies to these strategies and precisions: {has}")
+
+    def cases(self, strategy: str, scenarios: Iterable[Scenario | str], precisions: Sequence[str] = ()) -> list[Case]:
+        """Return other cases than the options ask for. `strategy` is what --strategy takes."""
+        by_name = {scenario.name: scenario for scenario in self.scenarios}
+        chosen = [by_name[each] if isinstance(each, str) else each for each in scenarios]
+        return self._declare(registry.select([strategy])[0], chosen, precisions)
+
+    def judge(self, case: Case) -> Verdict:
+        """Train and judge one case, or raise `Unavailable` if this machine cannot run it."""
+        scenario = case.scenario
+        millions = self.fitted.parameters / 1e6 if self.fitted else 0
+        timeout = BASE_TIMEOUT + TIMEOUT_PER_MILLION * millions * scenario.steps * scenario.accumulation
+        runner = Runner(self.launcher, self.device, lambda text: self._progress(f"{case.id}: {text}"))
+        return runner.run(self.declarations[case.strategy].source, case, self.options.case_timeout or timeout)
+
+    def run(self, case: Case) -> outcome.Outcome:
+        """Judge one case, and set its verdict against the known issues."""
+        try:
+            versions = self.declarations[case.strategy].versions
+            result = outcome.settle(case, self.judge(case), self._issues, versions, self.device)
+        except Unavailable as error:
+            forbidden = self.options.forbid_skips
+            result = outcome.blank(case, "failed" if forbidden else "skipped")
+            result["reason"] = f"{error}; --forbid-skips makes that a failure" if forbidden else str(error)
+        result["command"] = self.command(case)
+        return result
+
+    def _declare(
+        self, sources: list[registry.Source], scenarios: Iterable[Scenario], precisions: Sequence[str]
+    ) -> list[Case]:
+        request = Request(tuple(scenarios), tuple(precisions), self.device, self.ranks, self.options.seed)
+        declared = declare(self.launcher, sources, request)
+        self.declarations |= {each.source.name: each for each in declared}
+        return [case for each in declared for case in each.cases]
+
+    def _select(self) -> list[registry.Source]:
+        options = self.options
+        sources: list[registry.Source] = []
+        self.not_installed: list[registry.Source] = []
+        if options.strategy or not options.deepspeed_config:
+            sources, self.not_installed = registry.select(options.strategy)
+        if options.deepspeed_config:
+            sources.append(registry.configured("deepspeed_config", options.deepspeed_config))
+        if options.forbid_skips and self.not_installed:
+            missing = sorted({package for source in self.not_installed for package in source.missing})
+            raise BadInput(f"--forbid-skips, and some strategies are not installed: pip install {' '.join(missing)}")
+        return sources
+
+    def _size(self, seat: Seat | None) -> tuple[str, int]:
+        options = self.options
+        asked = options.world_size
+        if options.isolation == "none":
+            if seat or asked not in (None, 1):
+                raise BadInput("--isolation none runs one rank in this process; drop --world-size and torchrun")
+            asked = 1
+        if not seat:
+            return devices.choose(options.device, asked)
+        world = int(os.environ["WORLD_SIZE"])
+        if asked not in (None, world):
+            raise BadInput(f"--world-size {asked} contradicts torchrun's {world} ranks; leave it out")
+        return devices.choose(options.device, seat.local_size)[0], world
+
+    def _fit_workload(self, seat: Seat | None) -> user_scenarios.Fitted | None:
+        options = self.options
+        if not options.workload:
+            if options.steps:
+                raise BadInput("--steps sets the length of a --workload run; built-in scenarios have their own")
+            torch.set_num_threads(1)  # on models this small, the judge's threads would only get in the ranks' way
+            return None
+        reference = user_scenarios.absolute(options.workload)
+        self._progress(f"trying {options.workload} in fp32")
+        here = seat.local_size if seat else self.ranks
+        return user_scenarios.fit(
+            reference, self.ranks, here if self.device == "cpu" else 0, options.seed, options.steps
+        )
+
+    def _launcher(self, seat: Seat | None, links: dict[int, Connection], worker: int) -> Launcher | InProcess:
+        if self.options.isolation == "none":
+            return InProcess(self.device)
+        seats = [seat] if seat else [Seat(rank, rank, self.ranks) for rank in range(self.ranks)]
+        gpus = [] if seat else devices.share(self.device, self.ranks, worker)
+        local = LocalHost(seats, self.device, gpus, self.options.isolation == "spawn", self._progress)
+        remote: list[Host] = [torchrun.RemoteHost(rank, link) for rank, link in links.items()]
+        alone = not seat or seat.local_size == self.ranks
+        return Launcher(local, self.ranks, remote, gpus, LOOPBACK if alone else os.environ["MASTER_ADDR"])
+
+    def command(self, case: Case) -> str:
+        """Return the command line that runs this case alone."""
+        options, source = self.options, self.declarations[case.strategy].source
+        words = ["halfcheck"]
+        if source.arguments:
+            words += ["--deepspeed-config", str(options.deepspeed_config)]
+        else:
+            words += ["--strategy", source.given or source.name]
+        words += ["--device", self.device, "--world-size", str(self.ranks), "--seed", str(options.seed)]
+        for flag, value in (("--workload", options.workload), ("--steps", options.steps)):
+            words += [flag, str(value)] if value else []
+        words += [word for path in options.known_issues for word in ("--known-issues", path)]
+        return shlex.join([*words, *(["--wide"] if case.scenario.wide else []), "-k", f"[{case.id}]"])

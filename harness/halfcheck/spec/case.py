@@ -1,0 +1,28 @@
+"""A case: one scenario on one strategy in one precision."""
+
+from dataclasses import dataclass
+
+import torch
+
+from halfcheck.spec.policy import Policy
+from halfcheck.spec.precision import DTYPES
+from halfcheck.spec.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Case:
+    scenario: Scenario
+    strategy: str
+    precision: str
+    policy: Policy
+    ranks: int
+    seed: int
+    same_as: str | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.scenario.name}-{self.strategy}-{self.precision}"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]

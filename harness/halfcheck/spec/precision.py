@@ -1,0 +1,18 @@
+"""The precisions that a case can run in."""
+
+import torch
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return next((name for name, known in DTYPES.items() if known == dtype), str(dtype).removeprefix("torch."))
+
+
+def roundoff(dtype: torch.dtype) -> float:
+    """Return the largest relative error of one rounding to nearest."""
+    return torch.finfo(dtype).eps / 2
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    return not tensor.numel() or all(bool(end.isfinite()) for end in tensor.aminmax())
