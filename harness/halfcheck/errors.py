@@ -1,4 +1,4 @@
-"""The two errors that reach users as a sentence, without a traceback."""
+"""The errors that reach users as a sentence, without a traceback."""
 
 
 class BadInput(Exception):
@@ -7,3 +7,7 @@ class BadInput(Exception):
 
 class Unavailable(Exception):
     """This machine cannot run the case, which is then skipped. The message says what is missing."""
+
+
+class NoReference(Exception):
+    """A step cannot be taped or replayed, so it cannot be judged. The message says why."""

@@ -3,6 +3,7 @@
 import pickle
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -89,9 +90,13 @@ class Apex(checkpoints.InOneFile):
             (self.forward(batch) * (self.scaler.scale / len(batches))).backward()
 
     def all_reduce(self) -> None:
-        for weight in self.weights.values():
-            if weight.grad is not None:
-                dist.all_reduce(weight.grad.div_(self.job.world_size))
+        weights = list(self.weights.values())
+        used = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32, device=self.job.device)
+        if self.job.scenario.unused_parameters:  # a layer may have been idle on some ranks only
+            dist.all_reduce(used)
+        for weight in compress(weights, used.tolist()):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            dist.all_reduce(weight.grad.div_(self.job.world_size))
 
     def unscale(self) -> None:
         for name, weight in self.weights.items():

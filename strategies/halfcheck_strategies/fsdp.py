@@ -10,14 +10,19 @@ from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor
 
 from halfcheck import Job, Policy, Scenario, State
+from halfcheck_strategies import fsdp_units
 from halfcheck_strategies.scaled import Scaled, scaler_settings
 
 WHOLE = states.StateDictOptions(full_state_dict=True)
-UNITS = (nn.Sequential,)  # sharded on their own; the root holds the rest
+
+
+def wrap_policy(job: Job) -> Any:
+    units = fsdp_units.units_of_one_dtype(job)
+    return CustomPolicy(lambda module: module in units)
 
 
 def sharded_scaler(job: Job) -> ShardedGradScaler:
@@ -72,7 +77,7 @@ class Fsdp1(Fsdp):
     def wrap(self, job: Job) -> nn.Module:
         return FullyShardedDataParallel(
             job.model(),
-            auto_wrap_policy=ModuleWrapPolicy(UNITS),
+            auto_wrap_policy=wrap_policy(job),
             mixed_precision=MixedPrecision(job.dtype, job.dtype, job.dtype),
             device_id=job.device,
             use_orig_params=True,
@@ -99,7 +104,7 @@ class Fsdp2(Fsdp):
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):  # FSDP2 leaves its buffers in fp32
                 fully_shard(module, mesh=mesh)
-        for module in [*reversed([each for each in model.modules() if isinstance(each, UNITS)]), model]:
+        for module in [*fsdp_units.units(job), model]:
             fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(job.dtype))
         return model
 

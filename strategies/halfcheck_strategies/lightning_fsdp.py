@@ -65,7 +65,11 @@ class Fsdp(lightning.Amp):
 
     def policy(self, precision: str) -> Policy:
         policy = super().policy(precision)
-        return replace(policy, weights="half", fp32_layers=("BatchNorm",)) if CASTS_PARAMETERS else policy
+        return (
+            replace(policy, weights="half", fp32_layers=("BatchNorm",))
+            if CASTS_PARAMETERS
+            else replace(policy, buffers="half")
+        )
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.clip_norm is not None:
@@ -80,7 +84,9 @@ class Fsdp(lightning.Amp):
             lightning_fsdp._get_full_state_dict_context = whole_state_in_place
             if not CASTS_PARAMETERS:
                 plugin.forward_context = lambda: torch.autocast("cpu", job.dtype)  # type: ignore[method-assign]
-        strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(auto_wrap_policy={*fsdp.UNITS}, **common.launched())
+        strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(
+            auto_wrap_policy=fsdp.wrap_policy(job), **common.launched()
+        )
         return {"accelerator": CpuAsCuda() if on_cpu else "cuda", "strategy": strategy, "plugins": [plugin]}
 
     def state(self, job: Job, trainer: Trainer) -> State:

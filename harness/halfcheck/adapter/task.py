@@ -1,11 +1,16 @@
 """A workload, and the one module that strategies see of it."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+
+from halfcheck.errors import BadInput
+from halfcheck.trace import randomness
 
 
 @dataclass
@@ -28,6 +33,7 @@ class Task(nn.Module):
         super().__init__()
         self.workload_model = workload.model
         self._loss = workload.loss
+        self._generators = _own_generators(workload)
 
     @property
     def model(self) -> nn.Module:
@@ -37,8 +43,23 @@ class Task(nn.Module):
         return self._loss(self.workload_model, data)
 
     def forward(self, batch: dict[str, Any]) -> torch.Tensor:
-        # The gain is a Python float, which no framework casts.
-        return self.loss_of(batch["data"]).float().squeeze() * batch["gain"]
+        # The gain and the seed are Python numbers, which no framework casts.
+        with randomness.seeded(batch.get("seed", 0), self._generators):
+            loss = self.loss_of(batch["data"])
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"a tensor of shape {[*loss.shape]}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+            raise BadInput(f"loss(model, batch) gave {got}; it must give a scalar tensor with a gradient")
+        return loss.float().squeeze() * batch["gain"]
+
+
+def _own_generators(workload: Workload) -> list[Any]:
+    """Find the random generators that the layers and the loss hold, or that stand beside them in their files."""
+    holders = [workload.loss, *workload.model.modules()]
+    files = [sys.modules.get(name) for name in dict.fromkeys(getattr(each, "__module__", "") for each in holders)]
+    values = [value for each in (*holders, *files) for value in getattr(each, "__dict__", {}).values()]
+    if inspect.isfunction(workload.loss):
+        values += inspect.getclosurevars(workload.loss).nonlocals.values()
+    return [value for value in values if issubclass(type(value), randomness.GENERATORS)]
 
 
 def own_name(wrapped: str) -> str:

@@ -130,6 +130,10 @@ RESUME = [
 MODEL_SHAPES = [
     Scenario("batchnorm", "a convolution with BatchNorm", MOMENTUM, "convolution", 3),
     Scenario("transformer", "a small transformer with embeddings", ADAMW, "transformer", 3),
+    Scenario("llama", "a Llama-style decoder with rotary positions", ADAMW, "llama", 2),
+    Scenario("llama_long", "the same with two blocks, at 1,024 tokens", ADAMW, "long_llama", 2, wide=True),
+    Scenario("experts", "a mixture of experts, routed by top-k", ADAMW, "experts", 2),
+    Scenario("dropout", "dropout, with other masks for each micro-batch", SGD, "dropout", 2, 2),
     Scenario("tied_weights", "an output layer that shares the embedding", SGD, "tied", 3, 2),
     Scenario("reused_module", "a module that runs twice", SGD, "reused", 3),
     Scenario("frozen", "frozen parameters, under weight decay", ADAMW, "frozen", 3),

@@ -22,6 +22,12 @@ from halfcheck.isolation.templates import Call, Templates
 EXIT_WAIT = 30.0  # seconds for killed ranks to go, and so to free their GPUs
 
 
+def rank_threads() -> int:
+    """Return the number of threads that each rank computes with."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(threads), 1) if threads.isdigit() else 1
+
+
 class Host(Protocol):
     """Some of the ranks of a case, here or under another supervisor."""
 
@@ -74,8 +80,6 @@ class LocalHost:
         self.templates = Templates(spawn, devices.environment(device, gpus) | {"TMPDIR": self._folder}, progress)
         self._template: Template | None = None
         self._children: list[Child] = []
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        self._threads = int(threads) if threads.isdigit() else 1
 
     def call(self, key: str, call: Call, doing: str) -> Any:
         return self.templates.call(key, call, doing)
@@ -98,7 +102,7 @@ class LocalHost:
             self._children.append(Child(seat.rank, pid, Connection(ours.detach()), output))
         for seat, child in zip(self._seats, self._children, strict=True):
             with suppress(OSError):  # it is dead already, which the template will report
-                child.channel.send((seat, self._device, f"{self._folder}/case/{seat.rank}", self._threads))
+                child.channel.send((seat, self._device, f"{self._folder}/case/{seat.rank}", rank_threads()))
                 child.channel.send(order)
 
     def waitables(self) -> list[Any]:

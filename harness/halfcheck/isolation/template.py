@@ -28,7 +28,8 @@ def describe_exit(code: int) -> str:
 
 
 class Template:
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], name: str = "the template process") -> None:
+        self._name = name
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -102,7 +103,7 @@ class Template:
     def lost(self, how: str | None = None) -> TemplateLost:
         self.close()
         how = how or describe_exit(self._process.returncode)
-        return TemplateLost(f"the template process {how}\n{self._output}".strip())
+        return TemplateLost(f"{self._name} {how}\n{self._output}".strip())
 
     def close(self) -> None:
         if self.control.closed:

@@ -22,21 +22,24 @@ LAUNCHER_VARIABLES = (
 )
 
 
+def child_environment(own: dict[str, str]) -> dict[str, str]:
+    """Return this process's environment as a child should have it: with our import path, and no launcher's rank."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return inherited | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"} | own
+
+
 class Templates:
     def __init__(self, spawn: bool, environment: dict[str, str], progress: Callable[[str], None]) -> None:
         self._spawn = spawn
         self._progress = progress
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
         self._environment = {
             "TORCH_FR_BUFFER_SIZE": "256",  # collectives that the flight recorder keeps
             # With the heap in huge pages, a fork has few page tables to copy, and an exit few to free.
             "PYTHONMALLOC": "malloc",
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-            **inherited,
+            **child_environment(environment),
             **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-            "PYTHONUNBUFFERED": "1",
-            **environment,
         }
         self._live: dict[str, Template] = {}
         self._warm_ups: dict[str, list[Call]] = defaultdict(list)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from halfcheck.judge import drift
+from halfcheck.judge import drift, working
 from halfcheck.judge.gradient.diagnosis import Diagnosis
 from halfcheck.judge.optimizers import updates
-from halfcheck.judge.reference.interface import Model, Reference, References, Result
+from halfcheck.judge.reference.interface import Inputs, Model, Reference, References, Result
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import is_finite
@@ -58,8 +58,12 @@ class Facts:
         return any(finding.check == check for finding in self.findings)
 
     @cached_property
+    def inputs(self) -> Inputs:
+        return working.inputs(self.case, self.model, self.number, self.after)
+
+    @cached_property
     def reference(self) -> Reference:
-        return self.references.at(self.number, self.model.weights, self.model.buffers, self.after.first.observed)
+        return self.references.at(self.inputs)
 
     @cached_property
     def true(self) -> Result:

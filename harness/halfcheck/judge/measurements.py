@@ -2,16 +2,27 @@
 
 import math
 import statistics
+from collections import defaultdict
+from dataclasses import replace
 
-from halfcheck.judge import checks
+import torch
+
+from halfcheck.errors import NoReference
+from halfcheck.judge import checks, working
 from halfcheck.judge.facts import Facts
-from halfcheck.judge.verdict import Point, Verdict
+from halfcheck.judge.verdict import Point, Verdict, WorstTensor
+
+REROUTED = (
+    "the model makes discrete choices and this stack's forward pass rounds unlike plain PyTorch's, "
+    "so the budget also covers near ties that fall the other way"
+)
 
 
 class Measurements:
     def __init__(self, verdict: Verdict) -> None:
         self._verdict = verdict
         self._sensitivities: list[float] = []
+        self._tensor_sensitivities: dict[str, list[float]] = defaultdict(list)
         self.judged: dict[str, bool] = {}
         """For each parameter, whether some step's budget was smaller than its gradient."""
 
@@ -28,6 +39,13 @@ class Measurements:
             self._sensitivities.append(fit.sensitivity)
         for name, budget, size in zip(facts.updates, fit.budgets, fit.sizes, strict=True):
             self.judged[name] = self.judged.get(name, False) or bool(budget < size) or name not in facts.true.gradients
+        for name, sensitivity in zip(facts.updates, fit.tensor_sensitivities, strict=True):
+            if not facts.diagnosis.findings and math.isfinite(sensitivity):
+                self._tensor_sensitivities[name].append(float(sensitivity))
+        if facts.true.rerouted and REROUTED not in self._verdict.notes:
+            self._verdict.notes.append(REROUTED)
+        if not facts.applied_before:
+            self._verdict.notes += _cost_of_rounded_buffers(facts, self.judged)
         if not facts.applied_before and facts.case.precision == "fp16" and not facts.model.built_in:
             self._verdict.layers = facts.reference.layers(facts.scale)
 
@@ -40,6 +58,34 @@ class Measurements:
     def conclude(self) -> None:
         self._verdict.not_judged = [name for name, judged in self.judged.items() if not judged]
         self._verdict.sensitivity = statistics.median_low(self._sensitivities) if self._sensitivities else None
+        typical = {name: statistics.median_low(each) for name, each in self._tensor_sensitivities.items()}
+        if judged := [name for name in typical if self.judged[name]]:
+            worst = max(judged, key=typical.__getitem__)
+            self._verdict.worst_tensor = WorstTensor(worst, typical[worst])
+
+
+def _cost_of_rounded_buffers(facts: Facts, judged: dict[str, bool]) -> list[str]:
+    """Compare the true gradient with the one at the workload's own constants, if the stack has rounded any."""
+    model, true = facts.model, facts.true
+    rounded = working.rounded_buffers(facts.case, model, facts.after.first.observed)
+    handed = facts.inputs.buffers
+    constants = [name for name in rounded if torch.equal(true.buffers[name], handed[name].to(true.buffers[name].dtype))]
+    if not constants:
+        return []
+    more = f" and {len(constants) - 1} more" * (len(constants) > 1)
+    head = f"the stack rounds the buffer {constants[0]}{more} to {facts.case.precision}"
+    own = handed | {name: model.own_buffers[name] for name in constants}
+    try:
+        exact = facts.references.at(replace(facts.inputs, buffers=own, fingerprints=None)).run().gradients
+    except NoReference:
+        return [f"{head}; the model does not run with it unrounded, so the cost was not measured"]
+    sizes = {name: value.norm().item() for name, value in exact.items() if judged.get(name) and value.any()}
+    errors = {name: (exact[name] - true.gradients.get(name, 0)).norm().item() for name in sizes}
+    if not any(errors.values()):
+        return [f"{head}, which does not change the gradient"]
+    worst = max(sizes, key=lambda name: errors[name] / sizes[name])
+    overall = math.hypot(*errors.values()) / math.hypot(*sizes.values())
+    return [f"{head}, which moves the gradient by {overall:.2%}, and by {errors[worst] / sizes[worst]:.2%} in {worst}"]
 
 
 def _overflow(facts: Facts) -> str:
@@ -47,8 +93,8 @@ def _overflow(facts: Facts) -> str:
         if where := record.observed.first_non_finite:
             return f"step {facts.number} overflowed, first in {where} on rank {rank}"
     sizes = {name: value.abs().max().nan_to_num(math.inf).item() for name, value in facts.true.gradients.items()}
-    name = max(sizes, key=sizes.__getitem__)
+    name = max(sizes, key=sizes.__getitem__, default="")
     return (
         f"step {facts.number} overflowed, though every module's output and its gradient were finite; "
-        f"the largest weight gradient is that of {name}, {sizes[name] * facts.scale:.3g} with the scale"
+        f"the largest weight gradient is that of {name}, {sizes.get(name, 0) * facts.scale:.3g} with the scale"
     )

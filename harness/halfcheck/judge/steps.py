@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from halfcheck.judge import checks
+from halfcheck.judge import checks, working
 from halfcheck.judge.checks import Check, scaler
 from halfcheck.judge.facts import Facts, Past
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
@@ -16,8 +16,8 @@ from halfcheck.trace.records import BUFFER, MASTER, Incomplete, Record, Step
 
 
 class Judge:
-    def __init__(self, case: Case, references: References, progress: Callable[[str], None]) -> None:
-        self.verdict = Verdict({"run"})
+    def __init__(self, case: Case, references: References, verdict: Verdict, progress: Callable[[str], None]) -> None:
+        self.verdict = verdict
         self.stopped = False
         """A finding has left nothing sound to judge later steps from."""
         self._case, self._references, self._progress = case, references, progress
@@ -57,7 +57,7 @@ class Judge:
         error, last = scaler.floor_error(self._case, self._history), self._before
         if error is None or last is None or last.number == self._case.scenario.steps:
             return None
-        reference = self._references.at(last.number + 1, self._model.weights, self._model.buffers, last.first.observed)
+        reference = self._references.at(working.inputs(self._case, self._model, last.number + 1))
         return None if reference.run().finite else error
 
     def conclude(self) -> None:

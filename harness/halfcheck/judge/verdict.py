@@ -60,12 +60,22 @@ class Layer:
 
 
 @dataclass
+class WorstTensor:
+    """Of the tensors that were judged, the one on which a fault could hide best."""
+
+    name: str
+    sensitivity: float
+    """The smallest wrong factor on its gradient alone, less 1, that a typical step would have shown."""
+
+
+@dataclass
 class Verdict:
     ran: set[str] = field(default_factory=set)
     findings: list[Finding] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
     sensitivity: float | None = None
     """The smallest wrong factor on the applied gradient, less 1, that a typical step would have shown."""
+    worst_tensor: WorstTensor | None = None
     not_judged: list[str] = field(default_factory=list)
     """Tensors whose budget was as large as their gradient on every step."""
     notes: list[str] = field(default_factory=list)

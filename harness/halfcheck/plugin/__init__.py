@@ -63,7 +63,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     if reports:
         config.pluginmanager.register(Summary(config, ours))
     if config.pluginmanager.has_plugin("dsession"):  # the xdist workers run every case
-        ours.launcher.close()
+        ours.close()
 
 
 def _restore_sigterm(handler: signal.Handlers | Callable[..., object] | int | None) -> None:

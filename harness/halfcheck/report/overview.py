@@ -45,7 +45,7 @@ def checks(case: Outcome) -> dict[str, str]:
 
 
 def table(report: Report) -> dict[str, Any]:
-    """For each strategy and precision, the worst result of each check and the bluntest sensitivity."""
+    """Return, for each strategy and precision, the worst result of each check and the bluntest sensitivity."""
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for case in report["cases"]:
         strategy, precision = key = case["strategy"], case["precision"]
@@ -54,5 +54,7 @@ def table(report: Report) -> dict[str, Any]:
             row["checks"][check] = max(row["checks"].get(check, result), result, key=RESULTS.index)
         if case["sensitivity"] is not None:
             row["sensitivity"] = max(row["sensitivity"] or 0, case["sensitivity"])
+        if worst := case.get("worst_tensor"):
+            row["worst_tensor"] = max(row.get("worst_tensor", worst), worst, key=lambda each: each["sensitivity"])
     columns = dict.fromkeys([*CHECKS, *(check for row in rows.values() for check in row["checks"])])
     return {"columns": list(columns), "rows": [rows[key] for key in sorted(rows)]}

@@ -43,6 +43,7 @@ class Tally:
     def __init__(self) -> None:
         self._cells: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         self._sensitivity: dict[tuple[str, str], float] = {}
+        self._worst: dict[tuple[str, str], tuple[float, str, str]] = {}
 
     def add(self, outcome: Outcome) -> None:
         key = outcome["strategy"], outcome["precision"]
@@ -52,6 +53,9 @@ class Tally:
             cells[check] = max(cells.get(check, result), result, key=list(CELLS).index)
         if outcome["sensitivity"] is not None:
             self._sensitivity[key] = max(self._sensitivity.get(key, 0), outcome["sensitivity"])
+        if worst := outcome.get("worst_tensor"):
+            found = worst["sensitivity"], worst["name"], outcome["scenario"]
+            self._worst[key] = max(self._worst.get(key, found), found)
 
     def lines(self) -> Iterator[str]:
         rows = [["strategy", "", *CHECKS, "sensitivity"]]
@@ -60,12 +64,18 @@ class Tally:
             rows.append([*key, *(CELLS.get(cells.get(check, ""), "-") for check in CHECKS), sensitivity])
         yield from table(rows)
         yield "sensitivity: the smallest wrong gradient factor that the bluntest case would have shown"
+        if self._worst:
+            yield from ("", "the smallest wrong factor on a single tensor that would have shown, where that is largest")
+        worst = sorted(self._worst.items())
+        yield from table([[*key, percent(share), f"{name} in {scenario}"] for key, (share, name, scenario) in worst])
 
 
 def details(outcome: Outcome) -> Iterator[str]:
     """Yield the figures and notes of a case on the user's own model."""
     if outcome["sensitivity"] is not None:
-        yield f"{outcome['id']}: would show a gradient factor off by {percent(outcome['sensitivity'])}"
+        worst = outcome.get("worst_tensor")
+        alone = f", and by {percent(worst['sensitivity'])} on its worst tensor, {worst['name']}" if worst else ""
+        yield f"{outcome['id']}: would show a gradient factor off by {percent(outcome['sensitivity'])}{alone}"
     if outcome["not_judged"]:
         yield f"{outcome['id']}: not judged, as noise swallows their gradient: {some(outcome['not_judged'])}"
     yield from (f"{outcome['id']}: {note}" for note in outcome["notes"][:SHOWN])

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from halfcheck.judge.verdict import CHECKS, Verdict
 from halfcheck.session.known_issues import Issue, explain
@@ -29,6 +29,11 @@ class StoredLayer(TypedDict):
     headroom_bits: float | None
 
 
+class StoredTensor(TypedDict):
+    name: str
+    sensitivity: float
+
+
 class Outcome(TypedDict):
     """One case of a report. docs/reports.md gives the meaning of each key."""
 
@@ -45,6 +50,7 @@ class Outcome(TypedDict):
     known: dict[str, str]
     looks_fixed: list[str]
     sensitivity: float | None
+    worst_tensor: NotRequired[StoredTensor | None]
     not_judged: list[str]
     notes: list[str]
     layers: list[StoredLayer]
@@ -66,6 +72,7 @@ def blank(case: Case, status: Status) -> Outcome:
         "known": {},
         "looks_fixed": [],
         "sensitivity": None,
+        "worst_tensor": None,
         "not_judged": [],
         "notes": [],
         "layers": [],
@@ -96,6 +103,7 @@ def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str
         "status": "failed" if failed or outcome["reason"] else "known" if outcome["known"] else "passed",
         "checks": checks,
         "sensitivity": verdict.sensitivity,
+        "worst_tensor": verdict.worst_tensor and asdict(verdict.worst_tensor),
         "not_judged": verdict.not_judged,
         "notes": verdict.notes,
         "layers": [asdict(layer) for layer in verdict.layers],

@@ -1,6 +1,6 @@
-"""Builds a case's workload, and gives the judge a reference for each of its steps."""
+"""Gives the judge a reference for each step of a case, from tapes of plain PyTorch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -9,82 +9,79 @@ from torch import nn
 
 from halfcheck.catalog import workloads
 from halfcheck.catalog.workloads import exact
-from halfcheck.judge.reference import ranges
-from halfcheck.judge.reference.interface import Model, Result, Tensors
-from halfcheck.judge.reference.noise import Rounding
-from halfcheck.judge.reference.step import Rerun
-from halfcheck.judge.verdict import Layer
+from halfcheck.isolation import devices
+from halfcheck.isolation.worker import Resident
+from halfcheck.judge import working
+from halfcheck.judge.reference.interface import Inputs, Model
+from halfcheck.judge.reference.noise import Noise
+from halfcheck.judge.reference.step import TapedStep
+from halfcheck.session.plain import PlainRun
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
-from halfcheck.trace.observer import Observation
 
 MATRIX_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
-@dataclass(frozen=True)
-class StepReference:
-    rerun: Rerun
-    step: int
-    weights: Tensors
-    buffers: Tensors
-    observed: Observation
-
-    def _loaded(self) -> Rerun:
-        self.rerun.load(self.weights, self.buffers)
-        self.rerun.follow(self.observed)
-        return self.rerun
-
-    def run(self, noise: Rounding | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
-        return self._loaded().run(self.step, noise, scale, kept)
-
-    def peaks(self) -> ranges.Peaks:
-        return ranges.peaks(self._loaded(), self.step)
-
-    def layers(self, scale: float) -> list[Layer]:
-        return ranges.layers(self._loaded(), self.step, scale)
+class ResidentStep(TapedStep, Resident):
+    """Tapes hold the workload's own functions, so they stay in the process that made them."""
 
 
-class WorkloadReferences:
-    def __init__(self, case: Case) -> None:
-        self._case = case
-        self._rerun = Rerun(case, *workloads.build(case))
+class TapedReferences(Resident):
+    def __init__(self, case: Case, device: str) -> None:
+        self._case, self._device = case, device
+        self.plain = PlainRun(case, devices.enter(device, 0))
+        self._trainable = [name for name, value in self.plain.model.named_parameters() if value.requires_grad]
 
     def describe(self) -> Model:
-        rerun, built_in = self._rerun, workloads.is_built_in(self._case.scenario)
-        model = rerun.task.model
-        owners = {name: type(model.get_submodule(name.rpartition(".")[0])).__name__ for name in rerun.weights}
+        model, built_in = self.plain.model, workloads.is_built_in(self._case.scenario)
+        weights = {name: value.detach().cpu() for name, value in model.named_parameters()}
+        buffers = {name: value.cpu() for name, value in model.named_buffers(remove_duplicate=False)}
         # A user's model may keep some layers in fp32 on purpose.
         half = frozenset(name for name, each in model.named_modules() if built_in and isinstance(each, MATRIX_LAYERS))
         return Model(
-            dict(rerun.weights),
-            dict(rerun.buffers),
-            rerun.trainable,
-            owners,
-            half,
-            built_in,
-            exact.is_exact(self._case),
+            weights=weights,
+            buffers=buffers,
+            dtypes={name: value.dtype for name, value in weights.items()},
+            own_buffers=buffers,
+            trainable=self._trainable,
+            owners={name: type(model.get_submodule(name.rpartition(".")[0])).__name__ for name in weights},
+            half_layers=half,
+            built_in=built_in,
+            exact=exact.is_exact(self._case),
         )
 
-    def at(self, step: int, weights: Tensors, buffers: Tensors, observed: Observation) -> StepReference:
-        return StepReference(self._rerun, step, weights, buffers, observed)
+    def at(self, inputs: Inputs) -> TapedStep:
+        inputs = replace(inputs, weights={name: x.to(self.plain.device) for name, x in inputs.weights.items()})
+        tapes = self.plain.tape(inputs)
+        every = [tape for own in tapes for tape in own]
+        same = inputs.fingerprints in (None, [tape.fingerprint for tape in every])
+        in_doubt = not same and any(tape.chooses for tape in every)
+        retape = (lambda weights: self.plain.tape(replace(inputs, weights=weights))) if in_doubt else None
+        return ResidentStep(tapes, inputs.weights, set(self._trainable), self._case.dtype, retape)
 
     def curve(self, run: int | None) -> np.ndarray:
-        return _curve(replace(self._case, strategy="", policy=Policy(), same_as=None), run)
+        # Strategies that compute alike share their curves.
+        policy = Policy() if run is None else Policy(weights=self._case.policy.weights)
+        return _curve(replace(self._case, strategy="", policy=policy, same_as=None), self._device, run)
 
 
 @lru_cache(maxsize=64)
-def _curve(case: Case, run: int | None) -> np.ndarray:
-    """The losses of an fp32 run, or of the noisy run with this number."""
-    reference = Rerun(case, *workloads.build(case))
-    masters = {name: reference.weights[name] for name in reference.trainable}
+def _curve(case: Case, device: str, run: int | None) -> np.ndarray:
+    references = TapedReferences(case, device)
+    model, losses = references.describe(), []
+    masters = {name: model.weights[name].clone() for name in model.trainable}
+    model = replace(model, weights=model.weights | masters)
     optimizer = case.scenario.optimizer.build(masters)
-    rounding = None if run is None else Rounding(case.dtype, f"{case.seed} drift {run}")
-    losses = []
     for step in range(1, case.scenario.steps + 1):
-        result = reference.run(step, rounding, case.scenario.scaling.initial)
+        if run is None:
+            loss, gradients = references.plain.fp32_step(Inputs(step, model.weights, model.buffers))
+        else:
+            reference = references.at(working.inputs(case, model, step))
+            result = reference.run(Noise(f"{case.seed} drift {run} {step}"), case.scenario.scaling.initial)
+            loss, gradients = result.loss, result.gradients
         for name, master in masters.items():
-            master.grad = result.gradients.get(name)
+            master.grad = gradients[name].cpu() if name in gradients else None
         with torch.no_grad():
             optimizer.step()
-        losses.append(result.loss)
+        losses.append(loss)
     return np.array(losses)

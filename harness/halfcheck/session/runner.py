@@ -7,11 +7,14 @@ from functools import partial
 from typing import Any
 
 from halfcheck.adapter.registry import Source
+from halfcheck.errors import NoReference
 from halfcheck.isolation.blame import RunFailed
 from halfcheck.isolation.launcher import InProcess, Launcher
+from halfcheck.isolation.template import TemplateLost
+from halfcheck.isolation.worker import NoWorker, Worker
 from halfcheck.judge.steps import Judge
 from halfcheck.judge.verdict import Finding, Verdict
-from halfcheck.session.references import WorkloadReferences
+from halfcheck.session.references import TapedReferences
 from halfcheck.session.training import Files, prepare, train
 from halfcheck.spec.case import Case
 from halfcheck.trace import records
@@ -20,12 +23,23 @@ from halfcheck.trace import records
 @dataclass
 class Runner:
     launcher: Launcher | InProcess
+    worker: Worker | NoWorker
+    """The workload is taped and replayed here."""
     device: str
     progress: Callable[[str], None] = lambda _: None
 
     def run(self, source: Source, case: Case, timeout: float) -> Verdict:
         """Train and judge one case, or raise `Unavailable` if this machine cannot run the case."""
-        judge = Judge(case, WorkloadReferences(case), self.progress)
+        verdict = Verdict({"run"})
+        try:
+            references = self.worker.call(TapedReferences, case, self.device)
+            self._run(Judge(case, references, verdict, self.progress), source, case, timeout)
+        except (NoReference, TemplateLost) as error:
+            message = f"the workload has no fp32 reference, so the rest was not judged: {error}"
+            verdict.findings.append(Finding("run", ("no_reference",), None, message))
+        return verdict
+
+    def _run(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
         try:
             self.launcher.prepare(source.template, partial(prepare, source, case.scenario, self.device), "building")
             self._judge(judge, source, case, timeout)
@@ -37,7 +51,6 @@ class Runner:
                 judge.conclude()
             else:
                 judge.verdict.findings.append(Finding("run", (failure.kind,), None, str(failure)))
-        return judge.verdict
 
     def _judge(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
         scenario, files = case.scenario, Files()

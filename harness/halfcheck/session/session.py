@@ -11,14 +11,17 @@ from typing import Self
 import torch
 
 from halfcheck.adapter import registry
+from halfcheck.catalog import user_scenarios
 from halfcheck.catalog.scenarios import SCENARIOS
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.isolation import devices, torchrun
 from halfcheck.isolation.host import Host, LocalHost
 from halfcheck.isolation.launcher import LOOPBACK, InProcess, Launcher
 from halfcheck.isolation.messages import Seat
+from halfcheck.isolation.template import TemplateLost
+from halfcheck.isolation.worker import NoWorker, Worker
 from halfcheck.judge.verdict import Verdict
-from halfcheck.session import known_issues, outcome, user_scenarios
+from halfcheck.session import known_issues, outcome, trial
 from halfcheck.session.declaration import Declaration, Request, declare
 from halfcheck.session.options import Options
 from halfcheck.session.runner import Runner
@@ -36,9 +39,9 @@ class Session:
         options: Options,
         progress: Callable[[str], None] = lambda _: None,
         links: dict[int, Connection] | None = None,
-        worker: int = 0,
+        share: int = 0,
     ) -> None:
-        """Check the options. `links` lead to the other ranks under torchrun; `worker` picks a share of the GPUs."""
+        """Check the options. `links` lead to the other ranks under torchrun; `share` picks among the GPUs."""
         self.options, self._progress = options, progress
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for module:name
@@ -47,15 +50,28 @@ class Session:
         self._issues = self.own_issues + known_issues.load(known_issues.BUILT_IN)
         seat = torchrun.seat()
         self.device, self.ranks = self._size(seat)
-        self.fitted = self._fit_workload(seat)
+        gpus = [] if seat else devices.share(self.device, self.ranks, share)
+        # Only a built-in workload on the CPU is sure to leave nothing behind in this process.
+        apart = options.isolation != "none" and (options.workload or self.device != "cpu")
+        self._worker = Worker(devices.environment(self.device, gpus), progress) if apart else NoWorker()
+        try:
+            self.fitted = self._fit_workload(seat)
+        except BaseException:
+            self._worker.close()
+            raise
         self.scenarios = self.fitted.scenarios if self.fitted else SCENARIOS
-        self.launcher = self._launcher(seat, links or {}, worker)
+        self.launcher = self._launcher(seat, links or {}, gpus)
         self.declarations: dict[str, Declaration] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every process that the session has started."""
+        self._worker.close()
         self.launcher.close()
 
     def collect(self) -> list[Case]:
@@ -76,7 +92,7 @@ class Session:
         scenario = case.scenario
         millions = self.fitted.parameters / 1e6 if self.fitted else 0
         timeout = BASE_TIMEOUT + TIMEOUT_PER_MILLION * millions * scenario.steps * scenario.accumulation
-        runner = Runner(self.launcher, self.device, lambda text: self._progress(f"{case.id}: {text}"))
+        runner = Runner(self.launcher, self._worker, self.device, lambda text: self._progress(f"{case.id}: {text}"))
         return runner.run(self.declarations[case.strategy].source, case, self.options.case_timeout or timeout)
 
     def run(self, case: Case) -> outcome.Outcome:
@@ -126,7 +142,7 @@ class Session:
             raise BadInput(f"--world-size {asked} contradicts torchrun's {world} ranks; leave it out")
         return devices.choose(options.device, seat.local_size)[0], world
 
-    def _fit_workload(self, seat: Seat | None) -> user_scenarios.Fitted | None:
+    def _fit_workload(self, seat: Seat | None) -> trial.Fitted | None:
         options = self.options
         if not options.workload:
             if options.steps:
@@ -136,15 +152,18 @@ class Session:
         reference = user_scenarios.absolute(options.workload)
         self._progress(f"trying {options.workload} in fp32")
         here = seat.local_size if seat else self.ranks
-        return user_scenarios.fit(
-            reference, self.ranks, here if self.device == "cpu" else 0, options.seed, options.steps
-        )
+        in_memory = here if self.device == "cpu" else 0
+        try:
+            return self._worker.call(
+                trial.fit, reference, self.device, self.ranks, in_memory, options.seed, options.steps
+            )
+        except TemplateLost as error:
+            raise BadInput(f"while trying {options.workload}, {error}") from None
 
-    def _launcher(self, seat: Seat | None, links: dict[int, Connection], worker: int) -> Launcher | InProcess:
+    def _launcher(self, seat: Seat | None, links: dict[int, Connection], gpus: list[str]) -> Launcher | InProcess:
         if self.options.isolation == "none":
             return InProcess(self.device)
         seats = [seat] if seat else [Seat(rank, rank, self.ranks) for rank in range(self.ranks)]
-        gpus = [] if seat else devices.share(self.device, self.ranks, worker)
         local = LocalHost(seats, self.device, gpus, self.options.isolation == "spawn", self._progress)
         remote: list[Host] = [torchrun.RemoteHost(rank, link) for rank, link in links.items()]
         alone = not seat or seat.local_size == self.ranks

@@ -16,6 +16,7 @@ FEATURES = {
     "hysteresis": "can put up with several overflows before it lowers the scale",
     "floor": "has a lowest scale",
 }
+CHOICES = {"weights": ("fp32", "half"), "buffers": ("kept", "half", None), "scheduler_on_skip": ("holds", "advances")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class Policy:
     """The dtype of the weights that layers are handed."""
     fp32_layers: tuple[str, ...] = ()
     """Parts of class names, such as "BatchNorm": those layers keep fp32 weights."""
+    buffers: Literal["kept", "half"] | None = None
+    """Whether float buffers keep their values or may be rounded to half. By default they may be if the weights are."""
     masters: bool = True
     """The optimizer updates fp32 values. False: it updates the half weights themselves."""
     created_in_half: bool = False
@@ -53,10 +56,18 @@ class Policy:
     """Keys of FEATURES. A scenario that needs another one is not collected."""
 
     def __post_init__(self) -> None:
-        for field, allowed in (("weights", ("fp32", "half")), ("scheduler_on_skip", ("holds", "advances"))):
+        for field, allowed in CHOICES.items():
             if getattr(self, field) not in allowed:
                 raise ValueError(f"Policy.{field} must be one of {allowed}, not {getattr(self, field)!r}")
         if not isinstance(self.scaler, ScalerPolicy | None):
             raise ValueError(f"Policy.scaler must be a ScalerPolicy or None, not {self.scaler!r}")
         if unknown := set(self.features) - set(FEATURES):
             raise ValueError(f"unknown features {sorted(unknown)}; the known ones are {', '.join(FEATURES)}")
+
+    @property
+    def may_round_buffers(self) -> bool:
+        return (self.buffers or self.weights) == "half"
+
+    def keeps_in_fp32(self, layer: str) -> bool:
+        """Tell whether layers with this class name are exempt from half weights."""
+        return any(part in layer for part in self.fp32_layers)

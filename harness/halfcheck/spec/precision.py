@@ -3,6 +3,7 @@
 import torch
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+HALF = (torch.float16, torch.bfloat16)
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -1,5 +1,6 @@
 """Watches the model itself, so that no adapter has to be believed about what the layers did."""
 
+import math
 import zlib
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,10 +12,28 @@ from torch.utils._pytree import tree_leaves
 
 from halfcheck.spec.precision import name_of
 
+Version = tuple[str, int]  # the dtype and the digest of a tensor
+
 
 def digest(tensor: torch.Tensor) -> int:
     """Return a checksum of the values, in which -0 equals 0: gathering by summation loses that sign."""
     return zlib.crc32((tensor.detach() + 0).cpu().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def version(tensor: torch.Tensor) -> Version:
+    return name_of(tensor.dtype), digest(tensor)
+
+
+def floats(output: Any) -> list[torch.Tensor]:
+    """Return the float tensors in whatever a layer returned."""
+    leaves = [output] if isinstance(output, torch.Tensor) else tree_leaves(output)
+    return [x for x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()]
+
+
+def total(tensor: torch.Tensor) -> float:
+    """Return the sum of the values, which is finite exactly if all of them are."""
+    # Detached, since activation checkpointing counts the tensors that operators save for the backward pass.
+    return tensor.detach().sum(dtype=torch.float64).item()
 
 
 @dataclass
@@ -22,10 +41,14 @@ class Observation:
     """What happened in the model during one step."""
 
     losses: list[float] = field(default_factory=list)
+    fingerprints: list[int] = field(default_factory=list)
+    """For each forward pass, a hash of the totals of all that its layers returned."""
     outputs: dict[str, set[str]] = field(default_factory=dict)
     """The dtypes that each layer with weights returned."""
-    weights: dict[str, set[tuple[str, int]]] = field(default_factory=dict)
-    """The dtypes and digests of each weight, as its layers were handed it."""
+    weights: dict[str, set[Version]] = field(default_factory=dict)
+    """Each weight, as its layers were handed it."""
+    buffers: dict[str, Version] = field(default_factory=dict)
+    """Each float buffer, as the first forward pass found it."""
     created: dict[str, str] = field(default_factory=dict)
     """The dtype of each weight as it left a framework's init context."""
     first_non_finite: str | None = None
@@ -36,6 +59,7 @@ class Observer:
         """Watch the layers of `model`, and the losses that `task` returns."""
         self._observed = Observation()
         self._watching = True
+        self._totals: list[float] = []
         # Frameworks later wrap modules and swap parameters, so the names are settled now.
         self._modules = dict(model.named_modules())
         names = {id(value): name for name, value in model.named_parameters()}
@@ -45,7 +69,8 @@ class Observer:
             own = {key: names[id(value)] for key, value in module.named_parameters(recurse=False)}
             # These hooks come before a framework's own, so sharded weights are still gathered in them.
             module.register_forward_hook(partial(self._after_layer, name or type(module).__name__, own))
-        task.register_forward_hook(lambda _, __, loss: self._observed.losses.append(loss.item()))
+        task.register_forward_pre_hook(self._before_pass)
+        task.register_forward_hook(self._after_pass)
 
     def take(self, keep_watching: bool) -> Observation:
         observed, self._observed, self._watching = self._observed, Observation(), keep_watching
@@ -58,20 +83,33 @@ class Observer:
             for key, value in module.named_buffers(recurse=False)
         }
 
+    def _before_pass(self, *_: Any) -> None:
+        self._totals = []
+        if self._watching and not self._observed.losses:
+            self._observed.buffers = {name: version(x) for name, x in self.buffers().items() if x.is_floating_point()}
+
+    def _after_pass(self, _: nn.Module, __: Any, loss: torch.Tensor) -> None:
+        self._observed.losses.append(loss.item())
+        self._observed.fingerprints.append(hash((*self._totals, loss.item())))
+
     def _after_layer(self, name: str, own: dict[str, str], module: nn.Module, _: Any, output: Any) -> None:
         if not self._watching:
             return
         for key, weight_name in own.items():
-            weight = getattr(module, key)
-            self._observed.weights.setdefault(weight_name, set()).add((name_of(weight.dtype), digest(weight)))
-        floats = [x for x in tree_leaves(output) if isinstance(x, torch.Tensor) and x.is_floating_point()]
-        if own and floats:
-            self._observed.outputs.setdefault(name, set()).add(name_of(floats[0].dtype))
-        for tensor in floats:
-            self._note_non_finite(f"the output of {name}", tensor)
+            self._observed.weights.setdefault(weight_name, set()).add(version(getattr(module, key)))
+        tensors = floats(output)
+        if own and tensors:
+            self._observed.outputs.setdefault(name, set()).add(name_of(tensors[0].dtype))
+        for tensor in tensors:
+            self._totals.append(total(tensor))
+            self._note(f"the output of {name}", self._totals[-1])
             if tensor.requires_grad:
-                tensor.register_hook(partial(self._note_non_finite, f"the gradient at the output of {name}"))
+                tensor.register_hook(partial(self._after_gradient, name))
 
-    def _note_non_finite(self, where: str, tensor: torch.Tensor | None) -> None:
-        if tensor is not None and self._observed.first_non_finite is None and not tensor.isfinite().all():
+    def _after_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._note(f"the gradient at the output of {name}", total(gradient))
+
+    def _note(self, where: str, value: float) -> None:
+        if self._observed.first_non_finite is None and not math.isfinite(value):
             self._observed.first_non_finite = where

@@ -1,7 +1,8 @@
-"""Builds a case's model and data. Every rank and the judge do so on their own, from the same seed."""
+"""Builds a case's model and data. Every rank and the reference do so on their own, from the same seed."""
 
 import math
 import random
+import zlib
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -10,11 +11,11 @@ import numpy as np
 import torch
 
 from halfcheck.adapter.task import Task, Workload
-from halfcheck.catalog.workloads import exact, models, user
+from halfcheck.catalog.workloads import exact, language, models, user
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 
-BUILT_IN = exact.WORKLOADS | models.WORKLOADS
+BUILT_IN = exact.WORKLOADS | models.WORKLOADS | language.WORKLOADS
 MOST_USER_BATCHES = 64  # bounds the memory that a long run holds
 
 
@@ -24,7 +25,7 @@ class Data:
     batches: list[Any]
 
     def __call__(self, step: int, rank: int) -> list[dict[str, Any]]:
-        """The micro-batches of one rank in one step."""
+        """Return the micro-batches of one rank in one step."""
         scenario, ranks = self.case.scenario, self.case.ranks
         found = []
         for micro in range(scenario.accumulation):
@@ -37,8 +38,10 @@ class Data:
                 )
                 if here and event.kind in ("inf", "nan"):
                     gain = math.inf if event.kind == "inf" else math.nan
-            index = ((step - 1) * scenario.accumulation + micro) * ranks + rank
-            found.append({"data": self.batches[index % len(self.batches)], "gain": gain})
+            turn = (step - 1) * scenario.accumulation + micro
+            data = self.batches[(turn * ranks + rank) % len(self.batches)]
+            # As in most scripts, all ranks have one seed. Sharded stacks need them to drop the same layers.
+            found.append({"data": data, "gain": gain, "seed": zlib.crc32(f"{self.case.seed} {turn}".encode())})
         return found
 
 

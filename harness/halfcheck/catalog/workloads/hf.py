@@ -28,17 +28,24 @@ They measure the temperature of the water every week, count the birds in spring,
 
 def causal_lm(name: str) -> Workload:
     with _loading(name) as transformers:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
     vocabulary = model.get_input_embeddings().num_embeddings
     return Workload(model, _batches(_tokens(transformers, name) % vocabulary), _loss)
 
 
 def parameter_count(name: str) -> int:
-    """From the config alone, so that a model that will not fit is never downloaded."""
+    """Count from the config alone, so that a model that will not fit is never downloaded."""
     with _loading(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name)
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+
+
+def stored_dtype(name: str) -> torch.dtype | None:
+    """Return the dtype of the checkpoint, if its config names one."""
+    with _loading(name) as transformers:
+        settings = transformers.AutoConfig.from_pretrained(name).to_dict()
+    return getattr(torch, str(settings.get("dtype") or settings.get("torch_dtype")), None)
 
 
 @contextmanager

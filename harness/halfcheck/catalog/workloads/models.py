@@ -1,4 +1,4 @@
-"""Small real models. Their sizes are odd, so that shards need padding."""
+"""Small regression models. Their sizes are odd, so that shards need padding."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +13,6 @@ from halfcheck.spec.case import Case
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 INPUTS, HIDDEN, OUTPUTS, ROWS = 13, 29, 5, 16
-VOCABULARY, WIDTH, LENGTH = 37, 18, 9
 
 
 def _mlp(activation: Callable[[], nn.Module], hidden: int = HIDDEN) -> nn.Sequential:
@@ -69,25 +68,6 @@ class Buffered(nn.Module):
         return self.net(x[:, self.order] * self.gains.to(x.dtype))
 
 
-class Transformer(nn.Module):
-    def __init__(self, tied: bool) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Embedding(LENGTH, WIDTH)
-        self.norm = nn.LayerNorm(WIDTH)
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, WIDTH))
-        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
-        if tied:
-            self.head.weight = self.tokens.weight
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.tokens(tokens) + self.positions(torch.arange(LENGTH, device=tokens.device))
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        return self.head((x + self.mlp(x)) / 4).flatten(0, 1)
-
-
 def _convolution() -> nn.Module:
     return nn.Sequential(
         nn.Unflatten(1, (1, INPUTS)),
@@ -116,18 +96,6 @@ def _regression(
     return lambda _: Workload(model(), batches(), loss)
 
 
-def _language(tied: bool) -> Callable[[Case], Workload]:
-    def batches() -> Iterator[Pair]:
-        while True:
-            tokens = torch.randint(VOCABULARY, (4, LENGTH))
-            yield tokens, (tokens.flatten() + 1) % VOCABULARY
-
-    def loss(model: nn.Module, batch: Pair) -> torch.Tensor:
-        return F.cross_entropy(model(batch[0]).float(), batch[1])
-
-    return lambda _: Workload(Transformer(tied), batches(), loss)
-
-
 WORKLOADS = {
     "mlp": _regression(partial(_mlp, nn.Tanh)),
     "relu": _regression(partial(_mlp, nn.ReLU)),
@@ -140,6 +108,5 @@ WORKLOADS = {
     "frozen": _regression(partial(Idle, frozen=True)),
     "unused": _regression(partial(Idle, frozen=False)),
     "buffered": _regression(Buffered),
-    "transformer": _language(tied=False),
-    "tied": _language(tied=True),
+    "dropout": _regression(partial(_mlp, lambda: nn.Sequential(nn.Tanh(), nn.Dropout(0.25)))),
 }

@@ -13,20 +13,12 @@ from halfcheck.errors import BadInput
 from halfcheck.spec.scenario import Group, Optim
 
 SHAPE = "halfcheck.Workload(model, batches, loss, optimizer=None)"
-DROPOUT_SETTINGS = (
-    "dropout",
-    "attention_dropout",
-    "attn_dropout",
-    "hidden_dropout",
-    "drop_prob",
-    "layerdrop",
-)
 
 
 def construct(reference: str) -> Workload:
     workload = load(reference)
-    workload.model.to("cpu", torch.float32).train()
-    disable_dropout(workload.model)
+    # No stack trains in fp64. Half weights stay as the workload made them.
+    workload.model.cpu().train()._apply(lambda x: x.float() if x.dtype == torch.float64 else x)
     return workload
 
 
@@ -45,17 +37,6 @@ def load(reference: str) -> Workload:
     if not isinstance(workload.model, nn.Module):
         raise BadInput(f"{reference}: the model is a {type(workload.model).__name__}, not a torch.nn.Module")
     return workload
-
-
-def disable_dropout(model: nn.Module) -> int:
-    """Ranks and judge cannot share dropout masks, so there are none. Returns how many settings changed."""
-    changed = 0
-    for module in model.modules():
-        for key in ("p",) if isinstance(module, nn.modules.dropout._DropoutNd) else DROPOUT_SETTINGS:
-            if isinstance(getattr(module, key, None), float) and getattr(module, key) > 0:
-                setattr(module, key, 0.0)
-                changed += 1
-    return changed
 
 
 def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:

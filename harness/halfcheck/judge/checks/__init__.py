@@ -59,6 +59,7 @@ START = (
 STEP = (
     *EVERY_RECORD,
     Check("precision", dtypes.layers_have_declared_dtypes),
+    Check("precision", buffers.rounded_only_as_declared),
     Check("cast", dtypes.weights_are_current),
     Check("scaler", scaler.stops_at_the_floor, has_scaler),
     Check("run", run.has_not_diverged, fatal=True),

@@ -1,13 +1,26 @@
-"""Part of the update check: rank 0's buffers change as they do in fp32."""
+"""The checks on buffers: none is rounded unless the policy says so, and rank 0's change as they do in fp32."""
 
 from collections.abc import Iterator
 
 import torch
 
+from halfcheck.judge import working
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.gradient.comparison import Comparison
 from halfcheck.judge.verdict import Finding
 from halfcheck.trace.records import BUFFER, Step
+
+
+def rounded_only_as_declared(facts: Facts) -> Iterator[Finding]:
+    if facts.case.policy.may_round_buffers:
+        return
+    message = (
+        f"the buffer was rounded to {facts.case.precision}, which the policy does not declare. "
+        'Keep its values, or declare Policy(buffers="half")'
+    )
+    for rank, record in enumerate(facts.after.records):
+        for name in working.rounded_buffers(facts.case, facts.model, record.observed):
+            yield Finding("precision", ("buffer_rounded",), facts.number, message, rank, name)
 
 
 def start_unchanged(facts: Facts) -> Iterator[Finding]:
@@ -30,8 +43,8 @@ def change_as_in_fp32(facts: Facts) -> Iterator[Finding]:
 def _is_kept(facts: Facts, got: torch.Tensor, wanted: torch.Tensor) -> bool:
     if not wanted.is_floating_point():
         return got.dtype == wanted.dtype and torch.equal(got, wanted)
-    # Casting a float buffer to half is what `.half()` is documented to do.
-    return any(torch.equal(got.float(), wanted.to(to).float()) for to in (torch.float32, facts.case.dtype))
+    # Whether it may be rounded is the subject of `rounded_only_as_declared`.
+    return any(torch.equal(got.double(), wanted.to(to).double()) for to in (wanted.dtype, facts.case.dtype))
 
 
 def _finding(step: Step, name: str, got: torch.Tensor, wanted: torch.Tensor) -> Finding:

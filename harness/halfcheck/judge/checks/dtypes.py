@@ -5,6 +5,7 @@ from functools import cache, reduce
 
 import torch
 
+from halfcheck.judge import working
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.precision import DTYPES, name_of
@@ -16,7 +17,10 @@ def state_has_declared_dtypes(facts: Facts) -> Iterator[Finding]:
     wanted = "fp32" if case.policy.masters else case.precision
     for kind, name, value in step.state():
         if (got := name_of(value.dtype)) != wanted and not _is_exempt(facts, name, got):
-            yield Finding("precision", ("master_dtype",), step.number, f"its {kind} is {got}, not {wanted}", 0, name)
+            message = f"its {kind} is {got}, not {wanted}"
+            if value.dtype == facts.model.dtypes[name] != torch.float32:
+                message += ": the model arrives so, and this stack makes no fp32 copy. Cast trainable weights to fp32"
+            yield Finding("precision", ("master_dtype",), step.number, message, 0, name)
     wanted = case.precision if case.policy.created_in_half else "fp32"
     for rank, record in enumerate(step.records):
         for name, got in record.observed.created.items():
@@ -36,7 +40,7 @@ def layers_have_declared_dtypes(facts: Facts) -> Iterator[Finding]:
     for rank, record in enumerate(step.records):
         outputs = record.observed.outputs
         found = set().union(*outputs.values())
-        if case.precision not in found or found - {case.precision, "fp32"}:
+        if case.precision not in found or found - {case.precision, "fp32", *facts.true.dtypes}:
             what = f"the layers computed in {', '.join(sorted(found))}" if found else "no layer of the job's model ran"
             yield Finding("precision", ("compute_dtype",), step.number, f"{what}; expected {case.precision}", rank)
         for name, dtypes in outputs.items():
@@ -44,10 +48,9 @@ def layers_have_declared_dtypes(facts: Facts) -> Iterator[Finding]:
                 message = f"computed in {', '.join(sorted(dtypes))}, not {case.precision}"
                 yield Finding("precision", ("compute_dtype",), step.number, message, rank, name)
         for name, versions in record.observed.weights.items():
-            half = case.policy.weights == "half" and not _is_exempt(facts, name, "fp32")
-            wanted = case.precision if half else "fp32"
-            for got in {dtype for dtype, _ in versions} - {wanted}:
-                yield Finding("precision", ("weight_dtype",), step.number, f"it is {got}, not {wanted}", rank, name)
+            allowed = [name_of(dtype) for dtype in working.allowed_dtypes(case, facts.model, name)]
+            for got in {dtype for dtype, _ in versions} - {*allowed}:
+                yield Finding("precision", ("weight_dtype",), step.number, f"it is {got}, not {allowed[0]}", rank, name)
 
 
 def weights_are_current(facts: Facts) -> Iterator[Finding]:
@@ -60,7 +63,8 @@ def weights_are_current(facts: Facts) -> Iterator[Finding]:
     for rank, record in enumerate(step.records):
         for name, versions in record.observed.weights.items():
             for dtype, got in versions:
-                if dtype not in ("fp32", facts.case.precision) or got == wanted(name, DTYPES[dtype]):
+                known = ("fp32", facts.case.precision, name_of(facts.model.dtypes[name]))
+                if dtype not in DTYPES or dtype not in known or got == wanted(name, DTYPES[dtype]):
                     continue  # the precision check speaks for any other dtype
                 # Under autocast, weights may travel rounded and be widened again.
                 if not _is_exempt(facts, name, dtype) and got == wanted(name, half, DTYPES[dtype]):
@@ -77,5 +81,4 @@ def weights_are_current(facts: Facts) -> Iterator[Finding]:
 
 
 def _is_exempt(facts: Facts, parameter: str, dtype: str) -> bool:
-    owner = facts.model.owners[parameter]
-    return dtype == "fp32" and any(part in owner for part in facts.case.policy.fp32_layers)
+    return dtype == "fp32" and facts.case.policy.keeps_in_fp32(facts.model.owners[parameter])

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from halfcheck.errors import NoReference
 from halfcheck.judge.optimizers.rule import Recovered, chunks
 from halfcheck.judge.reference import noise
 from halfcheck.judge.reference.interface import Reference, Result, Tensors
@@ -57,6 +58,9 @@ class Fit:
     """The least-squares factor of applied over hypothesised."""
     ratio_budget: float
     sensitivity: float
+    """The smallest wrong factor on all tensors, less 1, that would have shown."""
+    tensor_sensitivities: np.ndarray
+    """The same for a factor on each tensor alone. It is infinite for a tensor with no gradient."""
 
     @property
     def worst(self) -> int:
@@ -64,7 +68,7 @@ class Fit:
 
     @property
     def used(self) -> float:
-        return float(max((self.errors / self.budgets).max(), abs(self.ratio - 1) / self.ratio_budget))
+        return float(np.max([*(self.errors / self.budgets), abs(self.ratio - 1) / self.ratio_budget]))  # NaN spreads
 
 
 class Comparison:
@@ -91,16 +95,20 @@ class Comparison:
         self.applied = self._products({name: each.gradient for name, each in applied.items()})
         self._slack = np.array([each.slack for each in applied.values()])
         self._samples: list[tuple[float, Products]] = []  # each with the margin that it still needs
-        self._kinked = False
+        self._kinked, self._drawn = true.kinked, 0
         self.buffer_noise = dict.fromkeys(true.buffers, 0.0)
         self.floor = noise.SCALAR_ROUNDINGS * noise.unit(case.dtype)
-        if not exact:
+        while not (exact or self._samples):
+            if self._drawn == noise.MOST_SAMPLES:
+                raise NoReference(
+                    f"step {step} has no finite budget: rounding errors make its gradient overflow or NaN"
+                )
             self._draw()
 
     def settle(self, used: Callable[[], float]) -> bool:
         """Tell whether `used`, a share of some budget, ends up within it. Draws samples only while it is not."""
         while not (share := used()) <= 1:
-            drawn = len(self._samples)
+            drawn = self._drawn
             final = not self._kinked and drawn >= ENOUGH_FOR_HOPELESS and share > HOPELESS
             if self._exact or final or drawn >= noise.MOST_SAMPLES:
                 return False
@@ -124,15 +132,19 @@ class Comparison:
         # The ratio averages the noise out. Tensors count by how sharp their own budget is.
         weights = 1 / budgets**2
         total = float(weights @ sizes**2)
+        errors = distance(1.0, self.applied)
+        # A real fault would have made us draw all samples, which widens the budget. It must also outgrow the error.
+        reach = budgets + (noise.SPREAD_GROWTH - 1) * spread * (self._drawn < noise.PLAIN_SAMPLES) + errors
+        alone = np.divide(reach, sizes, out=np.full_like(sizes, math.inf), where=sizes > 0)
         if not total:
-            return Fit(distance(1.0, self.applied), budgets, sizes, 1.0, math.inf, math.inf)
+            return Fit(errors, budgets, sizes, 1.0, math.inf, math.inf, alone)
         ratio = float(weights @ (factor * self.applied.xg)) / total
         shifts = [margin * abs(float(weights @ (factor * own * x.xg)) / total - 1) for margin, own, x in samples]
         fixed = floor + float(np.nansum(np.where(weights > 0, self._slack, 0) * weights * sizes)) / total
         # A real fault would have made us draw all samples, and the largest of n is about sqrt(2 ln n) times their RMS.
         rms = math.sqrt(np.mean(np.square(shifts))) if shifts else 0.0
         sensitivity = fixed + abs(ratio - 1) + rms * math.sqrt(2 * math.log(noise.MOST_SAMPLES))
-        return Fit(distance(1.0, self.applied), budgets, sizes, ratio, fixed + max(shifts, default=0), sensitivity)
+        return Fit(errors, budgets, sizes, ratio, fixed + max(shifts, default=0), sensitivity, alone)
 
     def norm_used(self, reported: float, factor: float) -> float:
         """Return the share of its budget that a reported norm uses, were it `factor` times the true one."""
@@ -142,11 +154,12 @@ class Comparison:
         return error and error / (spread + self.floor * true + torch.finfo(torch.float32).smallest_normal)
 
     def _draw(self) -> None:
-        case, drawn = self._case, len(self._samples)
+        drawn, self._drawn = self._drawn, self._drawn + 1
         amplitude = noise.MARGIN if self._kinked and drawn >= noise.PLAIN_SAMPLES else 1.0
-        rounding = noise.Rounding(case.dtype, f"{case.seed} {self._step} {drawn}", amplitude)
-        sample = self._reference.run(rounding, self._scale, self._kept)
-        self._kinked |= rounding.met_kink
+        errors = noise.Noise(f"{self._case.seed} {self._step} {drawn}", amplitude)
+        sample = self._reference.run(errors, self._scale, self._kept)
+        if not sample.finite:  # it would allow any error at all
+            return
         margin = noise.MARGIN / amplitude
         self._samples.append((margin, self._products(self._clamp(sample.gradients))))
         for name, value in sample.buffers.items():

@@ -1,26 +1,29 @@
 """What the judge is given about a workload. It never builds or runs one itself."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 
-from halfcheck.judge.reference.noise import Rounding
-from halfcheck.judge.reference.ranges import Peaks
+from halfcheck.judge.reference.noise import Noise
 from halfcheck.judge.verdict import Layer
 from halfcheck.spec.precision import is_finite
-from halfcheck.trace.observer import Observation
 
 Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Model:
-    """A description of the workload's model before training."""
+    """A description of the workload's model."""
 
     weights: Tensors
     buffers: Tensors
+    dtypes: dict[str, torch.dtype]
+    """The dtype in which the workload stores each weight."""
+    own_buffers: Tensors
+    """The buffers as the workload made them."""
     trainable: list[str]
     owners: dict[str, str]
     """The class name of the layer that holds each weight."""
@@ -29,6 +32,17 @@ class Model:
     built_in: bool
     exact: bool
     """The gradient is exact in every precision, so it has no noise budget."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a step starts from. Each tensor has the dtype in which the layers are to be handed it."""
+
+    step: int
+    weights: Tensors
+    buffers: Tensors
+    fingerprints: list[int] | None = None
+    """Those of the stack's own forward passes, if they are to be compared with the taped ones."""
 
 
 @dataclass
@@ -40,16 +54,36 @@ class Result:
     loss: float
     buffers: Tensors
     """The buffers of rank 0 after the step."""
+    dtypes: set[str]
+    """The dtypes that layers returned in the taped passes."""
+    kinked: bool
+    """A small error can change the gradient a lot, as it can at a ReLU."""
+    rerouted: bool
+    """The model makes discrete choices, and the stack may have broken near ties the other way."""
 
     @property
     def finite(self) -> bool:
         return all(map(is_finite, self.gradients.values()))
 
 
+@dataclass
+class Peaks:
+    """The largest magnitudes that any framework could meet in a step."""
+
+    forward: float
+    backward: float
+    """This holds for a loss scale of 1."""
+
+    def safe_scale(self, dtype: torch.dtype) -> float:
+        """Return the scale up to which nothing overflows. The last doubling is left open for rounding."""
+        limit = torch.finfo(dtype).max / 2
+        return 0.0 if self.forward > limit else limit / self.backward if self.backward else math.inf
+
+
 class Reference(Protocol):
     """One step in fp32, at given weights. Asking it something changes none of its answers."""
 
-    def run(self, noise: Rounding | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
+    def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
         """Compute the step in fp32 or, with `noise`, as half precision might have under this loss scale.
 
         With `kept`, all other micro-batches of each rank count as lost.
@@ -65,10 +99,11 @@ class Reference(Protocol):
 class References(Protocol):
     """The source of a case's references."""
 
-    def describe(self) -> Model: ...
+    def describe(self) -> Model:
+        """Return the model as it is before training."""
 
-    def at(self, step: int, weights: Tensors, buffers: Tensors, observed: Observation) -> Reference:
-        """Return the reference for a step that starts from these weights and buffers."""
+    def at(self, inputs: Inputs) -> Reference:
+        """Return the reference for a step that starts from these inputs."""
 
     def curve(self, run: int | None) -> np.ndarray:
         """Return the losses of a free run in fp32, or of the noisy run with this number."""

@@ -2,59 +2,55 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from halfcheck.judge.reference.noise import Mode
+from halfcheck.judge.reference.interface import Peaks, Tensors
+from halfcheck.judge.reference.replay import MASKED, Replay, take_gradients
 from halfcheck.judge.verdict import Layer
+from halfcheck.spec.precision import HALF
+from halfcheck.trace.recorder import Mode
+from halfcheck.trace.tape import Operator, Tape, Value, flat
 
 FP16 = torch.finfo(torch.float16)
 FLUSHED_BELOW = FP16.smallest_normal * FP16.eps / 2  # half the smallest subnormal rounds to zero
 PROBE_SCALE = 2.0**40  # so large that whatever the backward pass computes without the scale is negligible
-MASK = torch.finfo(torch.float32).max / 2  # larger values are attention masks, made from their own dtype's limit
-
-
-@dataclass
-class Peaks:
-    """The largest magnitudes that any framework could meet in a step."""
-
-    forward: float
-    backward: float
-    """For a loss scale of 1."""
-
-    def safe_scale(self, dtype: torch.dtype) -> float:
-        """Up to this scale nothing overflows. The last doubling before the limit is left open for rounding."""
-        limit = torch.finfo(dtype).max / 2
-        return 0.0 if self.forward > limit else limit / self.backward if self.backward else math.inf
+MASK = -MASKED / PROBE_SCALE**0.5  # larger magnitudes are attention masks, or multiples of them
 
 
 class _Largest(Mode):
     value = 0.0
 
+    def add(self, x: Any) -> None:
+        if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() and not x.is_sparse:
+            size = x.detach().abs()
+            self.value = max(self.value, size.masked_fill_(~(size < MASK), 0).max().item())
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not func.is_view and "empty" not in func.__name__:
-            for x in tree_leaves(result):
-                if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel() and not x.is_sparse:
-                    size = x.abs()
-                    self.value = max(self.value, size.masked_fill_(~(size < MASK), 0).max().item())
+            for x in flat([result]):
+                self.add(x)
         return result
 
 
-def peaks(reference: Any, step: int) -> Peaks:
+def peaks(tapes: Iterable[Tape], weights: Tensors) -> Peaks:
     forward, backward = _Largest(), _Largest()
     sums: dict[str, float] = defaultdict(float)  # a framework may add ranks and micro-batches before it divides
-    for _, batch in reference.micro_batches(step):
-        with forward:
-            loss = reference.task(batch)
-        seed = torch.tensor(PROBE_SCALE)
+
+    def watch(operator: Operator, value: Value, tensor: torch.Tensor) -> None:
+        if value.dtype in HALF or getattr(operator.function, "half", None):
+            forward.add(tensor)
+
+    for tape in tapes:
+        replay = Replay(tape, weights, watch=watch)
         with backward:
-            loss.backward(seed)
-        for name, gradient in reference.take_gradients():
+            replay.backward(PROBE_SCALE)
+        for name, gradient in take_gradients(weights):
             sums[name] += gradient.abs().max().item()
     return Peaks(forward.value, max([backward.value, *sums.values()]) / PROBE_SCALE)
 
@@ -65,39 +61,37 @@ class _Tally:
     flushed: int = 0
     largest: float = 0.0
 
-    def add(self, gradient: torch.Tensor) -> None:
+    def add(self, gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            return
         size = gradient.abs()
         nonzero = int(size.count_nonzero())
         self.nonzero += nonzero
         self.flushed += nonzero - int((size > FLUSHED_BELOW).count_nonzero())
-        self.largest = max(self.largest, size.max().item())
+        self.largest = max(self.largest, size.max().item() if nonzero else 0)
 
     @property
     def share(self) -> float:
         return self.flushed / max(self.nonzero, 1)
 
 
-def layers(reference: Any, step: int, scale: float) -> list[Layer]:
-    """For each layer with weights, from the fp32 gradients at its weights and its output, times the scale."""
-    weights: dict[str, _Tally] = defaultdict(_Tally)
+def layers(tapes: Iterable[Tape], weights: Tensors, scale: float) -> list[Layer]:
+    """Measure each layer with weights, by the fp32 gradients at its weights and its output, times the scale."""
+    owners = {name.rpartition(".")[0]: _Tally() for name in weights}
     outputs: dict[str, _Tally] = defaultdict(_Tally)
 
-    def watch(name: str, _: Any, __: Any, output: Any) -> None:
-        for x in tree_leaves(output):
-            if isinstance(x, torch.Tensor) and x.requires_grad:
-                x.register_hook(lambda gradient: None if gradient is None else outputs[name].add(gradient))
+    def watch(names: dict[Value, str], _: Operator, value: Value, tensor: torch.Tensor) -> None:
+        if value in names and tensor.requires_grad:
+            tensor.register_hook(outputs[names[value]].add)
 
-    owners = {name: each for name, each in reference.task.model.named_modules() if list(each.parameters(False))}
-    hooks = [module.register_forward_hook(partial(watch, name)) for name, module in owners.items()]
-    for _, batch in reference.micro_batches(step):
-        reference.task(batch).backward(torch.tensor(scale / reference.case.scenario.accumulation))
-        for name, gradient in reference.take_gradients():
-            weights[name.rpartition(".")[0]].add(gradient)
-    for hook in hooks:
-        hook.remove()
+    for tape in tapes:
+        names = {value: name for name, values in tape.layers.items() for value in values}
+        Replay(tape, weights, watch=partial(watch, names)).backward(scale)
+        for name, gradient in take_gradients(weights):
+            owners[name.rpartition(".")[0]].add(gradient)
     found = []
-    for name, module in owners.items():
-        largest = max(weights[name].largest, outputs[name].largest)
+    for name, own in owners.items():
+        largest = max(own.largest, outputs[name].largest)
         headroom = math.log2(FP16.max / largest) if 0 < largest < math.inf else None
-        found.append(Layer(name or type(module).__name__, weights[name].share, outputs[name].share, headroom))
+        found.append(Layer(name or "the model itself", own.share, outputs[name].share, headroom))
     return found

@@ -1,106 +1,89 @@
-"""The fp32 reference: one step's gradient over all ranks and micro-batches, from a given state."""
+"""The reference for one step: a function of its tapes and its weights."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from halfcheck.judge.reference.interface import Result, Tensors
-from halfcheck.judge.reference.noise import Rounding
-from halfcheck.spec.case import Case
-from halfcheck.trace.observer import Observation
+from halfcheck.errors import NoReference
+from halfcheck.judge.reference import operators, ranges
+from halfcheck.judge.reference.interface import Peaks, Result, Tensors
+from halfcheck.judge.reference.noise import Noise, Rounding
+from halfcheck.judge.reference.replay import Replay, take_gradients
+from halfcheck.judge.verdict import Layer
+from halfcheck.spec.precision import HALF, name_of
+from halfcheck.trace.tape import Tape
+
+Tapes = list[list[Tape]]  # by rank and micro-batch
 
 
-class Rerun:
-    def __init__(self, case: Case, task: Any, data: Any) -> None:
-        self.case = case
-        self.task, self._data = task, data
-        self.parameters = dict(self.task.model.named_parameters())
-        self.trainable = [name for name, value in self.parameters.items() if value.requires_grad]
-        self.weights: Tensors = {name: value.data for name, value in self.parameters.items()}
-        self.buffers: Tensors = dict(self.task.model.named_buffers(remove_duplicate=False))
-        self._rounded: set[str] = set()
-        self._certain: set[str] = set()
+@dataclass(frozen=True)
+class TapedStep:
+    tapes: Tapes
+    weights: Tensors
+    trainable: Collection[str]
+    precision: torch.dtype
+    retape: Callable[[Tensors], Tapes] | None = None
+    """Tapes the step again at other weights. It is given where the stack may have made other choices."""
 
-    def load(self, masters: Tensors, buffers: Tensors) -> None:
-        self.weights |= {name: value.float() for name, value in masters.items()}
-        self.buffers |= {name: value.float() if value.is_floating_point() else value for name, value in buffers.items()}
-        for name, parameter in self.parameters.items():
-            parameter.data = self.weights[name]
+    def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
+        rounding = Rounding(noise, self.precision) if noise else None
+        weights, ranks, micro_batches = self._leaves(), len(self.tapes), len(self.tapes[0])
+        layers = (values[0] for tape in self._all() for values in tape.layers.values() if values)
+        dtypes, rerouted = {name_of(value.dtype) for value in layers}, self.retape is not None
+        result = Result({}, 0.0, {}, dtypes, rerouted or self._is_kinked(), rerouted)
 
-    def follow(self, observed: Observation) -> None:
-        """From now on, round the weights that the strategy's layers computed with rounded.
+        def rounded(x: torch.Tensor) -> torch.Tensor:
+            # No policy says in which dtype gradients are accumulated and reduced, so half is assumed.
+            return rounding.round(x, self.precision) if rounding else x
 
-        That error is no noise: updates too small to change a half weight all point the same way.
-        """
-        half, uses = {self.case.precision}, defaultdict(list)
-        names = {id(value): name for name, value in self.parameters.items()}
-        for prefix, module in self.task.model.named_modules():
-            own = list(module.parameters(recurse=False))
-            # Autocast rounds the weights of a matrix product, and leaves those of a norm or an embedding.
-            product = observed.outputs.get(prefix) == half and any(value.dim() > 1 for value in own)
-            for value in own:
-                name = names[id(value)]
-                uses[name].append(product or {dtype for dtype, _ in observed.weights.get(name, ())} == half)
-        self._rounded = {name for name, rounds in uses.items() if any(rounds)}
-        self._certain = {name for name, rounds in uses.items() if all(rounds)}
-
-    def _weight(self, name: str, noise: Rounding | None) -> torch.Tensor:
-        master, rounds = self.weights[name], name in self._rounded
-        if noise and name not in self._certain:
-            if noise.coin():
-                return noise.round(master)
-            rounds = not rounds
-        return master.to(self.case.dtype).float() if rounds else master
-
-    def micro_batches(
-        self, step: int, noise: Rounding | None = None, kept: range | None = None
-    ) -> Iterator[tuple[int, Any]]:
-        """Each rank's micro-batches, with the model's buffers reset for each rank."""
-
-        def copy(x: torch.Tensor) -> torch.Tensor:
-            return noise.round(x) if noise and x.is_floating_point() else x.clone()
-
-        for rank in range(self.case.ranks):
-            for name, value in self.buffers.items():
-                owner, _, key = name.rpartition(".")
-                setattr(self.task.model.get_submodule(owner), key, copy(value))
-            for index, batch in enumerate(self._data(step, rank)):
-                if kept is None or index in kept:
-                    yield rank, tree_map_only(torch.Tensor, copy, batch)
-
-    def take_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, parameter in self.parameters.items():
-            if (gradient := parameter.grad) is not None:
-                parameter.grad = None
-                yield name, gradient.to_dense()
-
-    def run(self, step: int, noise: Rounding | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
-        """With `noise`, the pass as half precision might have computed it under this loss scale.
-
-        With `kept`, as if the other micro-batches had been lost.
-        """
-        accumulation, ranks = self.case.scenario.accumulation, self.case.ranks
-        rounded = noise.round if noise else lambda x: x
-        for name, parameter in self.parameters.items():
-            parameter.data = self._weight(name, noise)
-        result = Result({}, 0.0, {})
-        for rank, batch in self.micro_batches(step, noise, kept):
-            with noise or nullcontext():
-                loss = self.task(batch)
-                loss.backward(torch.tensor(scale / accumulation))
-            result.loss += loss.item() / (accumulation * ranks)
-            # Frameworks accumulate, divide and all-reduce in half precision too.
-            for name, gradient in self.take_gradients():
-                share = rounded(gradient.div_(ranks))
-                total = result.gradients.get(name)
-                result.gradients[name] = share if total is None else rounded(total.add_(share))
-            if rank == 0:
-                result.buffers = dict(self.task.model.named_buffers(remove_duplicate=False))
-        for gradient in result.gradients.values():
-            gradient.div_(scale)
-        self.load({}, {})
+        for rank, tapes in enumerate(self._tapes_under(rounding)):
+            for tape in tapes if kept is None else [tapes[index] for index in kept]:
+                with _replaying():
+                    replay = Replay(tape, weights, rounding)
+                    replay.backward(scale / micro_batches)
+                result.loss += replay.loss.item() / (micro_batches * ranks)
+                for name, gradient in take_gradients(weights):
+                    share, total = rounded(gradient.div_(ranks)), result.gradients.get(name)
+                    result.gradients[name] = share if total is None else rounded(total.add_(share))
+                if rank == 0:
+                    result.buffers = {name: value.cpu() for name, value in replay.buffers().items()}
+        result.gradients = {name: gradient.div_(scale).cpu() for name, gradient in result.gradients.items()}
         return result
+
+    def peaks(self) -> Peaks:
+        with _replaying():
+            return ranges.peaks(self._all(), self._leaves())
+
+    def layers(self, scale: float) -> list[Layer]:
+        with _replaying():
+            return ranges.layers(self._all(), self._leaves(), scale / len(self.tapes[0]))
+
+    def _all(self) -> Iterator[Tape]:
+        return (tape for tapes in self.tapes for tape in tapes)
+
+    def _is_kinked(self) -> bool:
+        return any(operators.traits_of(each.function).kinked for tape in self._all() for each in tape.operators)
+
+    def _leaves(self) -> Tensors:
+        wide = {name: x.float() if x.dtype in HALF else x for name, x in self.weights.items()}
+        return {name: x.detach().requires_grad_(name in self.trainable) for name, x in wide.items()}
+
+    def _tapes_under(self, rounding: Rounding | None) -> Tapes:
+        """Return tapes whose choices are those of a pass that rounded a little differently, where that matters."""
+        if not (rounding and self.retape):
+            return self.tapes
+        shaken = {name: x for name, x in self.weights.items() if x.is_floating_point()}
+        shaken = {name: rounding.round(x.float(), self.precision).to(x.dtype) for name, x in shaken.items()}
+        return self.retape(self.weights | shaken)
+
+
+@contextmanager
+def _replaying() -> Iterator[None]:
+    try:
+        yield
+    except NoReference:
+        raise
+    except Exception as error:  # the tape holds the workload's own functions, which may raise anything
+        raise NoReference(f"its fp32 replay raised {type(error).__name__}: {error}") from error

@@ -30,6 +30,7 @@ function evidence(outcome) {
       {},
       checks.length > 0 && `Checked: ${checks.join(", ")}. `,
       outcome.sensitivity != null && `Would show a gradient factor off by ${percent(outcome.sensitivity)}.`,
+      outcome.worst_tensor != null && ` On its worst tensor alone: ${worstTensor(outcome.worst_tensor)}.`,
     ),
     unjudged.length > 0 &&
       fold({}, `Not judged, as noise swallows their gradient: ${counted(unjudged.length, "tensor")}`, () =>
@@ -39,6 +40,10 @@ function evidence(outcome) {
     outcome.layers.length > 0 && layerRanges(outcome.layers),
     outcome.command ? el("pre", { class: "command", title: "Reproduces this case" }, outcome.command) : null,
   ];
+}
+
+function worstTensor({ name, sensitivity }) {
+  return `${percent(sensitivity)}, ${name}`;
 }
 
 function layerRanges(layers) {

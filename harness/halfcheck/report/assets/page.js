@@ -24,13 +24,16 @@ function matrix({ columns, rows }, choose) {
     row.precision,
     ...columns.map((check) => cell(row, check)),
     percent(row.sensitivity),
+    row.worst_tensor ? worstTensor(row.worst_tensor) : "-",
   ];
-  const key = "Sensitivity is the smallest wrong gradient factor that the bluntest case would have shown.";
+  const key =
+    "Sensitivity is the smallest wrong gradient factor that the bluntest case would have shown: " +
+    "on all tensors, and on the worst one alone.";
   return el(
     "section",
     { id: "matrix" },
     el("h2", {}, "Strategies against checks"),
-    table(["strategy", "", ...columns, "sensitivity"], rows.map(cells)),
+    table(["strategy", "", ...columns, "sensitivity", "worst tensor"], rows.map(cells)),
     el("p", { class: "dim" }, `Click a cell for its cases. ${key}`),
   );
 }

@@ -1,0 +1,101 @@
+"""A process of its own for code that must not run in the session's, such as a user's workload."""
+
+import gc
+import itertools
+import pickle
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from halfcheck.errors import BadInput, NoReference
+from halfcheck.isolation.template import Template
+from halfcheck.isolation.templates import CALL_TIMEOUT, child_environment
+
+T = TypeVar("T")
+_residents: dict[int, Any] = {}  # in the worker
+_numbers = itertools.count()
+
+
+class Resident:
+    """An object of this class stays in the worker. The caller gets a proxy, through which it can call methods."""
+
+
+@dataclass(frozen=True)
+class _Handle:
+    number: int
+
+
+class Worker:
+    """The process starts with the first call, and again after a call that it did not survive."""
+
+    def __init__(self, environment: dict[str, str], progress: Callable[[str], None]) -> None:
+        self._environment, self._progress = environment, progress
+        self._process: Template | None = None
+        self._released: list[int] = []
+
+    def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Return what the function returns there, or raise its `BadInput` or `NoReference`, or `TemplateLost`."""
+        if not (self._process and self._process.alive):
+            self.close()
+            self._process, self._released = Template(child_environment(self._environment), "the workload's process"), []
+        released, self._released[:] = list(self._released), []
+        # Pickled here, since a connection would pass tensors through shared memory.
+        request = pickle.dumps(partial(function, *args, **kwargs), pickle.HIGHEST_PROTOCOL)
+        self._process.submit(partial(_serve, request, released, torch.get_num_threads()))
+        del request
+        result = pickle.loads(self._process.result(CALL_TIMEOUT, self._waiting))
+        if isinstance(result, Exception):
+            raise result
+        if isinstance(result, _Handle):
+            proxy: Any = _Proxy(self, result.number)
+            weakref.finalize(proxy, self._released.append, result.number)
+            return proxy
+        return result
+
+    def _waiting(self, seconds: float) -> None:
+        self._progress(f"running the workload in plain PyTorch ({seconds:.0f} s)")
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+
+
+class NoWorker:
+    """Makes the calls in this very process."""
+
+    def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        return function(*args, **kwargs)
+
+    def close(self) -> None:
+        pass
+
+
+class _Proxy:
+    def __init__(self, worker: Worker, number: int) -> None:
+        self._worker, self._number = worker, number
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._worker.call, _call_method, self._number, method)
+
+
+def _call_method(number: int, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(_residents[number], method)(*args, **kwargs)
+
+
+def _serve(request: bytes, released: list[int], threads: int) -> bytes:
+    gc.unfreeze()  # a template freezes its heap after each call, for the sake of forks that a worker never makes
+    torch.set_num_threads(threads)
+    for number in released:
+        del _residents[number]
+    try:
+        result = pickle.loads(request)()
+    except (BadInput, NoReference) as error:
+        result = error
+    if isinstance(result, Resident):
+        _residents[number := next(_numbers)] = result
+        result = _Handle(number)
+    return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)

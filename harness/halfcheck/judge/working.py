@@ -1,0 +1,60 @@
+"""The working weights and buffers of a step: the stack's own state, in the dtypes that its policy declares."""
+
+import torch
+
+from halfcheck.judge.reference.interface import Inputs, Model
+from halfcheck.spec.case import Case
+from halfcheck.spec.precision import DTYPES, HALF
+from halfcheck.trace.observer import Observation, Version, digest
+from halfcheck.trace.records import Step
+
+
+def allowed_dtypes(case: Case, model: Model, name: str) -> list[torch.dtype]:
+    """Return the dtypes in which the policy lets layers be handed this weight, the usual one first."""
+    own, frozen = model.dtypes[name], name not in model.trainable
+    if not own.is_floating_point:
+        return [own]
+    if case.policy.weights == "half" and not case.policy.keeps_in_fp32(model.owners[name]):
+        return [case.dtype, *([own] if frozen and own in HALF else [])]
+    # Every weight starts from a value that half holds, so storing a frozen one in half loses nothing.
+    return [own, torch.float32, *([case.dtype] if frozen else [])]
+
+
+def inputs(case: Case, model: Model, number: int, step: Step | None = None) -> Inputs:
+    """Return what step `number` starts from. Where the policy leaves a choice, the records in `step` settle it."""
+    observed = step.first.observed if step else Observation()
+    weights, buffers = {}, dict(model.buffers)
+    for name, master in model.weights.items():
+        allowed, versions = allowed_dtypes(case, model, name), sorted(observed.weights.get(name, ()))
+        found = next((each for each in versions if DTYPES.get(each[0]) in allowed), None)
+        weights[name] = _as_handed(master, found, case.dtype) if found else master.to(allowed[0])
+    for name, handed in observed.buffers.items():
+        if name in buffers and handed[0] in DTYPES:
+            buffers[name] = _as_handed(buffers[name], handed, case.dtype)
+    fingerprints = [each for record in step.records for each in record.observed.fingerprints] if step else None
+    return Inputs(number, weights, buffers, fingerprints)
+
+
+def _as_handed(value: torch.Tensor, handed: Version, half: torch.dtype) -> torch.Tensor:
+    """Return the value in the observed dtype. It is rounded if it travelled in half and was widened again."""
+    cast = value.to(DTYPES[handed[0]])
+    if cast.dtype == half or digest(cast) == handed[1]:
+        return cast
+    rounded = value.to(half).to(cast.dtype)
+    return rounded if digest(rounded) == handed[1] else cast
+
+
+def rounded_buffers(case: Case, model: Model, observed: Observation) -> list[str]:
+    """Return the float buffers that lost bits to half precision before the layers read them."""
+    found = []
+    for name, (dtype, got) in observed.buffers.items():
+        own = model.own_buffers.get(name)
+        if own is None or dtype not in DTYPES or own.dtype == case.dtype or case.dtype not in HALF:
+            continue
+        rounded = own.to(case.dtype)
+        if got == digest(rounded.to(DTYPES[dtype])):
+            lost = not torch.equal(rounded.to(own.dtype), own)
+        else:  # it has changed since the start, as running statistics do
+            lost = DTYPES[dtype] == case.dtype
+        found += [name] * lost
+    return found

@@ -1,0 +1,118 @@
+"""Runs a case's workload in plain PyTorch under the declared policy, to tape it. No stack has a part in this."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from halfcheck.catalog import workloads
+from halfcheck.errors import NoReference
+from halfcheck.isolation.host import rank_threads
+from halfcheck.judge.reference.interface import Inputs, Tensors
+from halfcheck.judge.reference.step import Tapes
+from halfcheck.spec.case import Case
+from halfcheck.spec.precision import HALF
+from halfcheck.trace.recorder import Recorder
+from halfcheck.trace.tape import Tape
+
+Attributes = list[dict[str, Any]]  # of each module
+
+
+class PlainRun:
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case, self.device = case, device
+        task, self.data = workloads.build(case)
+        self.task, self.model = task.to(device), task.model
+        stored = (weight.dtype for weight in self.model.parameters() if weight.dtype in HALF)
+        self._half = case.dtype if case.dtype in HALF else next(stored, None)
+        self._autocast = case.dtype in HALF and case.policy.weights == "fp32"
+        self._first = self._attributes()
+        self._later: dict[int, list[Attributes]] = {}
+
+    def tape(self, inputs: Inputs) -> Tapes:
+        """Tape every micro-batch of every rank in one step."""
+        try:
+            return self._tape(inputs)
+        except Exception as error:
+            if self._autocast or self._half is None:
+                raise NoReference(f"in plain PyTorch it raised {type(error).__name__}: {error}") from error
+        # A model that mixes dtypes needs casts between its layers. Policies do not say where a stack puts those.
+        self._autocast = True
+        return self.tape(inputs)
+
+    def fp32_step(self, inputs: Inputs) -> tuple[float, Tensors]:
+        """Return the loss and the gradient of one step by plain autograd, with no tape and no casts."""
+        loss, count = 0.0, self.case.ranks * self.case.scenario.accumulation
+        for _, batches in self._ranks(inputs):
+            for batch in batches:
+                share = self.task(batch) / count
+                share.backward()
+                loss += share.item()
+        found = {name: x.grad.to_dense() for name, x in self.model.named_parameters() if x.grad is not None}
+        self.model.zero_grad()
+        return loss, found
+
+    def _tape(self, inputs: Inputs) -> Tapes:
+        with _threads(rank_threads()):  # a kernel's rounding can depend on how it splits its work
+            return [[self._record(batch, rank) for batch in batches] for rank, batches in self._ranks(inputs)]
+
+    def _record(self, batch: Any, rank: int) -> Tape:
+        if self.case.policy.weights == "half" and self.case.dtype in HALF:
+            batch = tree_map_only(torch.Tensor, lambda x: x.to(self.case.dtype) if x.is_floating_point() else x, batch)
+        recorder, before = Recorder(self.model), self._buffers()
+        with torch.autocast(self.device.type, self._half, self._autocast), recorder.recording():
+            loss = self.task(batch)
+        tape = recorder.finish(loss)
+        changed = (not torch.equal(x, before.get(name, x)) for name, x in self.model.named_buffers())
+        if rank == 0 and loss.requires_grad and any(changed):
+            # Checkpointing runs layers again in the backward pass, and each run moves their running statistics.
+            with recorder.recording():
+                loss.backward()
+            self.model.zero_grad()
+            tape = recorder.with_buffers(tape)
+        return tape
+
+    def _buffers(self) -> Tensors:
+        return {name: value.clone() for name, value in self.model.named_buffers()}
+
+    def _ranks(self, inputs: Inputs) -> Iterator[tuple[int, list[Any]]]:
+        """Make the one model stand in for each rank in turn, and yield that rank's micro-batches."""
+        for name, weight in self.model.named_parameters():
+            weight.data = inputs.weights[name].to(self.device)
+        afterwards = []
+        for rank, attributes in enumerate(self._later.get(inputs.step, [self._first] * self.case.ranks)):
+            for module, own in zip(self.model.modules(), attributes, strict=False):
+                vars(module).update({key: x.clone() if isinstance(x, torch.Tensor) else x for key, x in own.items()})
+            for name, value in inputs.buffers.items():
+                owner, _, key = name.rpartition(".")
+                self.model.get_submodule(owner)._buffers[key] = value.to(self.device, copy=True)
+            yield (
+                rank,
+                tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self.data(inputs.step, rank)),
+            )
+            afterwards.append(self._attributes())
+        self._later.setdefault(inputs.step + 1, afterwards)
+        self._later.pop(inputs.step - 1, None)
+
+    def _attributes(self) -> Attributes:
+        """Return the state that layers keep outside their weights and buffers, such as a count of calls."""
+        return [
+            {
+                key: value.detach().clone() if isinstance(value, torch.Tensor) else value
+                for key, value in vars(module).items()
+                if isinstance(value, int | float | torch.Tensor | None)
+            }
+            for module in self.model.modules()
+        ]
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

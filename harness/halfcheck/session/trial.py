@@ -1,0 +1,139 @@
+"""Tries a user's workload in fp32, to reject it early or to fit scenarios to it. It runs in the workload's process."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import torch
+
+from halfcheck import loading
+from halfcheck.catalog import memory, user_scenarios
+from halfcheck.catalog.workloads import MOST_USER_BATCHES, hf, user
+from halfcheck.errors import BadInput, NoReference
+from halfcheck.judge.reference import noise
+from halfcheck.judge.reference.interface import Inputs, Result
+from halfcheck.judge.reference.step import TapedStep
+from halfcheck.session.references import TapedReferences
+from halfcheck.spec.case import Case
+from halfcheck.spec.policy import Policy
+from halfcheck.spec.precision import HALF, name_of
+from halfcheck.spec.scenario import Optim, Scenario
+
+
+@dataclass
+class Fitted:
+    scenarios: tuple[Scenario, ...]
+    parameters: int
+    notes: list[str]
+
+
+def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int, steps: int | None) -> Fitted:
+    if reference.startswith(hf.PREFIX):
+        memory.require_memory(hf.parameter_count(reference.removeprefix(hf.PREFIX)), ranks_in_memory)
+    optimizer, parameters, notes = _read(reference)
+    memory.require_memory(parameters, ranks_in_memory)
+    plain = user_scenarios.plain(reference, optimizer, steps)
+    case = Case(replace(plain, steps=MOST_USER_BATCHES), "", "fp32", Policy(), ranks, seed)
+    try:
+        scenarios = _try(plain, case, device)
+    except NoReference as error:
+        with loading.blaming(f"{reference}: one step in fp32"):
+            raise error.__cause__ or BadInput(f"{reference} cannot be judged: {error}") from None
+    size = memory.memory_needed(parameters, ranks_in_memory) / 2**30
+    summary = (
+        f"{parameters:,} parameters, {optimizer.kind} at lr {optimizer.lr:g}, "
+        f"fp16 loss scale {scenarios[0].scaling.initial:g}, about {size:.1f} GiB of memory"
+    )
+    return Fitted(scenarios, parameters, [summary, *notes])
+
+
+def _read(reference: str) -> tuple[Optim, int, list[str]]:
+    """Return the workload's optimizer, its number of parameters, and what the header should say about them."""
+    workload = user.load(reference)
+    model, own = workload.model, workload.optimizer
+    if not any(value.requires_grad for value in model.parameters()):
+        raise BadInput(f"{reference}: the model has no trainable parameter")
+    optimizer = user_scenarios.DEFAULT_OPTIMIZER if own is None else user.read_optimizer(own, model)
+    sizes: Counter[tuple[torch.dtype, bool]] = Counter()
+    with loading.blaming(f"{reference}: counting the model's parameters"):
+        for value in model.parameters():
+            sizes[value.dtype, value.requires_grad] += value.numel()
+    notes = [
+        f"{count:,} {'trainable' if trainable else 'frozen'} parameters arrive in {name_of(dtype)}, "
+        + ("and each stack gets them so" if dtype in HALF else "and are cast to fp32")
+        for (dtype, trainable), count in sizes.items()
+        if dtype in (*HALF, torch.float64)
+    ]
+    if reference.startswith(hf.PREFIX) and (stored := hf.stored_dtype(reference.removeprefix(hf.PREFIX))) in HALF:
+        notes.append(f"the {name_of(stored)} checkpoint is loaded in fp32; a workload function can keep it as it is")
+    return optimizer, sizes.total(), notes
+
+
+def _try(plain: Scenario, case: Case, device: str) -> tuple[Scenario, ...]:
+    references, inputs = _build(case, device)
+    step = references.at(inputs)
+    first = step.run()
+    if not first.gradients:
+        raise BadInput(f"{plain.workload}: loss(model, batch) gave a tensor that no trainable weight has a part in")
+    if not first.finite:
+        raise BadInput(
+            f"{plain.workload}: the gradient is not finite even in fp32, so there is nothing to compare with"
+        )
+    _require_repeatable(case, device, step, first)
+    rooms = [layer.headroom_bits for layer in step.layers(1.0) if layer.headroom_bits is not None]
+    scales = user_scenarios.Scales.of(replace(step.peaks(), forward=0).safe_scale(torch.float16), min(rooms, default=0))
+    norm = math.hypot(*(gradient.norm().item() for gradient in first.gradients.values()))
+    scenarios = user_scenarios.around(plain, scales, norm)
+    turns = max(scenario.steps * scenario.accumulation for scenario in scenarios)
+    idle = len(first.gradients) < len(step.trainable) or _has_idle_layers(references, inputs, turns)
+    return tuple(replace(scenario, unused_parameters=idle) for scenario in scenarios)
+
+
+def _build(case: Case, device: str) -> tuple[TapedReferences, Inputs]:
+    name = case.scenario.workload
+    with loading.blaming(f"{name}: reading its batches"):
+        references = TapedReferences(case, device)
+    if not references.plain.data.batches:
+        raise BadInput(f"{name} gave no batches. An iterator has to be made anew by each call of the function")
+    model = references.describe()
+    weights, buffers = (
+        {key: x.float() if x.dtype in HALF else x for key, x in each.items()} for each in (model.weights, model.buffers)
+    )
+    return references, Inputs(1, weights, buffers)
+
+
+def _require_repeatable(case: Case, device: str, step: TapedStep, replayed: Result) -> None:
+    """Hold the replay against plain autograd on a second copy of the workload, which must agree in fp32."""
+    if any(each and each.dtype in HALF for operator in step.tapes[0][0].operators for each in operator.outputs):
+        return  # the model casts to half itself, so it has no fp32 pass to compare with
+    name, (references, inputs) = case.scenario.workload, _build(case, device)
+    with loading.blaming(f"{name}: one step in fp32"):
+        loss, gradients = references.plain.fp32_step(inputs)
+    if not math.isclose(loss, replayed.loss, rel_tol=noise.unit(torch.float32), abs_tol=noise.unit(torch.float32) ** 2):
+        raise BadInput(
+            f"{name} gave the loss {replayed.loss:.9g}, then {loss:.9g} for the same step. Draw random numbers from "
+            "the global generators of torch, numpy or random, or from one that a layer or the loss holds"
+        )
+    errors = {
+        key: (gradients.get(key, torch.zeros(())).cpu() - replayed.gradients.get(key, 0)).norm().item()
+        for key in step.trainable
+    }
+    norm = math.hypot(*(gradient.norm().item() for gradient in gradients.values()))
+    if not math.hypot(*errors.values()) <= noise.unit(torch.float32) * norm:
+        raise BadInput(
+            f"{name} cannot be judged: a replay of its forward pass does not give the gradient of "
+            f"{max(errors, key=errors.__getitem__)}. If a module's backward hook changes that gradient, use a tensor "
+            "hook or an autograd.Function; if the backward pass draws random numbers, draw them in the forward pass"
+        )
+
+
+def _has_idle_layers(references: TapedReferences, inputs: Inputs, turns: int) -> bool:
+    """Tell whether some micro-batch may leave a trainable weight without a gradient, which DDP has to be told."""
+    trainable = {name for name, value in references.plain.model.named_parameters() if value.requires_grad}
+    for turn in range(1, turns + 1):
+        for (tape,) in references.plain.tape(replace(inputs, step=turn)):
+            used = {name for value, name in tape.weights.items() if tape.uses[value]}
+            # Routing can leave an expert idle at any time. DDP cannot look for that under reentrant checkpointing.
+            if trainable - used or (tape.chooses and not tape.reentrant):
+                return True
+    return False

@@ -1,0 +1,54 @@
+"""Makes the random draws of a forward pass repeatable, so that ranks and reference see the same dropout masks."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+@contextmanager
+def seeded(seed: int, own: Sequence[Any] = ()) -> Iterator[None]:
+    """Seed the global generators and the workload's `own`. The global ones are put back, as a stack may use them."""
+    with restored():
+        for generator in (*_torch_generators(), *own):
+            if isinstance(generator, torch.Generator):
+                generator.manual_seed(seed)
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(seed).state
+            else:
+                generator.seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
+
+
+@contextmanager
+def restored(state: Any = None) -> Iterator[None]:
+    """Draw from `state`, if one is given, and leave the global generators as they were."""
+    before = snapshot()
+    if state is not None:
+        _set(state)
+    try:
+        yield
+    finally:
+        _set(before)
+
+
+def snapshot() -> Any:
+    return [each.get_state() for each in _torch_generators()], random.getstate(), np.random.get_state()
+
+
+def _set(state: Any) -> None:
+    for generator, value in zip(_torch_generators(), state[0], strict=False):
+        generator.set_state(value)
+    random.setstate(state[1])
+    np.random.set_state(state[2])
+
+
+def _torch_generators() -> tuple[torch.Generator, ...]:
+    return (torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ()))

@@ -1,0 +1,33 @@
+"""What the recorder has to know about torch's operators."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+# The schemas of these do not say that they update their running statistics.
+UNMARKED_WRITES = ("running_mean", "running_var")
+
+
+@dataclass(frozen=True)
+class Schema:
+    reads_values: bool
+    """This is false for operators such as `zeros_like`, which take only a shape and a dtype from their input."""
+    draws: bool
+    written: tuple[tuple[int, str], ...]
+    """The position and the name of each argument that the operator writes to."""
+
+
+@cache
+def schema_of(operator: Any) -> Schema:
+    name = operator.overloadpacket.__name__
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in UNMARKED_WRITES
+    )
+    # Attention and recurrent kernels carry this tag for their dropout, which is no result of theirs.
+    fused = any(word in name for word in ("attention", "rnn"))
+    draws = torch.Tag.nondeterministic_seeded in operator.tags and not fused
+    return Schema(not (name.endswith("_like") or name.startswith(("new_", "is_", "sym_"))), draws, written)

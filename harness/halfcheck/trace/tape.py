@@ -1,0 +1,87 @@
+"""A tape: the operators of one forward pass that depend on a weight, each with the dtypes that it produced.
+
+Everything else is a constant on the tape: data, masks, rotary angles, random draws and discrete choices.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """Stands for a weight, or for a tensor that an operator on the tape returned."""
+
+    dtype: torch.dtype
+    memory: int
+    """Values with the same number here are views of one another."""
+
+
+@dataclass(eq=False, slots=True)
+class Operator:
+    function: Any
+    """One of torch's operators, or a custom autograd function."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value | None]
+    """There is one entry for each result. It is None for a result that is not a float tensor."""
+    differentiable: bool
+    """The operator ran with gradients enabled."""
+    written: list[Value] = field(default_factory=list)
+    kept: dict[int, torch.Tensor] = field(default_factory=dict)
+    """The results that were drawn or chosen, by position, which a replay must not draw or choose anew."""
+
+
+@dataclass
+class Tape:
+    operators: list[Operator]
+    weights: dict[Value, str]
+    loss: Value
+    hooks: dict[Value, list[Callable[..., Any]]]
+    """The gradient hooks that the model registered."""
+    buffers: dict[str, Value | torch.Tensor]
+    """The buffers after the pass."""
+    layers: dict[str, list[Value]]
+    """What each layer with weights returned."""
+    fingerprint: int
+    """A pass with the same `Observation.fingerprints` entry computed the same values."""
+    chooses: bool
+    """Something discrete depended on a weight, as routing by top-k does."""
+    reentrant: bool
+    """The pass used reentrant activation checkpointing."""
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        """How often each value is read."""
+        results = [self.loss, *(value for value in self.buffers.values() if isinstance(value, Value))]
+        return Counter([*results, *(value for operator in self.operators for value in operator.inputs)])
+
+
+def mapped(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Apply a function to each argument, and to the items of those that are lists or tuples."""
+    return [type(item)(map(function, item)) if type(item) in (list, tuple) else function(item) for item in items]
+
+
+def flat(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, list | tuple):
+            yield from item
+        else:
+            yield item
+
+
+def needed(operators: list[Operator], results: Iterable[Value]) -> list[Operator]:
+    """Return the operators on which these results depend, directly or through memory that they write."""
+    values = set(results)
+    memory, kept = {value.memory for value in values}, []
+    for operator in reversed(operators):
+        if not values.isdisjoint(operator.outputs) or any(value.memory in memory for value in operator.written):
+            kept.append(operator)
+            values.update(operator.inputs)
+            memory.update(value.memory for value in operator.inputs)
+    return kept[::-1]

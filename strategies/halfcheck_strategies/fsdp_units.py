@@ -1,0 +1,50 @@
+"""Chooses the modules that FSDP shards on their own, as its users would. The root holds the rest."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from halfcheck import Job
+
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def units(job: Job) -> list[nn.Module]:
+    """Return the units of the job's model, each before any that holds it."""
+    task = job.model()
+    named = {name for module in task.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    found = list(_blocks(task, named))
+    if not found and ":" not in job.scenario.workload:
+        # So that small built-in models have nested units too. A user's model may index a Sequential, and never call it.
+        found = [module for module in task.modules() if isinstance(module, nn.Sequential)]
+    uses = Counter(id(weight) for _, weight in task.named_parameters(remove_duplicate=False))
+
+    def shares_weights(module: nn.Module) -> bool:
+        inside = Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
+        return any(count < uses[key] for key, count in inside.items())
+
+    return [module for module in reversed(found) if not shares_weights(module)]
+
+
+def units_of_one_dtype(job: Job) -> set[nn.Module]:
+    """FSDP1 flattens each unit into one tensor. So, as PEFT does, wrap fp32 adapters apart from a half base."""
+    task, found = job.model(), set(units(job))
+    if len({weight.dtype for weight in task.parameters()}) > 1:
+        found |= {each for each in task.modules() if any(x.requires_grad for x in each.parameters(recurse=False))}
+    return found
+
+
+def _blocks(module: nn.Module, named: set[str]) -> Iterator[nn.Module]:
+    """Yield the outermost blocks: the classes that the model names, or else the repeated layers that have a norm."""
+    for child in module.children():
+        if type(child).__name__ in named if named else isinstance(module, CONTAINERS) and _looks_like_a_block(child):
+            yield child
+        else:
+            yield from _blocks(child, named)
+
+
+def _looks_like_a_block(module: nn.Module) -> bool:
+    # The norm tells a transformer block from an expert, which not every rank calls.
+    has_norm = any("Norm" in type(each).__name__ for each in module.children())
+    return has_norm and not isinstance(module, CONTAINERS) and type(module).forward is not nn.Module.forward
