@@ -74,7 +74,7 @@ def sampled_actions():
     def loss(model, batch):
         policy = torch.distributions.Categorical(logits=model(batch[0]).float())
         action = policy.sample()
-        return -(policy.log_prob(action) * ((action == batch[1]) - 0.25)).mean()
+        return -(policy.log_prob(action) * ((action == batch[1]).float() - 0.25)).mean()
 
     return Sandwich(lambda m, x: x.tanh()), rows(), loss
 
@@ -235,8 +235,8 @@ def written_through_views():
         whole = torch.ones_like(x)
         left = whole[:, :16]
         whole[:, 8:24] = x[:, :16].tanh()
-        left.mul_(2)
-        return F.relu(whole + x, inplace=True)
+        whole[:, 0].mul_(2)
+        return F.relu(whole + x * left.repeat(1, 2), inplace=True)
 
     return sandwich(middle)
 

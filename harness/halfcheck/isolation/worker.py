@@ -79,7 +79,8 @@ class _Proxy:
         self._worker, self._number = worker, number
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return partial(self._worker.call, _call_method, self._number, method)
+        # A closure over the proxy, so that the object outlives the call.
+        return lambda *args, **kwargs: self._worker.call(_call_method, self._number, method, *args, **kwargs)
 
 
 def _call_method(number: int, method: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -84,8 +84,8 @@ def _cost_of_rounded_buffers(facts: Facts, judged: dict[str, bool]) -> list[str]
     if not any(errors.values()):
         return [f"{head}, which does not change the gradient"]
     worst = max(sizes, key=lambda name: errors[name] / sizes[name])
-    overall = math.hypot(*errors.values()) / math.hypot(*sizes.values())
-    return [f"{head}, which moves the gradient by {overall:.2%}, and by {errors[worst] / sizes[worst]:.2%} in {worst}"]
+    overall, most = math.hypot(*errors.values()) / math.hypot(*sizes.values()), errors[worst] / sizes[worst]
+    return [f"{head}, which moves the gradient by {100 * overall:.3g}%, and by {100 * most:.3g}% in {worst}"]
 
 
 def _overflow(facts: Facts) -> str:

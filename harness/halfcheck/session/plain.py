@@ -1,16 +1,17 @@
 """Runs a case's workload in plain PyTorch under the declared policy, to tape it. No stack has a part in this."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from halfcheck.catalog import workloads
 from halfcheck.errors import NoReference
 from halfcheck.isolation.host import rank_threads
 from halfcheck.judge.reference.interface import Inputs, Tensors
+from halfcheck.judge.reference.kernels import thread_count
 from halfcheck.judge.reference.step import Tapes
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
@@ -40,6 +41,8 @@ class PlainRun:
                 raise NoReference(f"in plain PyTorch it raised {type(error).__name__}: {error}") from error
         # A model that mixes dtypes needs casts between its layers. Policies do not say where a stack puts those.
         self._autocast = True
+        for module in self.model.modules() if self.case.policy.weights == "half" else ():
+            module.register_forward_pre_hook(_cast_to_its_weights)
         return self.tape(inputs)
 
     def fp32_step(self, inputs: Inputs) -> tuple[float, Tensors]:
@@ -55,12 +58,12 @@ class PlainRun:
         return loss, found
 
     def _tape(self, inputs: Inputs) -> Tapes:
-        with _threads(rank_threads()):  # a kernel's rounding can depend on how it splits its work
+        with thread_count(rank_threads()):
             return [[self._record(batch, rank) for batch in batches] for rank, batches in self._ranks(inputs)]
 
     def _record(self, batch: Any, rank: int) -> Tape:
         if self.case.policy.weights == "half" and self.case.dtype in HALF:
-            batch = tree_map_only(torch.Tensor, lambda x: x.to(self.case.dtype) if x.is_floating_point() else x, batch)
+            batch = _cast(batch, self.case.dtype)
         recorder, before = Recorder(self.model), self._buffers()
         with torch.autocast(self.device.type, self._half, self._autocast), recorder.recording():
             loss = self.task(batch)
@@ -108,11 +111,10 @@ class PlainRun:
         ]
 
 
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def _cast_to_its_weights(module: nn.Module, args: tuple[Any, ...]) -> Any:
+    dtype = next((weight.dtype for weight in module.parameters(recurse=False) if weight.dtype in HALF), None)
+    return _cast(args, dtype) if dtype else args
+
+
+def _cast(tree: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, tree)

@@ -14,10 +14,11 @@ from halfcheck.isolation.worker import Resident
 from halfcheck.judge import working
 from halfcheck.judge.reference.interface import Inputs, Model
 from halfcheck.judge.reference.noise import Noise
-from halfcheck.judge.reference.step import TapedStep
+from halfcheck.judge.reference.step import TapedStep, Tapes
 from halfcheck.session.plain import PlainRun
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
+from halfcheck.trace.tape import flat
 
 MATRIX_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
@@ -52,12 +53,16 @@ class TapedReferences(Resident):
 
     def at(self, inputs: Inputs) -> TapedStep:
         inputs = replace(inputs, weights={name: x.to(self.plain.device) for name, x in inputs.weights.items()})
-        tapes = self.plain.tape(inputs)
-        every = [tape for own in tapes for tape in own]
-        same = inputs.fingerprints in (None, [tape.fingerprint for tape in every])
-        in_doubt = not same and any(tape.chooses for tape in every)
-        retape = (lambda weights: self.plain.tape(replace(inputs, weights=weights))) if in_doubt else None
+        tapes = self._tape(inputs)
+        in_doubt = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
+        retape = (lambda weights: self._tape(replace(inputs, weights=weights, fingerprints=[]))) if in_doubt else None
         return ResidentStep(tapes, inputs.weights, set(self._trainable), self._case.dtype, retape)
+
+    def _tape(self, inputs: Inputs) -> Tapes:
+        tapes = self.plain.tape(inputs)
+        for tape in flat(tapes):
+            tape.confirmed = inputs.fingerprints is None or tape.fingerprint in inputs.fingerprints
+        return tapes
 
     def curve(self, run: int | None) -> np.ndarray:
         # Strategies that compute alike share their curves.

@@ -95,6 +95,8 @@ class Recorder(Mode):
         result = func(*args, **kwargs)
         self.append(operator, result, schema.draws)
         operator.written = written
+        if schema.rectifies:
+            operator.kept[0] = result > 0
         if func is aten.detach.default:
             self._detached_from[self.values[id(result)]] = self._detached_from.get(*operator.inputs * 2)
         return result

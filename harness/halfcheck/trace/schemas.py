@@ -15,6 +15,7 @@ class Schema:
     reads_values: bool
     """This is false for operators such as `zeros_like`, which take only a shape and a dtype from their input."""
     draws: bool
+    rectifies: bool
     written: tuple[tuple[int, str], ...]
     """The position and the name of each argument that the operator writes to."""
 
@@ -30,4 +31,5 @@ def schema_of(operator: Any) -> Schema:
     # Attention and recurrent kernels carry this tag for their dropout, which is no result of theirs.
     fused = any(word in name for word in ("attention", "rnn"))
     draws = torch.Tag.nondeterministic_seeded in operator.tags and not fused
-    return Schema(not (name.endswith("_like") or name.startswith(("new_", "is_", "sym_"))), draws, written)
+    reads_values = not (name.endswith("_like") or name.startswith(("new_", "is_", "sym_")))
+    return Schema(reads_values, draws, name.removesuffix("_") in ("relu", "leaky_relu"), written)

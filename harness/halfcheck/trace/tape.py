@@ -34,7 +34,10 @@ class Operator:
     """The operator ran with gradients enabled."""
     written: list[Value] = field(default_factory=list)
     kept: dict[int, torch.Tensor] = field(default_factory=dict)
-    """The results that were drawn or chosen, by position, which a replay must not draw or choose anew."""
+    """The results that were drawn or chosen, by position, which a replay must not draw or choose anew.
+
+    For a ReLU, it is the mask of the elements that passed.
+    """
 
 
 @dataclass
@@ -54,6 +57,9 @@ class Tape:
     """Something discrete depended on a weight, as routing by top-k does."""
     reentrant: bool
     """The pass used reentrant activation checkpointing."""
+    threads: int = field(default_factory=torch.get_num_threads)
+    confirmed: bool = True
+    """The stack's own pass computed the very same values, and so met every kink and tie in the same way."""
 
     @cached_property
     def uses(self) -> Counter[Value]:

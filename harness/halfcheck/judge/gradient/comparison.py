@@ -54,8 +54,9 @@ class Fit:
     errors: np.ndarray
     budgets: np.ndarray
     sizes: np.ndarray
+    tensor_ratios: np.ndarray
     ratio: float
-    """The least-squares factor of applied over hypothesised."""
+    """The least-squares factor of applied over expected."""
     ratio_budget: float
     sensitivity: float
     """The smallest wrong factor on all tensors, less 1, that would have shown."""
@@ -136,15 +137,16 @@ class Comparison:
         # A real fault would have made us draw all samples, which widens the budget. It must also outgrow the error.
         reach = budgets + (noise.SPREAD_GROWTH - 1) * spread * (self._drawn < noise.PLAIN_SAMPLES) + errors
         alone = np.divide(reach, sizes, out=np.full_like(sizes, math.inf), where=sizes > 0)
+        ratios = np.divide(factor * self.applied.xg, sizes**2, out=np.full_like(sizes, math.nan), where=sizes > 0)
         if not total:
-            return Fit(errors, budgets, sizes, 1.0, math.inf, math.inf, alone)
+            return Fit(errors, budgets, sizes, ratios, 1.0, math.inf, math.inf, alone)
         ratio = float(weights @ (factor * self.applied.xg)) / total
         shifts = [margin * abs(float(weights @ (factor * own * x.xg)) / total - 1) for margin, own, x in samples]
         fixed = floor + float(np.nansum(np.where(weights > 0, self._slack, 0) * weights * sizes)) / total
         # A real fault would have made us draw all samples, and the largest of n is about sqrt(2 ln n) times their RMS.
         rms = math.sqrt(np.mean(np.square(shifts))) if shifts else 0.0
         sensitivity = fixed + abs(ratio - 1) + rms * math.sqrt(2 * math.log(noise.MOST_SAMPLES))
-        return Fit(errors, budgets, sizes, ratio, fixed + max(shifts, default=0), sensitivity, alone)
+        return Fit(errors, budgets, sizes, ratios, ratio, fixed + max(shifts, default=0), sensitivity, alone)
 
     def norm_used(self, reported: float, factor: float) -> float:
         """Return the share of its budget that a reported norm uses, were it `factor` times the true one."""

@@ -57,7 +57,10 @@ class Diagnosis:
         names, words = named or self._diagnose() or ((UNEXPLAINED,), "")
         fit = self.fit
         error, budget, size = (float(each[fit.worst]) for each in (fit.errors, fit.budgets, fit.sizes))
-        if named or abs(fit.ratio - 1) > fit.ratio_budget:
+        own = fit.tensor_ratios[fit.worst]
+        if not named and error > budget and abs(own - fit.ratio) * size > budget:  # the fault is not spread evenly
+            head = f"applied {own:.3g} of this tensor's true gradient, and {fit.ratio:.3g} over all tensors"
+        elif named or abs(fit.ratio - 1) > fit.ratio_budget:
             head = f"applied {fit.ratio:.{3 if words else 6}g} of the true gradient{words and ', '}{words}"
         else:
             head = "the applied gradient is not the true one"

@@ -1,5 +1,6 @@
 """What the replay has to know about torch's operators: which of them round, and which need a stand-in."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -24,6 +25,11 @@ MOVES = {
 SPREADS = {"embedding", "expand", "gather", "index", "index_select", "repeat", "unfold"}
 # These leave an element of their first argument as it is where they add nothing to it.
 ADDS = {"add", "sub", "index_add", "index_copy", "index_put", "scatter_add"}
+# Some kernels of these sum many terms in half precision, forwards or backwards. Each is the beginning of a name.
+ACCUMULATING = (
+    *("embedding", "_embedding_bag", "gather", "index_add", "index_put", "index_select", "scatter_add", "convolution"),
+    *("native_layer_norm", "native_group_norm", "upsample", "_upsample", "grid_sampler", "col2im", "im2col"),
+)
 # These level off at 1, which half holds exactly, and their derivatives depend on that. So they round on
 # the true grid; their inputs already differ from sample to sample.
 SATURATING = {"tanh", "sigmoid", "erf", "_softmax", "_safe_softmax"}
@@ -42,6 +48,7 @@ class Traits:
     adds: bool = False
     saturates: bool = False
     kinked: bool = False
+    accumulates: bool = False
 
 
 def traits_of(function: Any) -> Traits:
@@ -52,16 +59,27 @@ def traits_of(function: Any) -> Traits:
 def _traits(function: Any) -> Traits:
     name = _name(function)
     moves = function.is_view or name in MOVES or torch.Tag.inplace_view in function.tags
-    spreads = name in SPREADS
     return Traits(
-        not (moves or spreads), spreads or not moves, name in ADDS, name in SATURATING, name.startswith(KINKS)
+        rounds=not moves and name not in SPREADS,
+        rounds_gradient=not moves or name in SPREADS,
+        adds=name in ADDS,
+        saturates=name in SATURATING,
+        kinked=name.startswith(KINKS),
+        accumulates=(name == "index" or name.startswith(ACCUMULATING)) and not name.endswith(("backward", "renorm")),
     )
 
 
-def run(operator: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Run a taped operator on new arguments, with the draws and choices that it made when it was taped."""
+def is_kinked(function: Any, pinned: bool) -> bool:
+    return traits_of(function).kinked and not (pinned and not isinstance(function, CustomFunction) and _pin(function))
+
+
+def run(operator: Operator, args: list[Any], kwargs: dict[str, Any], pinned: bool) -> Any:
+    """Run a taped operator on new arguments, with the draws and choices that it made when it was taped.
+
+    If `pinned`, each element of a ReLU or a max-pool also stays on the side of the kink where it was.
+    """
     function = operator.function
-    if not isinstance(function, CustomFunction) and (stand_in := _stand_in(function)):
+    if not isinstance(function, CustomFunction) and (stand_in := _stand_in(function) or (pinned and _pin(function))):
         names = (argument.name for argument in function._schema.arguments)
         return stand_in(operator, dict(zip(names, args, strict=False)) | kwargs)
     return function(*args, **kwargs)
@@ -74,7 +92,7 @@ def _name(function: Any) -> str:
 @cache
 def _stand_in(function: Any) -> Callable[[Operator, dict[str, Any]], Any] | None:
     name, results = _name(function), [result.name for result in function._schema.returns]
-    if results == ["values", "indices"]:
+    if results == ["values", "indices"] and any(each.name == "dim" for each in function._schema.arguments):
         return _chosen
     if name.startswith("_scaled_dot_product") and not name.endswith(("_for_cpu", "_backward")):
         return attention
@@ -85,6 +103,27 @@ def _stand_in(function: Any) -> Callable[[Operator, dict[str, Any]], Any] | None
     if name == "rrelu_with_noise":
         return _random_slopes
     return _drawn if schema_of(function).draws else None
+
+
+@cache
+def _pin(function: Any) -> Callable[[Operator, dict[str, Any]], Any] | None:
+    if schema_of(function).rectifies:
+        return _rectified
+    return _pooled if re.fullmatch(r"(adaptive_)?max_pool[23]d(_with_indices)?", _name(function)) else None
+
+
+def _rectified(operator: Operator, given: dict[str, Any]) -> Any:
+    leaky = "leaky" in _name(operator.function)
+    slopes = torch.where(operator.kept[0], 1.0, given.get("negative_slope", 0.01) if leaky else 0.0)
+    result = given["self"].mul_(slopes) if operator.written else given["self"] * slopes
+    if not leaky:
+        result.data.abs_()  # what follows may rely on its sign, as a root does
+    return result
+
+
+def _pooled(operator: Operator, given: dict[str, Any]) -> Any:
+    indices, start = operator.kept[1], -2 if "2d" in _name(operator.function) else -3
+    return given["self"].flatten(start).gather(-1, indices.flatten(start)).view(indices.shape), indices
 
 
 def _chosen(operator: Operator, given: dict[str, Any]) -> Any:

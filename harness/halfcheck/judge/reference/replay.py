@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from halfcheck.judge.reference import operators
+from halfcheck.judge.reference import kernels, operators
 from halfcheck.judge.reference.noise import Rounding
 from halfcheck.spec.precision import HALF
 from halfcheck.trace.tape import Operator, Tape, Value, flat, mapped
@@ -29,6 +29,7 @@ class Replay:
         self._uses = tape.uses.copy()
         self._stored = set(tape.weights)  # weights, and what only rearranges them
         self._grids: dict[Value, float] = {}
+        self._kernel_grid = noise.stretch() if noise else 1.0
         with torch.enable_grad():
             for value, name in tape.weights.items():
                 weight = weights[name]
@@ -48,13 +49,19 @@ class Replay:
 
     def _run(self, operator: Operator) -> None:
         traits = operators.traits_of(operator.function)
+        real = self._noise and traits.accumulates and operator.outputs[0] and operator.outputs[0].dtype in HALF
+        if real:  # the kernel does its own rounding
+            traits = operators.Traits(rounds=False, rounds_gradient=False)
         decode = partial(self._argument, operator, traits)
         args = mapped(decode, operator.args)
         kwargs = dict(zip(operator.kwargs, mapped(decode, operator.kwargs.values()), strict=True))
         unchanged = args[0].detach().clone() if self._noise and traits.adds and torch.is_tensor(args[0]) else None
         with torch.set_grad_enabled(operator.differentiable):
-            result = operators.run(operator, args, kwargs)
-        stored = not traits.rounds and bool(operator.inputs) and self._stored.issuperset(operator.inputs)
+            if real:
+                result = kernels.run_as_taped(operator, args, kwargs, self._kernel_grid, self._tape.threads)
+            else:
+                result = operators.run(operator, args, kwargs, self._tape.confirmed)
+        stored = not (real or traits.rounds) and bool(operator.inputs) and self._stored.issuperset(operator.inputs)
         for value, tensor in zip(operator.outputs, flat([result]), strict=False):
             if value is None:
                 continue
@@ -66,7 +73,7 @@ class Replay:
                 if narrowed and not operator.written:
                     # This error is no noise: updates too small to change a half weight all point the same way.
                     tensor.data.copy_(tensor.data.to(value.dtype))
-            elif traits.rounds or narrowed:
+            elif traits.rounds or (narrowed and not real):
                 self._round(tensor.data, _dtype(operator, value), traits, unchanged)
             if self._watch:
                 self._watch(operator, value, tensor)

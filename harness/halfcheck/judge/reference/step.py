@@ -64,7 +64,9 @@ class TapedStep:
         return (tape for tapes in self.tapes for tape in tapes)
 
     def _is_kinked(self) -> bool:
-        return any(operators.traits_of(each.function).kinked for tape in self._all() for each in tape.operators)
+        return any(
+            operators.is_kinked(each.function, tape.confirmed) for tape in self._all() for each in tape.operators
+        )
 
     def _leaves(self) -> Tensors:
         wide = {name: x.float() if x.dtype in HALF else x for name, x in self.weights.items()}
