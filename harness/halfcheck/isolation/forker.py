@@ -59,13 +59,14 @@ class Forker:
             traceback.print_exc()
         self.leave()
 
-    def call(self, function: Any) -> tuple[Any, str | None]:
+    def call(self, function: Any) -> tuple[str, Any, str | None]:
         try:
             result = function()
         except (BadInput, Unavailable) as error:
             result = error
         gc.freeze()  # the collector then leaves these pages alone, and children need not copy them
-        return result, devices.fork_hazard()
+        gc.enable()
+        return "returned", result, devices.fork_hazard()
 
     def fork(self, spawn: bool) -> tuple[str, int, None]:
         _, (channel, output), _, _ = socket.recv_fds(self.socket, 1, 2)
@@ -95,6 +96,7 @@ class Forker:
         if spawn:
             os.set_inheritable(channel, True)
             os.execv(sys.executable, [sys.executable, "-P", "-m", rank.__name__, str(channel)])
+        gc.enable()
         rank.main(channel)
 
     def reap(self) -> None:
@@ -108,7 +110,3 @@ class Forker:
     def leave(self, *_: object) -> NoReturn:
         kill_session(os.getpid())
         os._exit(1)
-
-
-if __name__ == "__main__":
-    Forker(int(sys.argv[1])).serve()

@@ -137,10 +137,12 @@ class LocalHost:
                 os.kill(child.pid, STACK_SIGNAL) if force else child.channel.send(True)
 
     def stop(self) -> list[Event]:
-        """End the ranks and all that they started. Returns their last output."""
+        """End the ranks and all that they started. Return their last output."""
         for child in self._children:
             kill_group(child.pid)
-        if template := self._template:
+        if self._template and self._device == "cpu":  # they hold nothing that the next case needs
+            self._template.forget(child.pid for child in self._children)
+        elif template := self._template:
             deadline = time.monotonic() + EXIT_WAIT
             with suppress(TemplateLost):
                 while template.alive and any(child.pid not in template.exits for child in self._children):

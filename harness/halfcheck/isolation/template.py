@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from halfcheck.isolation.forker import kill_session
 
+# Imports make many objects and little garbage, so the collector stays off until the first call has returned.
+START = "import gc, sys; gc.disable(); from halfcheck.isolation.forker import Forker; Forker(int(sys.argv[1])).serve()"
 PATIENCE = 2.0  # seconds before a wait is announced
 REMINDER = 20.0  # seconds between later announcements
 KEPT_OUTPUT = 8000  # characters
@@ -33,7 +35,7 @@ class Template:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "halfcheck.isolation.forker", str(theirs.fileno())],
+                [sys.executable, "-P", "-c", START, str(theirs.fileno())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -44,6 +46,7 @@ class Template:
         self.control = Connection(os.dup(self._socket.fileno()))
         self.hazard: str | None = None
         self.exits: dict[int, int] = {}
+        self._forgotten: set[int] = set()
         self._output = ""
 
     @property
@@ -67,8 +70,11 @@ class Template:
             if output in ready:
                 self._output = (self._output + os.read(output, 2**16).decode(errors="replace"))[-KEPT_OUTPUT:]
             if self.control in ready:
-                value, self.hazard = self._receive()
-                return value
+                notice, value, detail = self._receive()
+                if notice == "returned":
+                    self.hazard = detail
+                    return value
+                self._exited(value, detail)
             if elapsed > timeout:
                 raise self.lost(f"gave no answer in {timeout:.0f} s")
             if elapsed > next_note:
@@ -91,8 +97,18 @@ class Template:
         notice, pid, code = self._receive()
         if notice == "started":
             return pid
-        self.exits[pid] = code
+        self._exited(pid, code)
         return None
+
+    def forget(self, pids: Iterable[int]) -> None:
+        """Pass over the exits of these children, which have been killed."""
+        self._forgotten.update(pid for pid in pids if self.exits.pop(pid, None) is None)
+
+    def _exited(self, pid: int, code: int) -> None:
+        if pid in self._forgotten:
+            self._forgotten.remove(pid)
+        else:
+            self.exits[pid] = code
 
     def _receive(self) -> Any:
         try:

@@ -89,6 +89,7 @@ def _call_method(number: int, method: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def _serve(request: bytes, released: list[int], threads: int) -> bytes:
     gc.unfreeze()  # a template freezes its heap after each call, for the sake of forks that a worker never makes
+    gc.enable()
     torch.set_num_threads(threads)
     for number in released:
         del _residents[number]

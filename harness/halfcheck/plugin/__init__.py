@@ -1,5 +1,6 @@
 """The pytest plugin. It is opt-in, since options such as --device would collide with other projects' own."""
 
+import gc
 import os
 import signal
 import sys
@@ -47,6 +48,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     cleanup = ExitStack()
     config.add_cleanup(cleanup.close)
     cleanup.callback(_restore_sigterm, signal.signal(signal.SIGTERM, signal.default_int_handler))
+    gc.freeze()  # else every full collection, and the exit, walks through all that torch has imported
     ranks = config.stash.get(RANKS, None)
     reports = not hasattr(config, "workerinput") and not (ranks and ranks.follows)
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) if hasattr(config, "workerinput") else 0

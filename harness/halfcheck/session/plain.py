@@ -15,10 +15,13 @@ from halfcheck.judge.reference.kernels import thread_count
 from halfcheck.judge.reference.step import Tapes
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
+from halfcheck.trace.observer import floats
 from halfcheck.trace.recorder import Recorder
 from halfcheck.trace.tape import Tape
 
 Attributes = list[dict[str, Any]]  # of each module
+PLAIN_STATE = (int, float, torch.Tensor, type(None))
+_reusable: dict[tuple[Any, ...], Tape] = {}  # most built-in models run the same operators on every batch
 
 
 class PlainRun:
@@ -29,6 +32,8 @@ class PlainRun:
         stored = (weight.dtype for weight in self.model.parameters() if weight.dtype in HALF)
         self._half = case.dtype if case.dtype in HALF else next(stored, None)
         self._autocast = case.dtype in HALF and case.policy.weights == "fp32"
+        self._weights = dict(self.model.named_parameters())
+        self._modules = list(self.model.modules())
         self._first = self._attributes()
         self._later: dict[int, list[Attributes]] = {}
 
@@ -53,23 +58,45 @@ class PlainRun:
                 share = self.task(batch) / count
                 share.backward()
                 loss += share.item()
-        found = {name: x.grad.to_dense() for name, x in self.model.named_parameters() if x.grad is not None}
+        found = {name: x.grad.to_dense() for name, x in self._weights.items() if x.grad is not None}
         self.model.zero_grad()
         return loss, found
 
     def _tape(self, inputs: Inputs) -> Tapes:
         with thread_count(rank_threads()):
-            return [[self._record(batch, rank) for batch in batches] for rank, batches in self._ranks(inputs)]
+            return [[self._tape_of(batch, rank) for batch in batches] for rank, batches in self._ranks(inputs)]
 
-    def _record(self, batch: Any, rank: int) -> Tape:
-        if self.case.policy.weights == "half" and self.case.dtype in HALF:
-            batch = _cast(batch, self.case.dtype)
-        recorder, before = Recorder(self.model), self._buffers()
+    def _tape_of(self, batch: Any, rank: int) -> Tape:
+        case = self.case
+        if case.policy.weights == "half" and case.dtype in HALF:
+            batch = _cast(batch, case.dtype)
+        if not workloads.is_built_in(case.scenario):  # its operators may depend on anything at all
+            return self._record(batch, rank, [])
+        data = floats(batch["data"])
+        dtypes = (x.dtype for x in (*self._weights.values(), *data))
+        key = (
+            case.scenario.workload,
+            case.scenario.accumulation,
+            case.ranks,
+            case.dtype,
+            self._autocast,
+            batch["gain"],
+            *dtypes,
+        )
+        if key in _reusable:
+            return _reusable[key].with_data(data)
+        tape = self._record(batch, rank, data)
+        if data and tape.holds_for_any_data:
+            _reusable[key] = tape
+        return tape
+
+    def _record(self, batch: Any, rank: int, data: list[torch.Tensor]) -> Tape:
+        recorder, before = Recorder(self.model, data), self._buffers() if rank == 0 else {}
         with torch.autocast(self.device.type, self._half, self._autocast), recorder.recording():
             loss = self.task(batch)
         tape = recorder.finish(loss)
         changed = (not torch.equal(x, before.get(name, x)) for name, x in self.model.named_buffers())
-        if rank == 0 and loss.requires_grad and any(changed):
+        if before and loss.requires_grad and any(changed):
             # Checkpointing runs layers again in the backward pass, and each run moves their running statistics.
             with recorder.recording():
                 loss.backward()
@@ -82,11 +109,11 @@ class PlainRun:
 
     def _ranks(self, inputs: Inputs) -> Iterator[tuple[int, list[Any]]]:
         """Make the one model stand in for each rank in turn, and yield that rank's micro-batches."""
-        for name, weight in self.model.named_parameters():
+        for name, weight in self._weights.items():
             weight.data = inputs.weights[name].to(self.device)
         afterwards = []
         for rank, attributes in enumerate(self._later.get(inputs.step, [self._first] * self.case.ranks)):
-            for module, own in zip(self.model.modules(), attributes, strict=False):
+            for module, own in zip(self._modules, attributes, strict=True):
                 vars(module).update({key: x.clone() if isinstance(x, torch.Tensor) else x for key, x in own.items()})
             for name, value in inputs.buffers.items():
                 owner, _, key = name.rpartition(".")
@@ -105,9 +132,9 @@ class PlainRun:
             {
                 key: value.detach().clone() if isinstance(value, torch.Tensor) else value
                 for key, value in vars(module).items()
-                if isinstance(value, int | float | torch.Tensor | None)
+                if isinstance(value, PLAIN_STATE)
             }
-            for module in self.model.modules()
+            for module in self._modules
         ]
 
 

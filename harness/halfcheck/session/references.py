@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
-import torch
 from torch import nn
 
 from halfcheck.catalog import workloads
@@ -12,7 +11,8 @@ from halfcheck.catalog.workloads import exact
 from halfcheck.isolation import devices
 from halfcheck.isolation.worker import Resident
 from halfcheck.judge import working
-from halfcheck.judge.reference.interface import Inputs, Model
+from halfcheck.judge.optimizers import rule_for
+from halfcheck.judge.reference.interface import Inputs, Model, Tensors
 from halfcheck.judge.reference.noise import Noise
 from halfcheck.judge.reference.step import TapedStep, Tapes
 from halfcheck.session.plain import PlainRun
@@ -76,7 +76,8 @@ def _curve(case: Case, device: str, run: int | None) -> np.ndarray:
     model, losses = references.describe(), []
     masters = {name: model.weights[name].clone() for name in model.trainable}
     model = replace(model, weights=model.weights | masters)
-    optimizer = case.scenario.optimizer.build(masters)
+    rules = {name: rule_for(settings) for settings, names in case.scenario.optimizer.split(masters) for name in names}
+    states: dict[str, Tensors] = {name: {} for name in masters}
     for step in range(1, case.scenario.steps + 1):
         if run is None:
             loss, gradients = references.plain.fp32_step(Inputs(step, model.weights, model.buffers))
@@ -84,9 +85,8 @@ def _curve(case: Case, device: str, run: int | None) -> np.ndarray:
             reference = references.at(working.inputs(case, model, step))
             result = reference.run(Noise(f"{case.seed} drift {run} {step}"), case.scenario.scaling.initial)
             loss, gradients = result.loss, result.gradients
-        for name, master in masters.items():
-            master.grad = gradients[name].cpu() if name in gradients else None
-        with torch.no_grad():
-            optimizer.step()
+        for name, gradient in gradients.items():
+            descent = -gradient if rules[name].settings.maximize else gradient
+            rules[name].step(masters[name], descent.cpu(), states[name], step)
         losses.append(loss)
     return np.array(losses)

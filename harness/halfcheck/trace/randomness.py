@@ -9,22 +9,30 @@ import numpy as np
 import torch
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_NUMPY = np.random.MT19937(0)  # swapping this in is far faster than copying the global state out and back
 
 
 @contextmanager
 def seeded(seed: int, own: Sequence[Any] = ()) -> Iterator[None]:
     """Seed the global generators and the workload's `own`. The global ones are put back, as a stack may use them."""
-    with restored():
-        for generator in (*_torch_generators(), *own):
-            if isinstance(generator, torch.Generator):
-                generator.manual_seed(seed)
-            elif isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(seed).state
-            else:
-                generator.seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)
+    generators = _torch_generators()
+    states, python, numpy = [each.get_state() for each in generators], random.getstate(), _swap_numpy(_NUMPY)
+    random.seed(seed)
+    np.random.seed(seed)
+    for generator in (*generators, *own):
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        else:
+            generator.seed(seed)
+    try:
         yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        random.setstate(python)
+        _swap_numpy(numpy)
 
 
 @contextmanager
@@ -48,6 +56,12 @@ def _set(state: Any) -> None:
         generator.set_state(value)
     random.setstate(state[1])
     np.random.set_state(state[2])
+
+
+def _swap_numpy(generator: np.random.BitGenerator) -> np.random.BitGenerator:
+    before = np.random.mtrand.get_bit_generator()
+    np.random.mtrand.set_bit_generator(generator)
+    return before
 
 
 def _torch_generators() -> tuple[torch.Generator, ...]:

@@ -1,7 +1,7 @@
 """Records a forward pass on a tape."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,8 @@ class Mode(TorchDispatchMode):
 class Recorder(Mode):
     """Tapes the operators that run inside `recording()` and depend on a weight of the model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, data: Sequence[torch.Tensor] = ()) -> None:
+        """What depends on the tensors in `data` is taped too, instead of being kept as a constant."""
         super().__init__()
         self.operators: list[Operator] = []
         self.values: dict[int, Value] = {}
@@ -45,9 +46,12 @@ class Recorder(Mode):
         self._layers: dict[str, list[Value]] = defaultdict(list)
         self._totals: list[float] = []
         self._chooses = self._paused = False
-        self._weights = {self.new_value(weight): name for name, weight in model.named_parameters()}
-        for weight in model.parameters():
-            self._hooks[self.values[id(weight)]] += (weight._backward_hooks or {}).values()
+        self._data = {self.new_value(tensor): tensor for tensor in data}
+        self._weights: dict[Value, str] = {}
+        for name, weight in model.named_parameters():
+            self._weights[self.new_value(weight)] = name
+            for hook in (weight._backward_hooks or {}).values():
+                self.add_hook(weight, hook)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -71,11 +75,19 @@ class Recorder(Mode):
         result = self._encode(loss)
         if not isinstance(result, Value):  # no weight had a part in this loss
             result = self._constant(result)
-        layers, fingerprint = dict(self._layers), hash((*self._totals, loss.item()))
-        hooks = {value: list(each) for value, each in self._hooks.items() if each}
-        return self.with_buffers(
-            Tape([], self._weights, result, hooks, {}, layers, fingerprint, self._chooses, self.reentrant)
+        tape = Tape(
+            operators=[],
+            weights=self._weights,
+            data=self._data,
+            loss=result,
+            hooks={value: list(hooks) for value, hooks in self._hooks.items()},
+            buffers={},
+            layers=dict(self._layers),
+            fingerprint=hash((*self._totals, loss.item())),
+            chooses=self._chooses,
+            reentrant=self.reentrant,
         )
+        return self.with_buffers(tape)
 
     def with_buffers(self, tape: Tape) -> Tape:
         """Return the tape with the buffers as they are now, and with all operators that led to them."""

@@ -3,6 +3,7 @@
 Everything else is a constant on the tape: data, masks, rotary angles, random draws and discrete choices.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -44,6 +45,8 @@ class Operator:
 class Tape:
     operators: list[Operator]
     weights: dict[Value, str]
+    data: dict[Value, torch.Tensor]
+    """The tensors of the batch, if the pass was taped as a function of them too."""
     loss: Value
     hooks: dict[Value, list[Callable[..., Any]]]
     """The gradient hooks that the model registered."""
@@ -60,6 +63,18 @@ class Tape:
     threads: int = field(default_factory=torch.get_num_threads)
     confirmed: bool = True
     """The stack's own pass computed the very same values, and so met every kink and tie in the same way."""
+
+    @property
+    def holds_for_any_data(self) -> bool:
+        """Nothing on the tape was drawn, chosen or derived from the batch, so other `data` can be put in."""
+        arguments = flat(x for operator in self.operators for x in (*operator.args, *operator.kwargs.values()))
+        kept = any(operator.kept for operator in self.operators)
+        return not (self.chooses or self.buffers or kept or any(map(torch.is_tensor, arguments)))
+
+    def with_data(self, tensors: Iterable[torch.Tensor]) -> "Tape":
+        tape = copy.copy(self)
+        tape.data = dict(zip(self.data, tensors, strict=True))
+        return tape
 
     @cached_property
     def uses(self) -> Counter[Value]:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from halfcheck.judge.optimizers.rule import Arrays, Inverted, UpdateRule
+from halfcheck.judge.optimizers.rule import Arrays, Inverted, Slots, UpdateRule
 from halfcheck.spec.precision import roundoff
 from halfcheck.trace.records import MASTER
 
@@ -40,3 +40,17 @@ class Adam(UpdateRule):
         decayed = weight - lr * (decay - coupled)
         expected[MASTER] = (decayed - move, error * abs(weight) + (error + corrections) * abs(move))
         return total - coupled, slack, expected
+
+    def step(self, weight: torch.Tensor, gradient: torch.Tensor, state: Slots, count: int) -> None:
+        settings, (beta1, beta2) = self.settings, self.settings.betas
+        if settings.kind == "adam":
+            gradient = gradient.add(weight, alpha=settings.weight_decay)
+        else:
+            weight.mul_(1 - settings.lr * settings.weight_decay)
+        mean = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * gradient
+        square = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * gradient**2
+        if settings.amsgrad:
+            square = state["max_exp_avg_sq"] = square.maximum(state.get("max_exp_avg_sq", square))
+        weight.sub_(
+            mean / ((square / (1 - beta2**count)).sqrt() + settings.eps), alpha=settings.lr / (1 - beta1**count)
+        )

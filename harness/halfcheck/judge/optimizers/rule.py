@@ -64,6 +64,10 @@ class UpdateRule(ABC):
         `error` is the relative error that rounding may have given each term.
         """
 
+    @abstractmethod
+    def step(self, weight: torch.Tensor, gradient: torch.Tensor, state: Slots, count: int) -> None:
+        """Take step number `count` in place. `state` is empty at first, and `gradient` has the sign to descend on."""
+
     def recover(self, lr: float, count: int, before: Slots, after: Slots) -> Recovered:
         """Read step number `count` of one parameter. A slot that `before` lacks has not been started."""
         dtype = after[MASTER].dtype

@@ -1,8 +1,9 @@
 """The update rule of SGD. The gradient is read from the momentum or, without one, from the weights."""
 
 import numpy as np
+import torch
 
-from halfcheck.judge.optimizers.rule import ROUNDINGS, Arrays, Inverted, UpdateRule
+from halfcheck.judge.optimizers.rule import ROUNDINGS, Arrays, Inverted, Slots, UpdateRule
 from halfcheck.trace.records import MASTER
 
 
@@ -29,3 +30,12 @@ class Sgd(UpdateRule):
         slack = error * (abs(buffer) + abs(carried) + abs(decay)) / share
         move = lr * (total + settings.momentum * buffer if settings.nesterov else buffer)
         return total - decay, slack, {MASTER: (weight - move, error * (abs(weight) + abs(move)) + lr * slack)}
+
+    def step(self, weight: torch.Tensor, gradient: torch.Tensor, state: Slots, count: int) -> None:
+        settings = self.settings
+        move = gradient.add(weight, alpha=settings.weight_decay)
+        if settings.momentum:
+            old = state.get("momentum_buffer")
+            new = move if old is None else settings.momentum * old + (1 - settings.dampening) * move
+            state["momentum_buffer"], move = new, move + settings.momentum * new if settings.nesterov else new
+        weight.sub_(move, alpha=settings.lr)

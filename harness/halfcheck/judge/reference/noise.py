@@ -62,4 +62,4 @@ class Rounding:
         error = x * stretch
         error.copy_(error.to(dtype)).div_(stretch).sub_(x)
         error.nan_to_num_(0, 0, 0)  # overflow is the skip check's subject, and masks must stay as they are
-        return error.mul_(amplitude).add_(x)
+        return torch.add(x, error, alpha=amplitude, out=error)

@@ -34,6 +34,8 @@ class Replay:
             for value, name in tape.weights.items():
                 weight = weights[name]
                 self._keep(value, weight.view_as(weight) if tape.hooks.get(value) else weight)
+            for value, tensor in tape.data.items():
+                self._keep(value, self._constant(tensor))
             for operator in tape.operators:
                 self._run(operator)
         self.loss = self._tensors[tape.loss]
