@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from halfcheck.adapter.task import own_name
 from halfcheck_strategies.apex import O2, LossScaler
 from halfcheck_strategies.fsdp import Fsdp1
 from halfcheck_strategies.native import NativeAmp
@@ -84,7 +85,39 @@ class CreatedInFp32(Base):
         super().setup(job)
 
 
+@caught("precision", "buffer_rounded", "llama", "bf16")
+class RoundsConstants(NativeAmp):
+    def setup(self, job):
+        for buffer in job.model().buffers():
+            buffer.copy_(buffer.to(job.dtype))
+        super().setup(job)
+
+
+@caught("precision", "buffer_rounded", "llama")
+class BreaksItsWordOnBuffers(Base):
+    def policy(self, precision):
+        return replace(super().policy(precision), buffers="kept")
+
+
+@caught("precision", "buffer_rounded", "buffers")
+class RoundsConstantsOnRankOne(NativeAmp):
+    def forward(self, batch):
+        gains = self.job.model().model.gains
+        self.model.broadcast_buffers = self.model.forward_sync_buffers = False
+        gains.copy_(gains.to(self.job.dtype if self.job.rank else gains.dtype))
+        return super().forward(batch)
+
+
 # cast
+
+
+@caught("cast", "stale_at_start", "exact_sgd")
+class StartsFromOtherWeights(Base):
+    @torch.no_grad()
+    def setup(self, job):
+        super().setup(job)
+        for weight in self.weights.values():
+            weight.mul_(0.5)
 
 
 @caught("cast", "stale_weights", "exact_sgd")
@@ -251,7 +284,90 @@ class ThreePercentOff(Base):
         self.times(0.97)
 
 
+@caught("gradient", "ranks_twice", "exact_sgd")
+class DividesTwiceByRanks(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(1 / self.job.world_size)
+
+
+@caught("gradient", "sign", "exact_sgd")
+class Climbs(Base):
+    def unscale(self):
+        super().unscale()
+        self.times(-1)
+
+
+@caught("gradient", "growth_in_part", "growth")
+class UnscalesOneTensorByTheNextScale(Base):
+    def unscale(self):
+        super().unscale()
+        self.gradients()[2].mul_(0.5 if self.scaler.clean + 1 == self.scaler.settings.interval else 1)
+
+
+@caught("gradient", "wrong_norm", "clip_active")
+class ReportsTheSquaredNorm(Base):
+    def clip(self):
+        super().clip()
+        self.norm = self.norm and 3 * self.norm**2 + 1
+
+
+@caught("gradient", "unexplained", "llama", "bf16")
+class ShrinksTheQueries(Base):
+    def unscale(self):
+        super().unscale()
+        for name, master in self.masters.items():
+            master.grad.mul_(0.75 if "q_proj" in name else 1)
+
+
+@caught("gradient", "unexplained", "experts", "bf16")
+class ShrinksOneExpert(Base):
+    def unscale(self):
+        super().unscale()
+        for name, master in self.masters.items():
+            master.grad.mul_(0.75 if "experts.1.down_proj" in name else 1)
+
+
+@caught("gradient", "unexplained", "dropout")
+class TrainsInEvalMode(Base):
+    def convert(self, model):
+        super().convert(model.eval())
+
+
 # update
+
+
+@caught("update", "moved_at_start", "exact_sgd")
+class MastersStartElsewhere(Base):
+    @torch.no_grad()
+    def setup(self, job):
+        super().setup(job)
+        for master in self.masters.values():
+            master.mul_(0.5)
+        self.copy_back()
+
+
+@caught("update", "not_finite", "adam")
+class SpoilsItsMoments(Base):
+    def update(self):
+        super().update()
+        for slots in self.optimizer.state.values():
+            slots.get("exp_avg_sq", torch.zeros(())).div_(0)
+
+
+@caught("update", "frozen_moved", "frozen")
+class DecaysFrozenWeights(Base):
+    @torch.no_grad()
+    def setup(self, job):
+        super().setup(job)
+        self.frozen = {own_name(name): x.float() for name, x in self.model.named_parameters() if not x.requires_grad}
+
+    def update(self):
+        super().update()
+        self.frozen = {name: 0.999 * value for name, value in self.frozen.items()}
+
+    def state(self):
+        return replace(super().state(), masters=self.masters | self.frozen)
 
 
 class Misconfigured(Base):
@@ -339,6 +455,21 @@ class GrowsAStepLate(Base):
     def setup(self, job):
         super().setup(job)
         self.scaler.clean = -1
+
+
+@caught("scaler", "wrong_start", "exact_sgd")
+class StartsAtItsOwnScale(Base):
+    def setup(self, job):
+        super().setup(job)
+        self.scaler.scale /= 4
+
+
+@caught("scaler", "wrong_growth", "growth")
+class GrowsFourfold(OddScaler):
+    def move(self, scaler, overflow):
+        before = scaler.scale
+        LossScaler.update(scaler, overflow)
+        scaler.scale *= 2 if scaler.scale > before else 1
 
 
 @caught("scaler", "not_lowered", "backoff")
@@ -441,7 +572,22 @@ class StopsStepping(Base):
             super().update()
 
 
+@caught("skip", "state_created", "overflow_first")
+class StartsMomentsOnASkip(Base):
+    def zero_grad(self):
+        super().zero_grad()
+        for master in self.masters.values() if self.skipped and not self.optimizer.state else ():
+            moments = {key: torch.ones_like(master) for key in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[master] = {"step": torch.zeros(()), **moments}
+
+
 # schedule
+
+
+@caught("schedule", "not_advanced", "scheduler")
+class NeverStepsItsScheduler(Base):
+    def update(self):
+        self.optimizer.step()
 
 
 @caught("schedule", "advanced_on_skip", "scheduler_skip")
@@ -485,7 +631,45 @@ class FsdpWithAPlainScaler(Fsdp1):
         return grad_scaler(job)
 
 
+@caught("ranks", "lrs_differs", "scheduler")
+class SchedulerOnRankZeroAlone(Base):
+    def setup(self, job):
+        super().setup(job)
+        self.scheduler = None if job.rank else self.scheduler
+
+
+class RankOneMeddles(Base):
+    def update(self):
+        super().update()
+        for slots in self.optimizer.state.values() if self.job.rank else ():
+            slots.get(self.slot, torch.zeros(())).add_(1)
+
+
+@caught("ranks", "moments_differ", "adam")
+class MomentsDriftApart(RankOneMeddles):
+    slot = "exp_avg"
+
+
+@caught("ranks", "counts_differ", "adam")
+class CountsDriftApart(RankOneMeddles):
+    slot = "step"
+
+
 # resume
+
+
+@caught("resume", "counts_differ", "resume_adam")
+class CountLostOnResume(Base):
+    def load(self, folder):
+        super().load(folder)
+        for slots in self.optimizer.state.values():
+            slots.get("step", torch.zeros(())).zero_()
+
+
+@caught("resume", "skipped_differs", "resume_adam", "bf16")
+class SkipsAfterResume(Base):
+    def overflowed(self):
+        return self.job.resuming or super().overflowed()
 
 
 class Forgetful(Base):
@@ -532,6 +716,21 @@ class GoesWrongLate(Base):
     def unscale(self):
         super().unscale()
         self.times(0.9 if self.scaler.clean > 20 else 1)
+
+
+@caught("run", "diverged", "adam", "bf16")
+class BlowsUp(NativeAmp):
+    @torch.no_grad()
+    def setup(self, job):
+        super().setup(job)
+        for weight in self.parameters.values():
+            weight.mul_(2.0**80)
+
+
+@caught("run", "nothing_judged", "sgd")
+class ScaleBeyondReach(Base):
+    def adapt(self, scenario, precision, ranks):
+        return replace(scenario, scaling=replace(scenario.scaling, initial=2.0**40))
 
 
 @caught("run", "miscounted", "sgd")

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from halfcheck_strategies.apex import O2
+from halfcheck_strategies.native import NativeAmp
 
 
 class Healthy(O2):
@@ -116,3 +118,47 @@ class OffByAbout(O2):
         super().unscale()
         for gradient in self.gradients():
             gradient.mul_(float(self.job.scenario.about))
+
+
+class OneTensorOff(O2):
+    """The scenario's description is a number and a parameter, whose gradient alone is multiplied by it."""
+
+    def unscale(self):
+        super().unscale()
+        factor, name = self.job.scenario.about.split()
+        self.masters[name].grad.mul_(float(factor))
+
+
+class OneTensorOffUnderAutocast(NativeAmp):
+    def clip(self):
+        factor, name = self.job.scenario.about.split()
+        self.parameters[name].grad.mul_(float(factor))
+
+
+class FrozenInHalf(NativeAmp):
+    """Is right: it stores frozen weights in half, as LoRA recipes do."""
+
+    def setup(self, job):
+        for weight in job.model().parameters():
+            weight.data = weight.data if weight.requires_grad else weight.data.to(job.dtype)
+        super().setup(job)
+
+
+class DeclaresRoundedBuffers(NativeAmp):
+    def policy(self, precision):
+        return replace(super().policy(precision), buffers="half")
+
+    def setup(self, job):
+        for buffer in job.model().buffers():
+            buffer.copy_(buffer.to(job.dtype))
+        super().setup(job)
+
+
+class RoutesOtherwise(NativeAmp):
+    """Is right, but runs the router in fp32, so that near ties fall unlike in plain autocast."""
+
+    def setup(self, job):
+        for name, module in job.model().named_modules():
+            if name.endswith("router"):
+                module.forward = torch.autocast(job.device.type, enabled=False)(module.forward)
+        super().setup(job)

@@ -1,5 +1,9 @@
 """Workloads as users write them, good and bad."""
 
+import os
+from pathlib import Path
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -61,8 +65,36 @@ def loss_per_row():
     return Workload(small(), pairs(), lambda model, batch: model(batch[0]).sum(1))
 
 
-def random_forward():
-    return Workload(small(), pairs(), lambda model, batch: F.dropout(model(batch[0])).sum())
+def unseeded_forward():
+    return Workload(small(), pairs(), lambda model, batch: model(batch[0]).sum() * np.random.default_rng().random())
+
+
+def detached_loss():
+    return Workload(small(), pairs(), lambda model, batch: squared(model, batch).detach())
+
+
+def with_a_backward_hook():
+    model = small()
+    model[2].register_full_backward_hook(lambda _, inputs, __: (inputs[0] / 2,))
+    return Workload(model, pairs(), squared)
+
+
+def tells_its_process():
+    Path(f"loaded-in-{os.getpid()}").touch()
+    return Workload(small(), pairs(), squared)
+
+
+def exits():
+    os._exit(3)
+
+
+def dies_in_the_reference():
+    def loss(model, batch):
+        if torch.get_autocast_dtype("cpu") == torch.float16 and not torch.distributed.is_initialized():
+            os._exit(3)
+        return squared(model, batch)
+
+    return Workload(small(), pairs(), loss)
 
 
 def other_optimizer():

@@ -83,6 +83,10 @@ def gumbel():
     return sandwich(lambda m, x: x * F.gumbel_softmax(x.float(), hard=True).to(x.dtype) + x)
 
 
+def random_slopes():
+    return sandwich(lambda m, x: F.rrelu(x, training=True))
+
+
 # routing and idle layers
 
 
@@ -258,6 +262,44 @@ def all_in_bf16():
     return Sandwich(lambda m, x: x.tanh()).bfloat16(), rows(), entropy
 
 
+# buffers, and kernels that sum in half
+
+
+def caches_in_half():
+    def middle(m, x):
+        m.table = m.table.to(x.dtype)
+        return x * m.table
+
+    model, batches, loss = sandwich(middle)
+    model.register_buffer("table", torch.rand(32) + 0.5)
+    return model, batches, loss
+
+
+def fp32_buffer_beside_half_weights():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.linear = nn.LayerNorm(32), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.linear(self.norm(x))
+
+    model, batches, loss = sandwich(lambda m, x: m.blocks[0](x + m.positions), blocks=nn.ModuleList([Block()]))
+    model.register_buffer("positions", torch.randn(32))
+    return model, batches, loss
+
+
+def long_sums():
+    model = nn.Sequential(nn.Embedding(3, 16), nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 4))
+    return model, [(torch.randint(3, (1024,)), torch.zeros(1024).long()) for _ in range(4)], entropy
+
+
+def convolutions():
+    layers = [nn.Conv2d(1, 6, 3, bias=False), nn.BatchNorm2d(6), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten()]
+    images = [(torch.randn(8, 1, 10, 10), torch.randint(4, (8,))) for _ in range(8)]
+    return nn.Sequential(*layers, nn.Linear(96, 4)), images, entropy
+
+
 # Hugging Face's models
 
 
@@ -280,13 +322,6 @@ def hf_mixtral():
 
     config = MixtralConfig(**SMALL, num_key_value_heads=2, num_local_experts=8, output_router_logits=True)
     return MixtralForCausalLM(config), _text(24), _own_loss
-
-
-def hf_bert():
-    from transformers import BertConfig, BertForMaskedLM
-
-    mask = (torch.arange(1024) < 900).long()[None]
-    return BertForMaskedLM(BertConfig(**SMALL)), [each | {"attention_mask": mask} for each in _text(1024)], _own_loss
 
 
 def hf_resnet():

@@ -4,7 +4,7 @@ import pytest
 
 import broken
 from halfcheck import Scaling
-from halfcheck.judge.verdict import CHECKS
+from halfcheck.judge.verdict import SIGNATURES
 from rig import BY_NAME, TESTS
 
 
@@ -22,8 +22,11 @@ def test_the_unbroken_base_passes_the_same_scenario(rig, where):
     assert [str(each) for each in findings if each.signature != ("growth",) or strategy == "apex_o2"] == []
 
 
-def test_every_check_has_a_broken_strategy():
-    assert {kind.caught[0] for kind in broken.ALL.values()} == set(CHECKS)
+def test_every_signature_has_a_broken_strategy():
+    # test_faults.py has the strategies that crash and hang. test_workloads.py has the workloads with no reference.
+    elsewhere = {("run", name) for name in ("raised", "died", "hung", "mismatch", "no_reference")}
+    every = {(check, name) for check, names in SIGNATURES.items() for name in names}
+    assert {kind.caught[:2] for kind in broken.ALL.values()} == every - elsewhere
 
 
 def test_a_failure_names_step_parameter_and_cause(rig):

@@ -6,15 +6,16 @@ import pytest
 
 import launch
 from halfcheck import Policy
+from halfcheck.catalog import memory
 from halfcheck.errors import BadInput
-from halfcheck.session import user_scenarios
-from halfcheck.session.references import WorkloadReferences
+from halfcheck.session import trial
+from halfcheck.session.references import TapedReferences
 from halfcheck.spec.case import Case
 from rig import BY_NAME, TESTS
 
 
 def scenarios(function):
-    fitted = user_scenarios.fit(f"{TESTS / 'own_workloads.py'}:{function}", 2, 2, 0, None)
+    fitted = trial.fit(f"{TESTS / 'own_workloads.py'}:{function}", "cpu", 2, 2, 0, None)
     return {scenario.name: scenario for scenario in fitted.scenarios}
 
 
@@ -44,7 +45,9 @@ def test_a_model_that_fp16_cannot_run_fails_and_names_the_module(rig):
         ("raises", "KeyError: 'no such data set' ("),
         ("no_batches", "gave no batches"),
         ("loss_per_row", "a tensor of shape [4]"),
-        ("random_forward", "Take randomness out"),
+        ("unseeded_forward", "Draw random numbers from the global generators"),
+        ("detached_loss", "no trainable weight has a part in"),
+        ("with_a_backward_hook", "does not give the gradient of 0."),
         ("other_optimizer", "is a RMSprop"),
         ("absent", "has no 'absent'; it defines: pairs"),
     ],
@@ -56,29 +59,52 @@ def test_mistakes_are_named(function, message):
 
 def test_a_model_that_will_not_fit_is_refused_with_the_estimate():
     with pytest.raises(BadInput, match=r"1,000,000 million parameters need about [\d,.]+ GiB"):
-        user_scenarios.require_memory(10**12, 2)
+        memory.require_memory(10**12, 2)
 
 
 def test_the_example_runs_and_reports_ranges(tmp_path):
     workload = f"{launch.ROOT / 'examples' / 'my_model.py'}:classifier"
     result = launch.run(tmp_path, "--workload", workload, "--strategy", "apex_o2", "--steps", 7)
     assert result.code == 0, result.output
-    assert "dropout is off (1 settings changed)" in result.output
     assert re.search("model_overflow-apex_o2-fp16: step 1 overflowed.* (of|that of) [03]", result.output)
     plain = result.cases["model_plain-apex_o2-fp16"]
     assert ([layer["name"] for layer in plain["layers"]], plain["series"]["step"][-1]) == (["0", "3"], 7)
 
 
+def run_own(folder, function):
+    options = ["--workload", f"{TESTS / 'own_workloads.py'}:{function}", "--strategy=native_amp"]
+    return launch.start(folder, *options, *launch.only("model_plain"))
+
+
+def test_a_workload_never_runs_in_the_judges_process(tmp_path):
+    process = run_own(tmp_path, "tells_its_process")
+    assert launch.finish(process, tmp_path).code == 0
+    marks = {path.name for path in tmp_path.glob("loaded-in-*")}
+    assert len(marks) == 5 and f"loaded-in-{process.pid}" not in marks  # its own, and two ranks for each case
+
+
+def test_a_workload_that_exits_is_named(tmp_path):
+    result = launch.finish(run_own(tmp_path, "exits"), tmp_path)
+    assert (result.code, "the workload's process exited with code 3" in result.output) == (4, True), result.output
+
+
+def test_a_case_without_a_reference_fails_and_the_next_one_runs(tmp_path):
+    result = launch.finish(run_own(tmp_path, "dies_in_the_reference"), tmp_path)
+    assert "exited with code 3 before it had finished [no_reference]" in result.text("model_plain-native_amp-fp16")
+    assert (result.code, result.cases["model_plain-native_amp-bf16"]["status"]) == (1, "passed")
+
+
 def test_a_hugging_face_folder(tmp_path):
     make = (
         "import transformers as t; config = t.GPT2Config(vocab_size=300, n_embd=16, n_layer=1, n_head=2); "
-        "t.GPT2LMHeadModel(config).save_pretrained('tiny')"
+        "t.GPT2LMHeadModel(config).bfloat16().save_pretrained('tiny')"
     )
     subprocess.run([sys.executable, "-c", make], cwd=tmp_path, check=True, capture_output=True)
     result = launch.run(tmp_path, "--workload=hf:tiny", "--strategy=native_amp", *launch.only("model_plain"))
     assert (result.code, len(result.cases)) == (0, 2), result.output
+    assert "the bf16 checkpoint is loaded in fp32" in result.output
 
 
 def test_the_drift_scenario_really_learns():
-    losses = WorkloadReferences(Case(BY_NAME["drift"], "", "fp16", Policy(), 2, 0)).curve(None)
+    losses = TapedReferences(Case(BY_NAME["drift"], "", "fp16", Policy(), 2, 0), "cpu").curve(None)
     assert losses[-10:].mean() < losses[0] / 10

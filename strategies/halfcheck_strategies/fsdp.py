@@ -75,10 +75,11 @@ class Fsdp(Scaled):
 
 class Fsdp1(Fsdp):
     def wrap(self, job: Job) -> nn.Module:
+        casts = fsdp_units.mixes_dtypes(job)  # a layer that feeds an adapter sees its fp32 shard, and casts to that
         return FullyShardedDataParallel(
             job.model(),
             auto_wrap_policy=wrap_policy(job),
-            mixed_precision=MixedPrecision(job.dtype, job.dtype, job.dtype),
+            mixed_precision=MixedPrecision(job.dtype, job.dtype, job.dtype, cast_forward_inputs=casts),
             device_id=job.device,
             use_orig_params=True,
         )

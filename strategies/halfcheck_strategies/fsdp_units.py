@@ -30,9 +30,13 @@ def units(job: Job) -> list[nn.Module]:
 def units_of_one_dtype(job: Job) -> set[nn.Module]:
     """FSDP1 flattens each unit into one tensor. So, as PEFT does, wrap fp32 adapters apart from a half base."""
     task, found = job.model(), set(units(job))
-    if len({weight.dtype for weight in task.parameters()}) > 1:
+    if mixes_dtypes(job):
         found |= {each for each in task.modules() if any(x.requires_grad for x in each.parameters(recurse=False))}
     return found
+
+
+def mixes_dtypes(job: Job) -> bool:
+    return len({weight.dtype for weight in job.model().parameters()}) > 1
 
 
 def _blocks(module: nn.Module, named: set[str]) -> Iterator[nn.Module]:

@@ -10,8 +10,9 @@ from halfcheck.judge.facts import Facts, Past
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
 from halfcheck.judge.measurements import Measurements
 from halfcheck.judge.reference.interface import References
-from halfcheck.judge.verdict import Finding, Point, Verdict
+from halfcheck.judge.verdict import SIGNATURES, Finding, Point, Verdict
 from halfcheck.spec.case import Case
+from halfcheck.spec.precision import HALF
 from halfcheck.trace.records import BUFFER, MASTER, Incomplete, Record, Step
 
 
@@ -82,6 +83,10 @@ class Judge:
             self.stopped = True
             return False
         self._measurements.add_step(facts)
+        handed = facts.inputs.buffers
+        narrowed = {name for name in facts.true.half_buffers if name in handed and handed[name].dtype not in HALF}
+        own = {name: value for name, value in self._model.own_buffers.items() if name not in narrowed}
+        self._model = replace(self._model, own_buffers=own)
         # Proving one unexplained gradient wrong takes every noise sample, and the verdict is sealed by it.
         self.stopped = bool(facts.spoiled) or any(each.signature == (UNEXPLAINED,) for each in facts.findings)
         return facts.skipped
@@ -115,6 +120,7 @@ class Judge:
         """Keep the first finding of each signature, and tell whether there was any."""
         firsts: dict[tuple[str, ...], Finding] = {}
         for finding in findings:
+            assert set(finding.signature) <= set(SIGNATURES[finding.check]), f"add {finding.signature} to SIGNATURES"
             firsts.setdefault(finding.signature, finding)
         facts.findings += firsts.values()
         self.verdict.findings += firsts.values()

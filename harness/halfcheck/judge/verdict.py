@@ -2,19 +2,40 @@
 
 from dataclasses import dataclass, field
 
-CHECKS = (
-    "run",
-    "precision",
-    "cast",
-    "gradient",
-    "update",
-    "scaler",
-    "skip",
-    "schedule",
-    "ranks",
-    "resume",
-    "drift",
-)
+DIFFERENCES = ("skipped_differs", "scale_differs", "lrs_differs", "masters_differ", "moments_differ", "counts_differ")
+# What each check can find. The tests hold a broken strategy against every one of these.
+SIGNATURES = {
+    "run": (
+        *("raised", "died", "hung", "mismatch", "miscounted", "incomplete_record"),
+        *("diverged", "nothing_judged", "no_reference"),
+    ),
+    "precision": ("master_dtype", "created_dtype", "weight_dtype", "compute_dtype", "buffer_rounded"),
+    "cast": ("stale_at_start", "stale_weights"),
+    "gradient": (
+        *("growth", "growth_in_part", "unscaled_loss", "not_unscaled", "clipped_while_scaled", "not_clipped"),
+        *("accumulation_twice", "accumulation_summed", "accumulation_lost", "ranks_twice", "ranks_summed"),
+        *("sign", "zero", "wrong_norm", "unexplained"),
+    ),
+    "update": (
+        *("moved_at_start", "counted_at_start", "wrong_master", "wrong_moment", "step_count"),
+        *("not_finite", "frozen_moved", "buffer"),
+    ),
+    "scaler": (
+        "wrong_start",
+        "grew_early",
+        "not_grown",
+        "wrong_growth",
+        "not_lowered",
+        "wrong_backoff",
+        "floor_passed",
+    ),
+    "skip": ("not_skipped", "state_moved", "state_created", "unreported", "healthy_skipped", "not_taken"),
+    "schedule": ("wrong_lr", "advanced_on_skip", "not_advanced"),
+    "ranks": DIFFERENCES,
+    "resume": DIFFERENCES,
+    "drift": ("drifted",),
+}
+CHECKS = tuple(SIGNATURES)
 
 
 @dataclass(frozen=True)

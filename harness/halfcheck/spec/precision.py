@@ -1,5 +1,7 @@
 """The precisions that a case can run in."""
 
+import math
+
 import torch
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -16,4 +18,4 @@ def roundoff(dtype: torch.dtype) -> float:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    return not tensor.numel() or all(bool(end.isfinite()) for end in tensor.aminmax())
+    return not tensor.numel() or all(map(math.isfinite, tensor.detach().aminmax()))

@@ -109,6 +109,8 @@ class Recorder(Mode):
         operator.written = written
         if schema.rectifies:
             operator.kept[0] = result > 0
+        if func.overloadpacket in (aten.rrelu_with_noise, aten.rrelu_with_noise_):
+            operator.kept[0] = args[1].clone()
         if func is aten.detach.default:
             self._detached_from[self.values[id(result)]] = self._detached_from.get(*operator.inputs * 2)
         return result

@@ -1,6 +1,6 @@
 """Every check, in the order in which they run. A check takes a step's `Facts` and yields findings.
 
-Adding one takes a function in a file of this folder, and a line here.
+Adding one takes a function in a file of this folder, a line here, and its signatures in `verdict.SIGNATURES`.
 """
 
 from collections.abc import Callable, Iterable

@@ -40,7 +40,8 @@ def layers_have_declared_dtypes(facts: Facts) -> Iterator[Finding]:
     for rank, record in enumerate(step.records):
         outputs = record.observed.outputs
         found = set().union(*outputs.values())
-        if case.precision not in found or found - {case.precision, "fp32", *facts.true.dtypes}:
+        others = found - {case.precision, "fp32"}  # a bf16 base gives such outputs under fp16, in plain PyTorch too
+        if case.precision not in found or (others and others - facts.true.dtypes):
             what = f"the layers computed in {', '.join(sorted(found))}" if found else "no layer of the job's model ran"
             yield Finding("precision", ("compute_dtype",), step.number, f"{what}; expected {case.precision}", rank)
         for name, dtypes in outputs.items():

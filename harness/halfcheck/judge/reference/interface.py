@@ -23,7 +23,7 @@ class Model:
     dtypes: dict[str, torch.dtype]
     """The dtype in which the workload stores each weight."""
     own_buffers: Tensors
-    """The buffers as the workload made them."""
+    """The buffers as the workload made them, but for those that it has since rounded itself."""
     trainable: list[str]
     owners: dict[str, str]
     """The class name of the layer that holds each weight."""
@@ -54,6 +54,8 @@ class Result:
     loss: float
     buffers: Tensors
     """The buffers of rank 0 after the step."""
+    half_buffers: set[str]
+    """The buffers that were in half precision after the taped pass."""
     dtypes: set[str]
     """The dtypes that layers returned in the taped passes."""
     kinked: bool

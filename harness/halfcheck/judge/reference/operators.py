@@ -154,7 +154,13 @@ def _dropout(operator: Operator, given: dict[str, Any]) -> Any:
 
 
 def _random_slopes(operator: Operator, given: dict[str, Any]) -> Any:
-    raise NoReference("RReLU draws a slope for each negative element in turn, so one rounding changes all later draws")
+    if not given.get("training"):
+        return operator.function(**given)
+    return (
+        given["self"].mul_(operator.kept[0])
+        if operator.function.__name__.endswith("_.default")
+        else given["self"] * operator.kept[0]
+    )
 
 
 def _drawn(operator: Operator, given: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from halfcheck.judge.reference.replay import MASKED, Replay, take_gradients
 from halfcheck.judge.verdict import Layer
 from halfcheck.spec.precision import HALF
 from halfcheck.trace.recorder import Mode
+from halfcheck.trace.schemas import schema_of
 from halfcheck.trace.tape import Operator, Tape, Value, flat
 
 FP16 = torch.finfo(torch.float16)
@@ -32,7 +33,7 @@ class _Largest(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not func.is_view and "empty" not in func.__name__:
+        if not func.is_view and schema_of(func).reads_values and "empty" not in func.__name__:
             for x in flat([result]):
                 self.add(x)
         return result

@@ -32,7 +32,8 @@ class TapedStep:
         weights, ranks, micro_batches = self._leaves(), len(self.tapes), len(self.tapes[0])
         layers = (values[0] for tape in self._all() for values in tape.layers.values() if values)
         dtypes, rerouted = {name_of(value.dtype) for value in layers}, self.retape is not None
-        result = Result({}, 0.0, {}, dtypes, rerouted or self._is_kinked(), rerouted)
+        half_buffers = {name for name, value in self.tapes[0][-1].buffers.items() if value.dtype in HALF}
+        result = Result({}, 0.0, {}, half_buffers, dtypes, rerouted or self._is_kinked(), rerouted)
 
         def rounded(x: torch.Tensor) -> torch.Tensor:
             # No policy says in which dtype gradients are accumulated and reduced, so half is assumed.

@@ -1,5 +1,7 @@
 """The judge's reading of an optimizer step, against torch's real optimizers."""
 
+from dataclasses import replace
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,3 +52,25 @@ def test_recovers_the_gradient_and_accepts_the_update(settings, power, seed):
         recovered = rule_for(settings).recover(settings.lr, count, before, slots())
         assert recovered.wrong == {}
         assert (recovered.gradient - gradient).double().norm() <= recovered.slack
+
+
+@given(SETTINGS, st.integers(0, 1000))
+def test_a_rules_own_step_is_one_that_it_accepts(settings, seed):
+    torch.manual_seed(seed)
+    rule, weight, state = rule_for(replace(settings, maximize=False)), torch.randn(50), {}
+    for count in range(1, 4):
+        before, gradient = {MASTER: weight.clone()} | state, torch.randn(50)
+        rule.step(weight, gradient, state, count)
+        recovered = rule.recover(settings.lr, count, before, {MASTER: weight} | state)
+        assert recovered.wrong == {}
+        assert (recovered.gradient - gradient).double().norm() <= recovered.slack
+
+
+@given(SETTINGS.filter(lambda settings: settings.kind != "sgd" or settings.momentum), st.integers(0, 1000))
+def test_a_master_that_is_off_in_one_element_is_noticed(settings, seed):
+    torch.manual_seed(seed)
+    rule, weight, state = rule_for(replace(settings, maximize=False)), torch.randn(50), {}
+    before = {MASTER: weight.clone()}
+    rule.step(weight, torch.randn(50), state, 1)
+    weight[seed % 50] += 0.01 * (1 + weight[seed % 50].abs())
+    assert list(rule.recover(settings.lr, 1, before, {MASTER: weight} | state).wrong) == [MASTER]

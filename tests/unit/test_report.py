@@ -10,7 +10,7 @@ import pytest
 from halfcheck.errors import BadInput
 from halfcheck.report import files, markdown, overview, page
 
-STORED = Path(__file__).parent / "data" / "report_format_1.json"
+STORED = Path(__file__).parents[1] / "data" / "report_format_1.json"
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data | `a` [b](c) \x1b[2J \ud800 é"
 
 

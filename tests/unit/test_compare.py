@@ -5,7 +5,7 @@ import pytest
 
 from halfcheck import cli
 
-STORED = Path(__file__).parent / "data" / "report_format_1.json"
+STORED = Path(__file__).parents[1] / "data" / "report_format_1.json"
 
 
 def case(*faults, name="a", **fields):
