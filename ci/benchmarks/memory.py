@@ -24,9 +24,12 @@ def peaks(steps: int) -> dict[str, int]:
         run = psutil.Popen(command, env=os.environ | {"TMPDIR": folder}, stdout=sys.stderr)
         while run.poll() is None:
             with suppress(psutil.NoSuchProcess, FileNotFoundError):
-                judge, rest = run.memory_info().rss, [each.memory_info().rss for each in run.children(recursive=True)]
+                judge, children = run.memory_info().rss, [each.memory_info().rss for each in run.children()]
+                ranks = [rank.memory_info().rss for child in run.children() for rank in child.children()]
+                workload = max(children, default=0)  # the other child is the template, which holds no model
                 disk = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-                now = {"all processes": judge + sum(rest), "judge": judge, "rank": max(rest, default=0), "disk": disk}
+                now = {"all processes": judge + sum(children + ranks), "judge": judge, "workload": workload}
+                now |= {"rank": max(ranks, default=0), "disk": disk}
                 most = {name: max(value, most.get(name, 0)) for name, value in now.items()}
             time.sleep(SAMPLE_EVERY)
     if run.returncode:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from halfcheck.adapter.task import Task, Workload, own_name
 from halfcheck.spec.case import Case
-from halfcheck.trace import records
+from halfcheck.trace import randomness, records
 from halfcheck.trace.observer import Observer
 from halfcheck.trace.state import State
 
@@ -72,6 +72,7 @@ class Job:
 
     def steps(self) -> Iterator[list[Any]]:
         """Yield this rank's micro-batches for each step still to take: on its device, with floats in fp32."""
+        randomness.keep_draws_when_compiling()
         for step in range(self._first + 1, self.scenario.steps + 1):
             yield tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self._data(step, self.rank))
 

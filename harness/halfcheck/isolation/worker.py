@@ -94,7 +94,10 @@ def _serve(request: bytes, released: list[int], threads: int) -> bytes:
     for number in released:
         del _residents[number]
     try:
-        result = pickle.loads(request)()
+        call = pickle.loads(request)
+        if call.func is not _call_method:  # something new begins, so let go of the last model's cycles
+            gc.collect()
+        result = call()
     except (BadInput, NoReference) as error:
         result = error
     if isinstance(result, Resident):

@@ -44,6 +44,7 @@ class Tally:
         self._cells: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         self._sensitivity: dict[tuple[str, str], float] = {}
         self._worst: dict[tuple[str, str], tuple[float, str, str]] = {}
+        self._not_judged: dict[tuple[str, str], set[str]] = defaultdict(set)
 
     def add(self, outcome: Outcome) -> None:
         key = outcome["strategy"], outcome["precision"]
@@ -53,6 +54,7 @@ class Tally:
             cells[check] = max(cells.get(check, result), result, key=list(CELLS).index)
         if outcome["sensitivity"] is not None:
             self._sensitivity[key] = max(self._sensitivity.get(key, 0), outcome["sensitivity"])
+        self._not_judged[key].update(outcome["not_judged"])
         if worst := outcome.get("worst_tensor"):
             found = worst["sensitivity"], worst["name"], outcome["scenario"]
             self._worst[key] = max(self._worst.get(key, found), found)
@@ -64,10 +66,11 @@ class Tally:
             rows.append([*key, *(CELLS.get(cells.get(check, ""), "-") for check in CHECKS), sensitivity])
         yield from table(rows)
         yield "sensitivity: the smallest wrong gradient factor that the bluntest case would have shown"
-        if self._worst:
-            yield from ("", "the smallest wrong factor on a single tensor that would have shown, where that is largest")
-        worst = sorted(self._worst.items())
-        yield from table([[*key, percent(share), f"{name} in {scenario}"] for key, (share, name, scenario) in worst])
+        rows = [["strategy", "", "sensitivity on the worst tensor alone"]]
+        for key, (share, name, scenario) in sorted(self._worst.items()):
+            rest = f"; {len(self._not_judged[key])} more not judged" if self._not_judged[key] else ""
+            rows.append([*key, f"{percent(share)}, {name} in {scenario}{rest}"])
+        yield from ("", *table(rows)) if self._worst else ()
 
 
 def details(outcome: Outcome) -> Iterator[str]:

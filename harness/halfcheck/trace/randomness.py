@@ -1,6 +1,7 @@
 """Makes the random draws of a forward pass repeatable, so that ranks and reference see the same dropout masks."""
 
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -45,6 +46,12 @@ def restored(state: Any = None) -> Iterator[None]:
         yield
     finally:
         _set(before)
+
+
+def keep_draws_when_compiling() -> None:
+    """Make `torch.compile` draw what eager code draws. By default it has a generator of its own."""
+    if inductor := sys.modules.get("torch._inductor.config"):  # it is loaded by the time that anything is compiled
+        inductor.fallback_random = True  # type: ignore[attr-defined]
 
 
 def snapshot() -> Any:
