@@ -15,7 +15,7 @@ from halfcheck.errors import BadInput
 
 
 def absolute(reference: str) -> str:
-    """The same reference, made independent of the current folder."""
+    """Return the same reference, made independent of the current folder."""
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise BadInput(f"{reference!r} names no object: write file.py:name or module:name")

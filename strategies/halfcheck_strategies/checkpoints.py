@@ -12,7 +12,7 @@ from halfcheck import StepStrategy
 class InOneFile(StepStrategy):
     @abstractmethod
     def parts(self) -> dict[str, Any]:
-        """The objects whose state dicts make up the checkpoint. None stands for one that this run lacks."""
+        """Return the objects whose state dicts make up the checkpoint. None stands for one that this run lacks."""
 
     def save(self, folder: Path) -> None:
         states = {name: part.state_dict() for name, part in self.parts().items() if part is not None}

@@ -158,7 +158,7 @@ class DeepSpeed(StepStrategy):
 
 
 def load_weights(job: Job, model: nn.Module) -> None:
-    """Into a model that zero.Init may have partitioned."""
+    """Load the workload's weights into a model that zero.Init may have partitioned."""
     with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
         job.load_weights(model)
 

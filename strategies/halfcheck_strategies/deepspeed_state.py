@@ -13,7 +13,7 @@ Found = dict[torch.Tensor, tuple[torch.Tensor, Slots]]  # each weight's master a
 
 
 def grad_scaler(engine: Any) -> torch.amp.GradScaler | None:
-    """The scaler of torch_autocast mode."""
+    """Return the scaler of torch_autocast mode."""
     stage0 = getattr(engine, "torch_autocast_z0_gradscaler", None)
     return stage0 or getattr(engine.optimizer, "torch_autocast_gradscaler", None)
 
@@ -78,7 +78,7 @@ def _stage3_pieces(weight: torch.Tensor, moments: list[str]) -> tuple[int, list[
 
 
 def _flat_pieces(engine: Any, weight: torch.Tensor, moments: list[str]) -> tuple[int, list[torch.Tensor]]:
-    """Goes by where the weight lies in its group's flat buffer.
+    """Find this rank's pieces by where the weight lies in its group's flat buffer.
 
     DeepSpeed's safe_get_full_* helpers raise for the moments of every group after the first, and give
     another weight's values under round_robin_gradients.

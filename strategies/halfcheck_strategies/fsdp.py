@@ -30,7 +30,7 @@ def sharded_scaler(job: Job) -> ShardedGradScaler:
 
 
 def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **reported: Any) -> State:
-    """Joins the shards itself: `get_optimizer_state_dict` would take a step on an optimizer that has no state yet."""
+    """Join the shards here: `get_optimizer_state_dict` would take a step on an optimizer that has no state yet."""
     shards = job.parameters(model)
     with FullyShardedDataParallel.summon_full_params(model, writeback=False):
         masters = {name: value.detach().clone() for name, value in job.parameters(model).items()}

@@ -103,7 +103,7 @@ class Amp(Strategy):
         scaled.warm_up_torch()
 
     def stack(self, job: Job) -> dict[str, Any]:
-        """The Trainer's accelerator, strategy and precision."""
+        """Return the Trainer's accelerator, strategy and precision."""
         scaler = scaled.grad_scaler(job) if job.precision == "fp16" else None
         return {
             "accelerator": job.device.type,

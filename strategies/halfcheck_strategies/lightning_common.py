@@ -19,7 +19,7 @@ def layout(job: Job) -> dict[str, Any]:
 
 
 def launched() -> dict[str, Any]:
-    """Strategy arguments for ranks that something else has started, as under torchrun."""
+    """Return the strategy's arguments for ranks that something else has started, as under torchrun."""
     return {
         "cluster_environment": TorchElasticEnvironment(),
         "process_group_backend": torch.distributed.get_backend(),

@@ -59,7 +59,7 @@ class Scaled(InOneFile):
 
     @abstractmethod
     def wrap(self, job: Job) -> nn.Module:
-        """The model, made ready for several ranks."""
+        """Return the model, made ready for several ranks."""
 
     def make_scaler(self, job: Job) -> torch.amp.GradScaler:
         return grad_scaler(job)

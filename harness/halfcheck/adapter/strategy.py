@@ -23,22 +23,22 @@ class Strategy(ABC):
 
     @abstractmethod
     def policy(self, precision: str) -> Policy:
-        """What the strategy promises in this precision."""
+        """Return what the strategy promises in this precision."""
 
     @abstractmethod
     def train(self, job: Job) -> None:
         """Run on one rank. Call `job.record` before the first optimizer step and after each one."""
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
-        """Why the framework itself rejects this combination, if it does. The case is then not collected."""
+        """Say why the framework itself rejects this combination, if it does. The case is then not collected."""
         return None
 
     def adapt(self, scenario: Scenario, precision: str, ranks: int) -> Scenario | None:
-        """For a strategy with settings of its own: the scenario as it will really run, or None to drop it."""
+        """Return the scenario as a strategy with settings of its own will really run it, or None to drop it."""
         return scenario
 
     def notes(self) -> list[str]:
-        """Lines for the header, asked for after every scenario was adapted."""
+        """Return lines for the header. They are asked for after every scenario was adapted."""
         return []
 
     def warm_up(self, device: str) -> None:  # noqa: B027
@@ -63,7 +63,7 @@ class StepStrategy(Strategy):
 
     @abstractmethod
     def state(self) -> State:
-        """Called on all ranks, so it may use collectives."""
+        """Return the whole state. This is called on all ranks, so it may use collectives."""
 
     def save(self, folder: Path) -> None:
         raise NotImplementedError("a strategy with the feature 'resume' needs save() and load()")

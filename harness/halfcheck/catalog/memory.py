@@ -13,7 +13,7 @@ def memory_needed(parameters: int, ranks: int) -> int:
 
 
 def require_memory(parameters: int, ranks: int) -> None:
-    """`ranks` counts those that keep their state in this machine's memory."""
+    """Refuse a model that will not fit. `ranks` counts those that keep their state in this machine's memory."""
     needed, free = memory_needed(parameters, ranks), _free_memory()
     if needed > free:
         raise BadInput(

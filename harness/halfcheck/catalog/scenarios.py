@@ -155,7 +155,7 @@ OWN_KERNEL = [
 
 
 def _optimizer_grid() -> list[Scenario]:
-    """The set-up of PyTorch's test_grad_scaling_autocast, for each optimizer setting and kernel."""
+    """Return the set-up of PyTorch's test_grad_scaling_autocast, for each optimizer setting and kernel."""
     sgd, adam = Optim(kind="sgd", lr=2**-5), Optim(kind="adam", lr=2**-5)
     decay = {"weight_decay": 0.1}
     rows: dict[str, Optim] = {

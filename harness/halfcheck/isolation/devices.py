@@ -19,7 +19,7 @@ def gpu_count() -> int:
 
 
 def choose(device: str | None, local_ranks: int | None) -> tuple[str, int]:
-    """The device and the number of ranks on this machine, with the defaults filled in."""
+    """Return the device and the number of ranks on this machine, with the defaults filled in."""
     gpus = gpu_count()
     device = device or ("cuda" if gpus else "cpu")
     if device == "cuda" and not gpus:
@@ -32,7 +32,7 @@ def choose(device: str | None, local_ranks: int | None) -> tuple[str, int]:
 
 
 def share(device: str, ranks: int, worker: int) -> list[str]:
-    """The GPUs of one xdist worker. Workers get different ones for as long as there are enough."""
+    """Return the GPUs of one xdist worker. Workers get different ones for as long as there are enough."""
     if device == "cpu":
         return []
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -42,7 +42,7 @@ def share(device: str, ranks: int, worker: int) -> list[str]:
 
 
 def turn(gpus: list[str]) -> AbstractContextManager[object]:
-    """Held during a case, so that workers with the same GPUs take turns."""
+    """Return the lock to hold during a case, so that workers with the same GPUs take turns."""
     if not gpus:
         return nullcontext()
     folder = cache_folder()
@@ -51,7 +51,7 @@ def turn(gpus: list[str]) -> AbstractContextManager[object]:
 
 
 def environment(device: str, gpus: list[str]) -> dict[str, str]:
-    """For the processes that run ranks. On CPU they see no GPU, so that no framework picks one."""
+    """Return the variables for child processes. On CPU they see no GPU, so that no framework picks one."""
     if device == "cpu":
         return {"CUDA_VISIBLE_DEVICES": ""}
     return NO_CUDA_INIT | ({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
@@ -68,7 +68,7 @@ def enter(device: str, local_rank: int) -> torch.device:
 
 
 def fork_hazard() -> str | None:
-    """Why this process must not be forked, if so."""
+    """Say why this process must not be forked, if so."""
     if torch.cuda.is_initialized():
         return "it made a CUDA context"
     return "it started a thread" if len(os.listdir("/proc/self/task")) > 1 else None

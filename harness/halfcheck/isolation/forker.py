@@ -22,7 +22,7 @@ def kill_group(leader: int) -> None:
 
 
 def kill_session(leader: int) -> None:
-    """A template and all that it started: each rank has a group of its own, and so has each compiler of a build."""
+    """Kill a template and all that it started. Each rank and each compiler has a process group of its own."""
     for pid in psutil.pids():
         with suppress(ProcessLookupError, PermissionError):
             if os.getsid(pid) == leader and (group := os.getpgid(pid)) != leader:

@@ -24,7 +24,7 @@ ANSWER_WAIT = 2.0  # seconds for ranks to say where they are, and for news of a 
 
 
 def open_store(address: str) -> dist.TCPStore:
-    """A fresh store on a free port, reachable from other machines only if `address` is."""
+    """Open a fresh store on a free port, reachable from other machines only if `address` is."""
     if address != LOOPBACK:
         return dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
     listener = socket.create_server((LOOPBACK, 0))

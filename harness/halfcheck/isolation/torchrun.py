@@ -26,7 +26,7 @@ TOKEN_BYTES = 32
 
 
 def seat() -> Seat | None:
-    """This process's place, if torchrun started it."""
+    """Return this process's place, if torchrun started it."""
     if not dist.is_torchelastic_launched():
         return None
     return Seat(*(int(os.environ[key]) for key in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")))

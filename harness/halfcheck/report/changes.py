@@ -102,7 +102,7 @@ def _why_missing(case: Outcome, new: Report) -> str:
 
 
 def setup(old: Report, new: Report) -> Iterator[str]:
-    """Versions, settings and declared policies, each as `name: old -> new`."""
+    """Yield the versions, settings and declared policies that differ, each as `name: old -> new`."""
     before, after = old["environment"], new["environment"]
     yield from _differences("", before["versions"], after["versions"])
     yield from _differences("", *({key: each[key] for key in SETTINGS} for each in (before, after)))

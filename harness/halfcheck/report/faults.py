@@ -52,6 +52,6 @@ def gist(reason: str) -> str:
 
 
 def line(text: str, longest: int = LONGEST) -> str:
-    """Bounded, and with no character that would move a terminal's cursor or fail to encode."""
+    """Return the text cut short, with no character that would move a terminal's cursor or fail to encode."""
     shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[: longest + 1])
     return shown if len(shown) <= longest else f"{shown[: longest - 3]}..."

@@ -41,7 +41,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def escape(text: str) -> str:
-    """One line of ASCII with no markup in it."""
+    """Return the text as one line of ASCII with no markup in it."""
     plain = re.sub(r"[\\`*_\[\]<>|&~#$!@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", faults.line(text).strip())
     return plain.encode("ascii", "xmlcharrefreplace").decode()
 

@@ -18,7 +18,7 @@ ENDINGS = {
 
 
 def doubt(report: Report) -> str | None:
-    """Why the cases of this report do not tell the whole story."""
+    """Say why the cases of this report do not tell the whole story, if they do not."""
     code, statuses = report["exit_code"], {case["status"] for case in report["cases"]}
     if code not in (0, 1):
         return f"the run {ENDINGS.get(code, 'ended abnormally')} (exit code {code})"
@@ -30,7 +30,7 @@ def doubt(report: Report) -> str | None:
 
 
 def headline(report: Report) -> tuple[str, str]:
-    """One of "passed", "failed" and "incomplete", and a sentence."""
+    """Return one of "passed", "failed" and "incomplete", and a sentence."""
     counts = Counter(case["status"] for case in report["cases"])
     tally = ", ".join(f"{counts[status]:,} {words}" for status, words in COUNTED.items() if counts[status])
     if why := doubt(report):

@@ -26,7 +26,7 @@ class State:
 
     @classmethod
     def of(cls, masters: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any) -> "State":
-        """The state of a torch optimizer that holds `masters`, unsharded, as its parameters."""
+        """Return the state of a torch optimizer that holds `masters`, unsharded, as its parameters."""
         return cls(
             masters=masters,
             optimizer={name: optimizer.state.get(master, {}) for name, master in masters.items()},

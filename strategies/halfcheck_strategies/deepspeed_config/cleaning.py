@@ -41,7 +41,7 @@ LENIENT = ("fp16.", "bf16.", f"{ZERO}.")
 
 
 def clean(flat: Flat) -> tuple[Flat, list[str]]:
-    """The config, and a line for each kind of change."""
+    """Return the cleaned config, and a line for each kind of change."""
     flat, renamed = _modernize(flat)
     for name in (*SECTIONS, "optimizer.params", "scheduler.params"):
         if flat.get(name, {}) != {}:

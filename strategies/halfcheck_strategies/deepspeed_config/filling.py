@@ -31,7 +31,7 @@ def hidden_size(scenario: Scenario, model: nn.Module) -> int:
 
 
 def fill(settings: Settings, scenario: Scenario, precision: str, ranks: int, hidden: int) -> Flat:
-    """For a scenario that was fitted to these settings."""
+    """Return the config to run, for a scenario that was fitted to these settings."""
     trainer = _trainer_values(settings, scenario, precision, hidden)
     flat = settings.flat | _batch_sizes(settings, scenario, ranks) | _overrides(settings, scenario, precision)
     if settings.scheduler and not scenario.schedule:

@@ -93,7 +93,7 @@ def _optimizer(settings: Settings, scenario: Scenario) -> Optim:
 
 
 def _with(optimizer: Optim, **changes: Any) -> Optim:
-    """With these settings in every group."""
+    """Return the optimizer with these settings in every group."""
     groups = tuple(
         replace(group, settings=tuple(pair for pair in group.settings if pair[0] not in changes))
         for group in optimizer.groups
@@ -102,7 +102,7 @@ def _with(optimizer: Optim, **changes: Any) -> Optim:
 
 
 def _scaling(file: Scaling, scenario: Scenario, policy: Policy) -> tuple[Scaling, int]:
-    """Also returns how many steps to add, which may be skipped while the file's scale comes down."""
+    """Return the scaling, and how many steps to add, which may be skipped while the file's scale comes down."""
     own, about = scenario.scaling, "scaler" in scenario.requires
     timed = about or scenario.events or scenario.save_after or scenario.free_after
     if file.mode == "static":

@@ -52,7 +52,7 @@ def nest(flat: Flat) -> dict[str, Any]:
 
 
 def section(flat: Flat, name: str) -> Flat:
-    """The entries below `name`, without that prefix."""
+    """Return the entries below `name`, without that prefix."""
     return {key.removeprefix(f"{name}."): value for key, value in flat.items() if key.startswith(f"{name}.")}
 
 
@@ -87,7 +87,7 @@ def _parse(text: str) -> Any:
 
 
 def _blank(text: str, pattern: str) -> str:
-    """Spaces in place of `pattern` outside strings, so that lines and columns stay where they are."""
+    """Put spaces in place of `pattern` outside strings, so that lines and columns stay where they are."""
     return re.sub(f"({STRING})|{pattern}", lambda found: found[1] or re.sub(".", " ", found[0]), text)
 
 
@@ -97,7 +97,7 @@ def _number(text: str) -> float:
 
 
 def _hjson(text: str) -> Any:
-    """DeepSpeed's own dialect, with bare words and no commas. None where it would swallow a typing error."""
+    """Parse DeepSpeed's dialect, with bare words and no commas. Return None where it would swallow a typo."""
     import hjson
 
     def sound(value: Any) -> bool:

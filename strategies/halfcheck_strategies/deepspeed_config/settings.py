@@ -184,7 +184,7 @@ class Settings:
         return found
 
     def _adam(self, name: str, params: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
-        """Takes the choice of kernel out of `params`."""
+        """Take the choice of kernel out of `params`."""
         decoupled = params.pop("adam_w_mode", True) or name == "adamw"  # so DeepSpeed's "Adam" is AdamW
         found = {"kind": "adamw" if decoupled else "adam", "betas": (0.9, 0.999), "eps": 1e-8}
         if params.pop("torch_adam", False):

@@ -86,7 +86,7 @@ class FromFile(DeepSpeed):
         return deepspeed.initialize(model=model, config=config, **given)[0]
 
     def _groups(self, optimizer: Optim) -> list[dict[str, Any]]:
-        """With only what differs between them, so that DeepSpeed takes the rest from the file."""
+        """Return the groups with only what differs between them, so that DeepSpeed takes the rest from the file."""
         common = optimizer.arguments()
         return [
             {key: value for key, value in group.items() if key == "params" or value != common[key]}
@@ -146,7 +146,7 @@ def _pydantic_problem(flat: Flat, problem: dict[str, Any]) -> str:
 
 @contextmanager
 def _rejecting(what: str) -> Iterator[None]:
-    """Also keeps DeepSpeed's warnings, which would come once for each scenario, out of the header."""
+    """Turn DeepSpeed's errors into `BadInput`, and silence its warnings, which would come for each scenario."""
     logger = deepspeed.utils.logger
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -48,7 +48,7 @@ WORKLOADS = {"ledger": ledger, "one_weight": one_weight}
 
 
 def is_exact(case: Case) -> bool:
-    """Whether every partial sum over ranks and micro-batches fits the significand."""
+    """Tell whether every partial sum over ranks and micro-batches fits the significand."""
     terms = case.ranks * case.scenario.accumulation
     fits = LARGEST_INPUT * _odd_part(terms) * terms <= 1 / roundoff(case.dtype)
     return case.scenario.workload in WORKLOADS and fits
