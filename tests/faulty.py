@@ -11,8 +11,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from halfcheck_strategies.apex import O2
+from halfcheck_strategies.fsdp import Fsdp2
 from halfcheck_strategies.native import NativeAmp
 
 
@@ -162,3 +165,14 @@ class RoutesOtherwise(NativeAmp):
             if name.endswith("router"):
                 module.forward = torch.autocast(job.device.type, enabled=False)(module.forward)
         super().setup(job)
+
+
+class Fsdp2KeepingArguments(Fsdp2):
+    """Right: only the root casts its inputs."""
+
+    def wrap(self, job):
+        model = job.model()
+        mesh = init_device_mesh(job.device.type, (job.world_size,))
+        for block in model.model.blocks:
+            fully_shard(block, mesh=mesh, mp_policy=MixedPrecisionPolicy(job.dtype, cast_forward_inputs=False))
+        return fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(job.dtype))

@@ -212,6 +212,37 @@ def straight_through():
     return sandwich(lambda m, x: Quantise.apply(x, 8) + (x.round() - x).detach())
 
 
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (1 + ctx.saved_tensors[0].square())
+
+
+def coarse_quantiser():
+    return sandwich(lambda m, x: Quantise.apply(m.block(Quantise.apply(x, 1)), 2), block=block())
+
+
+def spikes():
+    return sandwich(lambda m, x: Spike.apply(m.block(x + (x.sign() - x).detach()) - 0.1), block=block())
+
+
+def angles_as_an_argument():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.linear = nn.LayerNorm(32), nn.Linear(32, 32)
+
+        def forward(self, x, angles):
+            return self.linear(self.norm(x)) * angles.cos().to(x.dtype)
+
+    return sandwich(lambda m, x: m.blocks[0](x, torch.arange(32) * 31.7), blocks=nn.ModuleList([Block()]))
+
+
 def fused_product():
     return sandwich(lambda m, x: FusedProduct.apply(x, m.weight), weight=nn.Parameter(torch.randn(32, 32) / 6))
 

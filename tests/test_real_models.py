@@ -59,6 +59,20 @@ def test_sharded_stacks_pass(rig, function, strategy):
     assert texts(rig.verdict(strategy, plain(function), "bf16")) == []
 
 
+@pytest.mark.parametrize("function", ["coarse_quantiser", "spikes"])
+def test_a_quantiser_does_not_blunt_the_judge(rig, function):
+    verdict = rig.verdict("native_amp", plain(function), "bf16")
+    assert texts(verdict) == []
+    assert verdict.not_judged == [] and verdict.worst_tensor.sensitivity < 0.1
+
+
+def test_fsdp2_rounding_the_fp32_arguments_of_a_block_is_caught(rig):
+    assert texts(rig.verdict("fsdp1", plain("angles_as_an_argument"), "bf16")) == []
+    findings = rig.verdict("fsdp2", plain("angles_as_an_argument"), "bf16").findings
+    assert {finding.check for finding in findings} == {"gradient"}
+    assert texts(rig.verdict(faulty("Fsdp2KeepingArguments"), plain("angles_as_an_argument"), "bf16")) == []
+
+
 def test_a_stack_may_cast_between_layers_where_plain_pytorch_would_raise(rig):
     assert texts(rig.verdict("fsdp2", plain("fp32_buffer_beside_half_weights"), "bf16")) == []
 

@@ -50,5 +50,11 @@ def _blocks(module: nn.Module, named: set[str]) -> Iterator[nn.Module]:
 
 def _looks_like_a_block(module: nn.Module) -> bool:
     # The norm tells a transformer block from an expert, which not every rank calls.
-    has_norm = any("Norm" in type(each).__name__ for each in module.children())
+    has_norm = any(map(_is_a_norm, module.children()))
     return has_norm and not isinstance(module, CONTAINERS) and type(module).forward is not nn.Module.forward
+
+
+def _is_a_norm(module: nn.Module) -> bool:
+    """A hand-written norm may have any name, but it is a layer whose weights are all vectors."""
+    vectors = {weight.dim() for weight in module.parameters()} == {1} and not isinstance(module, nn.PReLU)
+    return vectors or "Norm" in type(module).__name__

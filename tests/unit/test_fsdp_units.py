@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import torch
 from torch import nn
 
 from halfcheck.catalog.workloads.language import Experts, Llama
@@ -31,4 +32,16 @@ def test_without_names_blocks_are_found_and_experts_are_not():
 def test_a_block_that_shares_a_weight_stays_with_the_root():
     model = Llama(Experts, layers=2)
     model.blocks[1].mlp_norm.weight = model.norm.weight
+    assert units(model) == ["blocks.0"]
+
+
+def test_a_hand_written_norm_of_any_name_marks_a_block():
+    class Rms(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(8))
+
+    model = Llama(Experts, layers=1)
+    model._no_split_modules = None
+    model.blocks[0].attention_norm, model.blocks[0].mlp_norm = Rms(), Rms()
     assert units(model) == ["blocks.0"]

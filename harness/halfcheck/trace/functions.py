@@ -5,8 +5,8 @@ pass. So a function goes on the tape as one call, which the replay makes again i
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from halfcheck.spec.precision import HALF
 from halfcheck.trace import randomness
+from halfcheck.trace.modes import Deciding, Decisions
 from halfcheck.trace.tape import Operator, flat
 
 if TYPE_CHECKING:
@@ -27,9 +28,12 @@ class CustomFunction:
     random_state: Any
     half: torch.dtype | None = None
     """The half dtype that the function computed in, if it used one."""
+    decisions: Decisions = field(default_factory=list)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with randomness.restored(self.random_state):
+    def call(self, args: list[Any], kwargs: dict[str, Any], pinned: bool) -> Any:
+        """Call the function again. If `pinned`, its roundings to integers and its comparisons fall as they did."""
+        deciding = Deciding(self.decisions) if pinned and self.decisions else nullcontext()
+        with randomness.restored(self.random_state), deciding:
             return self.kind.apply(*args, **kwargs)
 
 
@@ -64,7 +68,8 @@ def _apply(recorder: "Recorder", kind: Any, args: tuple[Any, ...], kwargs: dict[
     if live and kind is CheckpointFunction:  # with gradients on, the block's own no_grad sections show
         args = (torch.enable_grad()(args[0].__call__), *args[1:])
     try:
-        result = super(_SingleLevelFunction, kind).apply(*args, **kwargs)
+        with Deciding() as deciding:
+            result = super(_SingleLevelFunction, kind).apply(*args, **kwargs)
     finally:
         recorder.recomputing = outer
     inner = recorder.operators[start:]
@@ -78,6 +83,7 @@ def _apply(recorder: "Recorder", kind: Any, args: tuple[Any, ...], kwargs: dict[
         recorder.values, recorder.overwritten = values, overwritten
         dtypes = (value.dtype for operator in inner for value in operator.outputs if value)
         function.half = next((dtype for dtype in dtypes if dtype in HALF), None)
+        function.decisions = deciding.made
         with recorder.paused():
             recorder.append(call, result)
         call.written = [value for value in call.inputs if any(value in operator.written for operator in inner)]

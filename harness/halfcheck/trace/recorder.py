@@ -9,20 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfcheck.trace import functions
+from halfcheck.trace.modes import Mode
 from halfcheck.trace.observer import floats, total
 from halfcheck.trace.schemas import schema_of
 from halfcheck.trace.tape import Operator, Tape, Value, flat, mapped, needed
 
 aten = torch.ops.aten
-
-
-class Mode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled under our modes, and the guard against it costs seconds of imports
 
 
 class Recorder(Mode):
@@ -109,6 +103,8 @@ class Recorder(Mode):
         operator.written = written
         if schema.rectifies:
             operator.kept[0] = result > 0
+        if schema.jumps:
+            operator.kept[0] = result.detach().clone()
         if func.overloadpacket in (aten.rrelu_with_noise, aten.rrelu_with_noise_):
             operator.kept[0] = args[1].clone()
         if func is aten.detach.default:

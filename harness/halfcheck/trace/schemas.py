@@ -8,6 +8,8 @@ import torch
 
 # The schemas of these do not say that they update their running statistics.
 UNMARKED_WRITES = ("running_mean", "running_var")
+JUMPS = ("round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside")
+COMPARISONS = ("gt", "ge", "lt", "le")
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,9 @@ class Schema:
     """This is false for operators such as `zeros_like`, which take only a shape and a dtype from their input."""
     draws: bool
     rectifies: bool
+    jumps: bool
+    """The result is a step function of the input, as in a quantiser."""
+    compares: bool
     written: tuple[tuple[int, str], ...]
     """The position and the name of each argument that the operator writes to."""
 
@@ -32,4 +37,5 @@ def schema_of(operator: Any) -> Schema:
     fused = any(word in name for word in ("attention", "rnn"))
     draws = torch.Tag.nondeterministic_seeded in operator.tags and not fused
     reads_values = not (name.endswith("_like") or name.startswith(("new_", "is_", "sym_")))
-    return Schema(reads_values, draws, name.removesuffix("_") in ("relu", "leaky_relu"), written)
+    base = name.removesuffix("_")
+    return Schema(reads_values, draws, base in ("relu", "leaky_relu"), base in JUMPS, base in COMPARISONS, written)

@@ -37,7 +37,7 @@ class Operator:
     kept: dict[int, torch.Tensor] = field(default_factory=dict)
     """The results that were drawn or chosen, by position, which a replay must not draw or choose anew.
 
-    For a ReLU, it is the mask of the elements that passed, and for an RReLU the slopes.
+    For a ReLU, it is the mask of the elements that passed, for an RReLU the slopes, and for a jump its result.
     """
 
 

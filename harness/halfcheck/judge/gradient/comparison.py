@@ -113,7 +113,7 @@ class Comparison:
             final = not self._kinked and drawn >= ENOUGH_FOR_HOPELESS and share > HOPELESS
             if self._exact or final or drawn >= noise.MOST_SAMPLES:
                 return False
-            self._progress(f"step {self._step}: over budget, drawing noise sample {drawn + 1}")
+            self._progress(f"step {self._step}: over budget, drawing noise sample {drawn + 1} of {noise.MOST_SAMPLES}")
             self._draw()
         return True
 

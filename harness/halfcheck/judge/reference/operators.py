@@ -76,10 +76,12 @@ def is_kinked(function: Any, pinned: bool) -> bool:
 def run(operator: Operator, args: list[Any], kwargs: dict[str, Any], pinned: bool) -> Any:
     """Run a taped operator on new arguments, with the draws and choices that it made when it was taped.
 
-    If `pinned`, each element of a ReLU or a max-pool also stays on the side of the kink where it was.
+    If `pinned`, each element of a ReLU, a max-pool or a quantiser also stays on the side where it was.
     """
     function = operator.function
-    if not isinstance(function, CustomFunction) and (stand_in := _stand_in(function) or (pinned and _pin(function))):
+    if isinstance(function, CustomFunction):
+        return function.call(args, kwargs, pinned)
+    if stand_in := _stand_in(function) or (pinned and _pin(function)):
         names = (argument.name for argument in function._schema.arguments)
         return stand_in(operator, dict(zip(names, args, strict=False)) | kwargs)
     return function(*args, **kwargs)
@@ -109,6 +111,8 @@ def _stand_in(function: Any) -> Callable[[Operator, dict[str, Any]], Any] | None
 def _pin(function: Any) -> Callable[[Operator, dict[str, Any]], Any] | None:
     if schema_of(function).rectifies:
         return _rectified
+    if schema_of(function).jumps:
+        return _jumped
     return _pooled if re.fullmatch(r"(adaptive_)?max_pool[23]d(_with_indices)?", _name(function)) else None
 
 
@@ -118,6 +122,12 @@ def _rectified(operator: Operator, given: dict[str, Any]) -> Any:
     result = given["self"].mul_(slopes) if operator.written else given["self"] * slopes
     if not leaky:
         result.data.abs_()  # what follows may rely on its sign, as a root does
+    return result
+
+
+def _jumped(operator: Operator, given: dict[str, Any]) -> Any:
+    result = operator.function(**given)
+    result.data.copy_(operator.kept[0])
     return result
 
 

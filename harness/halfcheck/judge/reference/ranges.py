@@ -13,7 +13,7 @@ from halfcheck.judge.reference.interface import Peaks, Tensors
 from halfcheck.judge.reference.replay import MASKED, Replay, take_gradients
 from halfcheck.judge.verdict import Layer
 from halfcheck.spec.precision import HALF
-from halfcheck.trace.recorder import Mode
+from halfcheck.trace.modes import Mode
 from halfcheck.trace.schemas import schema_of
 from halfcheck.trace.tape import Operator, Tape, Value, flat
 
