@@ -14,6 +14,7 @@ from halfcheck_strategies.apex import O2, LossScaler
 from halfcheck_strategies.fsdp import Fsdp1
 from halfcheck_strategies.native import NativeAmp
 from halfcheck_strategies.scaled import grad_scaler
+from pure_half import InFp32, Pure, Stochastic
 
 
 def caught(check, signature, scenario, precision="fp16"):
@@ -432,6 +433,54 @@ class CountersThroughFloat(Base):
         super().convert(model)
         for buffer in model.buffers():
             buffer.copy_(buffer.float())
+
+
+# updates without masters
+
+
+class Overshoots(Pure):
+    factor = -1
+
+    def step(self, batches):
+        before = {name: weight.detach().float() for name, weight in self.parameters.items()}
+        super().step(batches)
+        for name, weight in self.parameters.items():
+            weight.data.copy_(before[name] + self.factor * (weight.float() - before[name]))
+
+
+@caught("update", "wrong_master", "transformer", "bf16")
+class PureClimbs(Overshoots):
+    pass
+
+
+@caught("gradient", "sign", "sgd", "bf16")
+class PureClimbsWithoutState(Overshoots):
+    pass
+
+
+@caught("update", "wrong_master", "adam", "bf16")
+class PureNeverMoves(Overshoots):
+    factor = 0
+
+
+@caught("update", "wrong_master", "adam", "bf16")
+class PureTruncates(InFp32):
+    def store(self, weight):
+        return (weight.data.view(torch.int32) & -65536).view(torch.float32).bfloat16()
+
+
+@caught("update", "wrong_master", "adam", "bf16")
+class RoundsAtRandomUndeclared(Stochastic):
+    def policy(self, precision):
+        return replace(super().policy(precision), rounding="nearest")
+
+
+@caught("update", "biased_rounding", "llama", "bf16")
+class OnlyClaimsToRoundAtRandom(Stochastic):
+    store = InFp32.store
+
+    def adapt(self, scenario, precision, ranks):
+        return replace(scenario, optimizer=replace(scenario.optimizer, lr=2**-14))
 
 
 # scaler

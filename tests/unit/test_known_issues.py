@@ -3,11 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from halfcheck import Policy
+from halfcheck import Optim, Policy
 from halfcheck.errors import BadInput
 from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.session import known_issues, outcome
 from halfcheck.spec.case import Case
+from halfcheck.spec.scenario import Group
 from launch import ROOT
 from rig import BY_NAME, TESTS
 
@@ -18,7 +19,9 @@ ENTRY = '[[issue]]\nid = "x"\ndescription = "y"\npackage = "torch"\n'
 
 
 def settle(*findings, version="1.5", device="cpu", case=CASE):
-    return outcome.settle(case, Verdict({"gradient"}, list(findings)), [ISSUE], {"mylib": version}, device)
+    versions = {"mylib": version}
+    issues = [ISSUE] * ISSUE.applies(case, versions)
+    return outcome.settle(case, Verdict({"gradient"}, list(findings)), issues, versions, device)
 
 
 def test_a_matching_finding_is_known():
@@ -56,6 +59,29 @@ def test_its_absence_elsewhere_looks_fixed(elsewhere):
     assert (settle(**elsewhere)["status"], settle(**elsewhere)["looks_fixed"]) == ("passed", ["my-growth"])
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "excused"),
+    [
+        (Optim(kind="sgd", lr=1, momentum=0.9, kernel="fused"), {"torch-fused-sgd", "accelerate-fused"}),
+        (Optim(kind="adamw", lr=1, kernel="fused"), {"accelerate-fused"}),
+        (Optim(kind="adamw", lr=1, groups=(Group(("*bias",), (("kernel", "fused"),)),)), {"accelerate-fused"}),
+        (Optim(kind="adamw", lr=1), set()),
+    ],
+)
+@pytest.mark.parametrize("name", ["model_overflow", "overflow_first_fused_sgd", "model_inf"])
+def test_built_in_entries_match_a_scenarios_contents_and_not_its_name(name, optimizer, excused):
+    case = replace(CASE, strategy="accelerate", scenario=replace(BY_NAME["inf"], name=name, optimizer=optimizer))
+    versions = {"torch": "2.13.0", "accelerate": "1.16.0"}
+    found = [issue.id for issue in known_issues.load(known_issues.BUILT_IN) if issue.applies(case, versions)]
+    assert {name.rsplit("-", 2)[0] for name in found} == excused
+
+
+def test_a_case_that_saw_no_update_has_no_verdict():
+    result = outcome.settle(CASE, Verdict({"gradient"}, blind=True), [], {}, "cpu")
+    assert (result["status"], result["checks"]) == ("skipped", {})
+    assert result["reason"].startswith("no verdict: no update")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them(tmp_path, encoding):
     text = (TESTS / "data" / "known-issues-format-1.toml").read_text()
@@ -68,6 +94,16 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
     [
         ("[[issue]\n", "line 1"),
         ("format = 2\n", "upgrade halfcheck"),
+        ('format = "1"\n', "write format = 1, a number without quotes"),
+        ("format = 0\n", "write format = 1"),
+        ("a = " + "[" * 100_000, "more than 32 levels"),
+        ("a = " + "{b = " * 40 + "1" + "}" * 40, "more than 32 levels"),
+        ("a." * 200_000 + "a = 1", "more than 32 levels"),
+        ("[" + '"a".' * 200_000 + "a]", "more than 32 levels"),
+        ("#" * 2**21, "larger than 1 MiB"),
+        (ENTRY + "signatures = 'skip:unreported'\nmessage = '" + "(" * 5000 + "'", "nested too deeply"),
+        (ENTRY + "signatures = 'skip:unreported'\ncontains = 'fuzed'", "contains holds 'fuzed'; it takes sgd"),
+        (ENTRY + "signatures = 'skip:unreported'\nas_if = 'magic'", "as_if holds 'magic'"),
         ("[issue]\nid = 'x'\n", "must begin with [[issue]]"),
         (ENTRY, "signatures is missing"),
         (ENTRY + "signature = 'skip:unreported'", "did you mean signatures"),
@@ -76,6 +112,7 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         (ENTRY + "signatures = 'gradient:unexplained'", "would match any wrong gradient"),
         (ENTRY + "signatures = 'skip:unreported'\nversions = '1.0'", "Invalid specifier"),
     ],
+    ids=lambda value: value[-30:],
 )
 def test_mistakes_are_named(tmp_path, text, message):
     (file := tmp_path / "issues.toml").write_text(text)
@@ -88,3 +125,8 @@ def test_each_built_in_issue_has_its_section_and_its_script(name):
     script = (ROOT / "ci" / "findings" / f"{name.replace('-', '_')}.py").read_text()
     assert "halfcheck" not in script
     assert f"\n## {name}\n" in (ROOT / "docs" / "findings.md").read_text()
+
+
+def test_each_built_in_issue_has_a_workaround_and_matches_no_scenario_by_name():
+    for issue in known_issues.load(known_issues.BUILT_IN):
+        assert issue.workaround and issue.scenarios == ("*",), issue.id

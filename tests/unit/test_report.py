@@ -69,7 +69,7 @@ def test_a_byte_order_mark_is_followed(tmp_path, report, encoding):
         (None, "No such file.*; give the report.json"),
         (b"", "is empty; copy it again"),
         (STORED.read_bytes()[:2000], "cut off.*; copy it again"),
-        (b'{"a":' * 100_000, "cut off"),
+        (b'{"a":' * 100_000, "nested more than 32 levels"),
         (b"<!doctype html>", "not JSON; give the report.json"),
         (b"\x1f\x8b\x08\xff\xfe", "not JSON"),
         (b"[]", "not a halfcheck report"),
@@ -114,7 +114,10 @@ def test_added_keys_and_checks_are_let_through(tmp_path, report):
 @pytest.mark.parametrize(
     ("code", "statuses", "state"),
     [
-        (0, ["passed", "known", "skipped"], "passed"),
+        (0, ["passed", "skipped"], "passed"),
+        (0, ["passed", "known", "skipped"], "affected"),
+        (1, ["known", "failed"], "failed"),
+        (5, ["skipped"], "incomplete"),
         (1, ["passed", "failed"], "failed"),
         (0, ["failed"], "failed"),
         (1, ["passed"], "incomplete"),

@@ -24,12 +24,14 @@ ANSWER_WAIT = 2.0  # seconds for ranks to say where they are, and for news of a 
 
 
 def open_store(address: str) -> dist.TCPStore:
-    """Open a fresh store on a free port, reachable from other machines only if `address` is."""
-    if address != LOOPBACK:
-        return dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
-    listener = socket.create_server((LOOPBACK, 0))
+    """Open a store on a free port of this address alone. Left to itself, it would listen on every interface."""
+    listener = listen(address)
     port = listener.getsockname()[1]
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def listen(address: str) -> socket.socket:
+    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
 
 
 class Launcher:

@@ -7,7 +7,7 @@ over its link to that rank's supervisor.
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from halfcheck.errors import BadInput
 from halfcheck.isolation.host import EXIT_WAIT, LocalHost
+from halfcheck.isolation.launcher import LOOPBACK, listen
 from halfcheck.isolation.messages import Event, Exited, Order, Printed, Seat
 from halfcheck.isolation.template import TemplateLost
 from halfcheck.isolation.templates import CALL_TIMEOUT, Call
@@ -37,35 +38,54 @@ def join(rank: int, world_size: int) -> dict[int, Connection]:
     try:
         agent_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_WAIT)))
         store = dist.PrefixStore(f"halfcheck/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", agent_store)
-        return _accept(store, world_size) if rank == 0 else {0: _connect(store, rank)}
+        return (
+            {other: _accept(store, other) for other in range(1, world_size)}
+            if rank == 0
+            else {0: _connect(store, rank)}
+        )
     except (OSError, RuntimeError) as error:
         raise BadInput(f"rank {rank} could not reach the other ranks within {JOIN_WAIT:.0f} s: {error}") from None
 
 
-def _accept(store: dist.Store, world_size: int) -> dict[int, Connection]:
-    tokens = {secrets.token_bytes(TOKEN_BYTES): rank for rank in range(1, world_size)}
-    links: dict[int, Connection] = {}
-    both = socket.has_dualstack_ipv6()
-    with socket.create_server(
-        ("", 0), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
-    ) as server:
+def own_address(links: Iterable[Connection]) -> str:
+    """Return the address at which the ranks at the far end of these links can all reach this process."""
+    for link in links:
+        with socket.socket(fileno=os.dup(link.fileno())) as end:
+            if (address := end.getsockname()[0]) != LOOPBACK:
+                return address
+    return LOOPBACK
+
+
+def _accept(store: dist.Store, rank: int) -> Connection:
+    """Listen for one rank, on the one address that faces it."""
+    address, token = _own_address_towards(store.get(f"{rank}/from").decode()), secrets.token_bytes(TOKEN_BYTES)
+    with listen(address) as server:
         server.settimeout(JOIN_WAIT)
-        for token, rank in tokens.items():
-            store.set(str(rank), f"{server.getsockname()[1]} {token.hex()}")
-        while tokens:
+        store.set(f"{rank}/to", f"{address} {server.getsockname()[1]} {token.hex()}")
+        while True:
             link, _ = server.accept()
             link.settimeout(EXIT_WAIT)
-            with link, suppress(OSError, KeyError):  # whoever has no token is not one of the ranks
-                rank = tokens.pop(link.recv(TOKEN_BYTES, socket.MSG_WAITALL))
-                links[rank] = _connection(link)
-    return dict(sorted(links.items()))
+            with link, suppress(OSError):
+                if secrets.compare_digest(link.recv(TOKEN_BYTES, socket.MSG_WAITALL), token):  # else it is no rank
+                    return _connection(link)
 
 
 def _connect(store: dist.Store, rank: int) -> Connection:
-    port, token = store.get(str(rank)).decode().split()
-    link = socket.create_connection((os.environ["MASTER_ADDR"], int(port)), JOIN_WAIT)
+    beside_the_leader = os.environ["GROUP_RANK"] == "0"
+    store.set(f"{rank}/from", LOOPBACK if beside_the_leader else _own_address_towards(os.environ["MASTER_ADDR"]))
+    address, port, token = store.get(f"{rank}/to").decode().split()
+    link = socket.create_connection((address, int(port)), JOIN_WAIT)
     link.sendall(bytes.fromhex(token))
     return _connection(link)
+
+
+def _own_address_towards(host: str) -> str:
+    """Ask the routing table which address of this machine faces a host. Connecting over UDP sends nothing."""
+    for family, kind, _, _, address in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)):  # IPv4 first
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return probe.getsockname()[0]
+    raise OSError(f"there is no route to {host}")
 
 
 def _connection(link: socket.socket) -> Connection:

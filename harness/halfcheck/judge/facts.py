@@ -7,11 +7,13 @@ from functools import cached_property
 from halfcheck.judge import drift, working
 from halfcheck.judge.gradient.diagnosis import Diagnosis
 from halfcheck.judge.optimizers import updates
+from halfcheck.judge.optimizers.rounding import Bias
 from halfcheck.judge.reference.interface import Inputs, Model, Reference, References, Result
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import is_finite
-from halfcheck.trace.records import Record, Step, first_change
+from halfcheck.spec.scenario import Optim
+from halfcheck.trace.records import MOMENTS, Record, Step, first_change
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Past:
     scale: float | None
     lrs: list[float]
     loss: float | None
+    new_scaler: bool = False
+    """The scaler started anew after this step."""
 
 
 @dataclass
@@ -53,6 +57,10 @@ class Facts:
     def applied_before(self) -> int:
         """The number of earlier steps that were not skipped."""
         return sum(not past.skipped for past in self.history[1:])
+
+    @property
+    def groups(self) -> list[tuple[Optim, list[str]]]:
+        return self.case.scenario.optimizer.split(self.model.trainable)
 
     def found(self, check: str) -> bool:
         return any(finding.check == check for finding in self.findings)
@@ -95,13 +103,23 @@ class Facts:
         if self.after.first.skipped or self.must_skip:
             return True
         if self.change:
-            return bool(self.spoiled) and self.may_skip
+            # A backoff with the masters untouched is a skip, whatever it left in state that did not exist before.
+            kind, name = self.change
+            created = kind in MOMENTS and name not in self.before.tensors[kind]
+            backed_off = created and (self.after.first.scale or 1.0) < self.scale
+            return (bool(self.spoiled) or backed_off) and self.may_skip
         return bool(self.after.first.counts) or self.may_skip  # a count would have changed, whatever the gradient
 
     @cached_property
     def updates(self) -> dict[str, updates.Update]:
-        groups = self.case.scenario.optimizer.split(self.model.trainable)
-        return dict(updates.read(groups, self.true.gradients, self.before, self.after, self.applied_before + 1))
+        groups, stochastic = self.groups, self.case.policy.rounding == "stochastic"
+        return dict(
+            updates.read(groups, self.true.gradients, self.before, self.after, self.applied_before + 1, stochastic)
+        )
+
+    @cached_property
+    def bias(self) -> Bias:
+        return sum((update.recovered.bias for update in self.updates.values()), Bias())
 
     @cached_property
     def diagnosis(self) -> Diagnosis:

@@ -11,6 +11,8 @@ from halfcheck.errors import NoReference
 from halfcheck.judge import checks, working
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Point, Verdict, WorstTensor
+from halfcheck.spec.precision import HALF
+from halfcheck.trace.records import MASTER
 
 REROUTED = (
     "the model makes discrete choices and this stack's forward pass rounds unlike plain PyTorch's, "
@@ -23,6 +25,8 @@ class Measurements:
         self._verdict = verdict
         self._sensitivities: list[float] = []
         self._tensor_sensitivities: dict[str, list[float]] = defaultdict(list)
+        self._due = self._swallowed = 0
+        self._saw_update = False
         self.judged: dict[str, bool] = {}
         """For each parameter, whether some step's budget was smaller than its gradient."""
 
@@ -31,14 +35,18 @@ class Measurements:
         self._verdict.points.append(point)
         if facts.skipped and not facts.spoiled:
             self._verdict.notes.append(_overflow(facts))
+        if checks.was_applied(facts):
+            self._add_updates(facts)
         if not checks.has_gradient(facts):
+            if checks.was_applied(facts):
+                self._verdict.leave_open("the gradient of the steps that ran on stale weights")
             return
         fit = facts.diagnosis.settled
         point.budget_used = fit.used
         if not facts.diagnosis.findings and math.isfinite(fit.sensitivity):
             self._sensitivities.append(fit.sensitivity)
-        for name, budget, size in zip(facts.updates, fit.budgets, fit.sizes, strict=True):
-            self.judged[name] = self.judged.get(name, False) or bool(budget < size) or name not in facts.true.gradients
+        for name, judged in zip(facts.updates, fit.judged, strict=True):
+            self.judged[name] = self.judged.get(name, False) or bool(judged) or name not in facts.true.gradients
         for name, sensitivity in zip(facts.updates, fit.tensor_sensitivities, strict=True):
             if not facts.diagnosis.findings and math.isfinite(sensitivity):
                 self._tensor_sensitivities[name].append(float(sensitivity))
@@ -49,6 +57,19 @@ class Measurements:
         if not facts.applied_before and facts.case.precision == "fp16" and not facts.model.built_in:
             self._verdict.layers = facts.reference.layers(facts.scale)
 
+    def _add_updates(self, facts: Facts) -> None:
+        updates, before, after = facts.updates, facts.before.tensors[MASTER], facts.after.tensors[MASTER]
+        self._saw_update |= any(each.recovered.visible for each in updates.values())
+        self._saw_update |= facts.bias.due > 2 * facts.bias.allowed
+        if uncovered := sorted(set().union(*(each.uncovered for each in updates.values()))):
+            self._verdict.leave_open(f"optimizer state that no rule covers: {', '.join(uncovered)}")
+        for (_, names), lr in zip(facts.groups, facts.before.first.lrs, strict=True):
+            for name in names if lr and not facts.case.policy.masters else ():
+                if name in facts.true.gradients and after[name].dtype in HALF:
+                    due = facts.true.gradients[name] != 0
+                    self._due += int(due.sum())
+                    self._swallowed += int((due & (before[name] == after[name])).sum())
+
     def add_drift(self, facts: Facts) -> None:
         fp32 = facts.drift.fp32
         for point, loss in zip(self._verdict.points, fp32, strict=True):
@@ -58,6 +79,8 @@ class Measurements:
     def conclude(self) -> None:
         self._verdict.not_judged = [name for name, judged in self.judged.items() if not judged]
         self._verdict.sensitivity = statistics.median_low(self._sensitivities) if self._sensitivities else None
+        self._verdict.blind = not self._saw_update
+        self._verdict.swallowed = self._swallowed / self._due if self._due else None
         typical = {name: statistics.median_low(each) for name, each in self._tensor_sensitivities.items()}
         if judged := [name for name in typical if self.judged[name]]:
             worst = max(judged, key=typical.__getitem__)

@@ -1,7 +1,7 @@
 """Judges a trace one step at a time, each from the strategy's own previous state."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from halfcheck.judge import checks, working
@@ -17,41 +17,67 @@ from halfcheck.trace.records import BUFFER, MASTER, Incomplete, Record, Step
 
 
 class Judge:
-    def __init__(self, case: Case, references: References, verdict: Verdict, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        case: Case,
+        references: References,
+        verdict: Verdict,
+        progress: Callable[[str], None],
+        is_known: Callable[[Finding], bool],
+    ) -> None:
+        """A finding for which `is_known` holds will not fail the case, so judging has to go on behind it."""
         self.verdict = verdict
         self.stopped = False
-        """A finding has left nothing sound to judge later steps from."""
-        self._case, self._references, self._progress = case, references, progress
+        """Later steps are no longer judged: the case has failed for good, or nothing sound is left to go on from."""
+        self._case, self._references, self._progress, self._is_known = case, references, progress, is_known
         self._model = references.describe()
         self._measurements = Measurements(self.verdict)
         self._history: tuple[Past, ...] = ()
         self._before: Step | None = None
 
+    @property
+    def failed(self) -> bool:
+        return not all(map(self._is_known, self.verdict.findings))
+
     def fork(self) -> "Judge":
         """Return a judge that goes on from here on another trace, and adds to the same findings."""
         other = copy.copy(self)
-        other.verdict = Verdict(self.verdict.ran, self.verdict.findings)
+        other.verdict = Verdict(self.verdict.ran, self.verdict.findings, not_tested=self.verdict.not_tested)
         other._measurements = Measurements(other.verdict)
         return other
 
-    def see(self, step: Step) -> None:
-        """Judge the next record of the trace."""
+    def see(self, step: Step, without: Collection[str] = ()) -> None:
+        """Judge the next record of the trace, without the checks of these names."""
+        if self.stopped:
+            if not self.failed:
+                self.verdict.leave_open("the steps after a known issue had spoilt the state, but for crashes and hangs")
+            return
         free_after, facts, skipped = self._case.scenario.free_after, self._facts(step), False
         if free_after is not None and step.number > free_after:
             self._free_step(facts)
         elif self._before is None:
             self.stopped = not self._run(checks.START, facts)
+            moved = any(each.as_if == "dummy_step" for each in facts.findings)
+            self._model = replace(self._model, unmoved=self._model.weights if moved else {})
         else:
-            skipped = self._step(facts)
+            skipped = self._step(facts, [check for check in checks.STEP if check.name not in without])
         self._history += (Past(skipped, step.first.scale, step.first.lrs, step.loss),)
-        self._before = step
-        if not self.stopped:
-            weights, buffers = self._model.weights | step.tensors[MASTER], self._model.buffers | step.tensors[BUFFER]
-            self._model = replace(self._model, weights=weights, buffers=buffers)
+        self._go_on_from(step)
 
-    def agrees(self, resumed: Step, unbroken: list[Record]) -> bool:
-        """Hold a record of a resumed run against the same step of the run that never stopped."""
-        return self._run(checks.RESUMED, replace(self._facts(resumed), unbroken=unbroken))
+    def compare(self, resumed: Step, unbroken: list[Record]) -> list[Finding]:
+        """Hold a record of a resumed run against the last one that this judge saw, from the run that never stopped."""
+        facts = replace(self._facts(resumed), unbroken=unbroken)
+        self._run(checks.RESUMED, facts)
+        return facts.findings
+
+    def load(self, step: Step) -> None:
+        """Put the state that a checkpoint gave in the place of the last one."""
+        self._history = (*self._history[:-1], replace(self._history[-1], scale=step.first.scale))
+        self._go_on_from(step)
+
+    def restart_scaler(self, number: int) -> None:
+        """Take it that the scaler started anew after this step."""
+        self._history = tuple(replace(past, new_scaler=at == number) for at, past in enumerate(self._history))
 
     def expected_error(self) -> str | None:
         """Return part of the message that the framework has declared it will raise on the next step, if any."""
@@ -65,30 +91,41 @@ class Judge:
         """Complete the verdict of a trace that ran to its end."""
         verdict = self.verdict
         self._measurements.conclude()
-        if not verdict.findings and not any(self._measurements.judged.values()):
-            applied = any(not past.skipped for past in self._history[1:])
-            why = "every budget was as large as its gradient" if applied else "every step was skipped"
-            message = "; ".join([f"no gradient could be judged: {why}", *verdict.notes[:1]])
-            verdict.findings.append(Finding("run", ("nothing_judged",), None, message))
+        if any(self._measurements.judged.values()) or self.failed:
+            return
+        if verdict.findings:
+            verdict.leave_open("any gradient, since a known issue left none to judge")
+            return
+        applied = any(not past.skipped for past in self._history[1:])
+        why = "every budget was as large as its gradient" if applied else "every step was skipped"
+        message = "; ".join([f"no gradient could be judged: {why}", *verdict.notes[:1]])
+        verdict.findings.append(Finding("run", ("nothing_judged",), None, message))
 
     def _facts(self, step: Step) -> Facts:
         return Facts(
             self._case, self._model, self._references, self._history, self._before or step, step, self._progress
         )
 
-    def _step(self, facts: Facts) -> bool:
+    def _go_on_from(self, step: Step) -> None:
+        self._before = step
+        if not self.stopped:
+            weights, buffers = self._model.weights | step.tensors[MASTER], self._model.buffers | step.tensors[BUFFER]
+            self._model = replace(self._model, weights=weights, buffers=buffers)
+
+    def _step(self, facts: Facts, table: Iterable[Check]) -> bool:
         """Judge one optimizer step, and tell whether it counts as skipped."""
         self._progress(f"judging step {facts.number} of {self._case.scenario.steps}")
-        if not self._run(checks.STEP, facts):
+        if not self._run(table, facts):
             self.stopped = True
             return False
         self._measurements.add_step(facts)
         handed = facts.inputs.buffers
         narrowed = {name for name in facts.true.half_buffers if name in handed and handed[name].dtype not in HALF}
         own = {name: value for name, value in self._model.own_buffers.items() if name not in narrowed}
-        self._model = replace(self._model, own_buffers=own)
-        # Proving one unexplained gradient wrong takes every noise sample, and the verdict is sealed by it.
-        self.stopped = bool(facts.spoiled) or any(each.signature == (UNEXPLAINED,) for each in facts.findings)
+        self._model = replace(self._model, own_buffers=own, unmoved=self._model.unmoved if facts.skipped else {})
+        # Proving one unexplained gradient wrong takes every noise sample, so a case that has failed proves no more.
+        unexplained = any(each.signature == (UNEXPLAINED,) for each in facts.findings)
+        self.stopped = bool(facts.spoiled) or (unexplained and self.failed)
         return facts.skipped
 
     def _free_step(self, facts: Facts) -> None:
@@ -96,7 +133,7 @@ class Judge:
         if facts.number < self._case.scenario.steps:
             return
         if self.verdict.findings:
-            self.verdict.notes.append("drift was not judged, since single steps were already wrong")
+            self.verdict.leave_open("drift, since single steps were already wrong")
         else:
             self._run(checks.END_OF_FREE_RUN, facts)
             self._measurements.add_drift(facts)
@@ -109,19 +146,20 @@ class Judge:
                     found = self._keep(facts, check.run(facts))
                     if found or check.shown(facts):
                         self.verdict.ran.add(check.name)
-                    if found and check.fatal:
+                    # Once the ranks hold different weights, there is no one true gradient.
+                    if check.fatal and any(not self._is_known(x) or "masters_differ" in x.signature for x in found):
                         return False
         except Incomplete as error:
             self._keep(facts, [Finding("run", ("incomplete_record",), facts.number, str(error))])
             return False
         return True
 
-    def _keep(self, facts: Facts, findings: Iterable[Finding]) -> bool:
-        """Keep the first finding of each signature, and tell whether there was any."""
-        firsts: dict[tuple[str, ...], Finding] = {}
+    def _keep(self, facts: Facts, findings: Iterable[Finding]) -> list[Finding]:
+        """Keep and return the first finding of each kind. A known one never stands for one that is not."""
+        firsts: dict[tuple[object, ...], Finding] = {}
         for finding in findings:
             assert set(finding.signature) <= set(SIGNATURES[finding.check]), f"add {finding.signature} to SIGNATURES"
-            firsts.setdefault(finding.signature, finding)
+            firsts.setdefault((finding.signature, finding.as_if, self._is_known(finding)), finding)
         facts.findings += firsts.values()
         self.verdict.findings += firsts.values()
-        return bool(firsts)
+        return list(firsts.values())

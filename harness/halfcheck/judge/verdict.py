@@ -18,7 +18,7 @@ SIGNATURES = {
     ),
     "update": (
         *("moved_at_start", "counted_at_start", "wrong_master", "wrong_moment", "step_count"),
-        *("not_finite", "frozen_moved", "buffer"),
+        *("biased_rounding", "not_finite", "frozen_moved", "buffer"),
     ),
     "scaler": (
         "wrong_start",
@@ -36,6 +36,13 @@ SIGNATURES = {
     "drift": ("drifted",),
 }
 CHECKS = tuple(SIGNATURES)
+# Mistakes whose result the judge can predict. A finding names one only if it is just what that mistake would give.
+AS_IF = {
+    "dummy_step": "the optimizer had taken one step on a zero gradient",
+    "scale_held": "the scaler had not been told",
+    "update_per_group": "the scaler were updated once for each parameter group",
+    "new_scaler": "the scaler had started anew",
+}
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,14 @@ class Finding:
     parameter: str | None = None
     ratio: float | None = None
     """Applied over true gradient."""
+    as_if: str | None = None
+    """The key in `AS_IF` of the mistake that predicts this finding."""
 
     def __str__(self) -> str:
         place = (("step ", self.step), ("rank ", self.rank), ("", self.parameter))
         where = ", ".join(f"{label}{value}" for label, value in place if value is not None)
         first, newline, rest = self.message.partition("\n")
+        first += f", as if {AS_IF[self.as_if]}" if self.as_if else ""
         return f"{self.check}: {where and f'{where}: '}{first} [{' + '.join(self.signature)}]{newline}{rest}"
 
 
@@ -99,5 +109,15 @@ class Verdict:
     worst_tensor: WorstTensor | None = None
     not_judged: list[str] = field(default_factory=list)
     """Tensors whose budget was as large as their gradient on every step."""
+    not_tested: list[str] = field(default_factory=list)
+    """What else this case leaves open, a phrase each."""
+    blind: bool = False
+    """No step was to move any weight so far that one which had stayed would have been noticed."""
+    swallowed: float | None = None
+    """Without masters, the share of the elements with a gradient whose update left them as they were."""
     notes: list[str] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
+
+    def leave_open(self, what: str) -> None:
+        if what not in self.not_tested:
+            self.not_tested.append(what)

@@ -27,12 +27,19 @@ def inputs(case: Case, model: Model, number: int, step: Step | None = None) -> I
     for name, master in model.weights.items():
         allowed, versions = allowed_dtypes(case, model, name), sorted(observed.weights.get(name, ()))
         found = next((each for each in versions if DTYPES.get(each[0]) in allowed), None)
+        if found and is_unmoved(model, name, found):
+            master = model.unmoved[name]
         weights[name] = _as_handed(master, found, case.dtype) if found else master.to(allowed[0])
     for name, handed in observed.buffers.items():
         if name in buffers and handed[0] in DTYPES:
             buffers[name] = _as_handed(buffers[name], handed, case.dtype)
     fingerprints = [each for record in step.records for each in record.observed.fingerprints] if step else None
     return Inputs(number, weights, buffers, fingerprints)
+
+
+def is_unmoved(model: Model, name: str, handed: Version) -> bool:
+    """Tell whether a layer was handed the weight as it was before a dummy step."""
+    return name in model.unmoved and digest(model.unmoved[name].to(DTYPES[handed[0]])) == handed[1]
 
 
 def _as_handed(value: torch.Tensor, handed: Version, half: torch.dtype) -> torch.Tensor:

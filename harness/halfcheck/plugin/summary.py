@@ -1,26 +1,23 @@
 """The header, the closing summary and the report. They run in the one process that sees every outcome."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from halfcheck.isolation import devices
-from halfcheck.report import document, files, terminal
+from halfcheck.report import document, files, overview, terminal
 from halfcheck.session.outcome import Outcome
 from halfcheck.session.session import Session
+
+COLOURS = {"passed": "green", "affected": "yellow", "failed": "red", "incomplete": "red"}
 
 
 class Summary:
     def __init__(self, config: pytest.Config, ours: Session) -> None:
         self._config, self._ours = config, ours
-        self._tally = terminal.Tally()
-        self._kept: list[Outcome] = []
-        self._known: dict[str, tuple[str, str, str]] = {}  # description, and the first case with its figure
-        self._counts: Counter[str] = Counter()
-        self._fixed: set[str] = set()
-        self._ran = False
+        self._outcomes: list[Outcome] = []
+        self._report: document.Report | None = None
         self._written: str | None = None
 
     def pytest_report_header(self) -> list[str]:
@@ -44,26 +41,37 @@ class Summary:
         return lines
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        outcome: Outcome | None = report.__dict__.pop("halfcheck", None)
-        if outcome is None:
-            return
-        self._ran = True
-        self._tally.add(outcome)
-        self._fixed.update(outcome["looks_fixed"])
-        self._counts.update(outcome["known"].keys())
-        for name, description in outcome["known"].items():
-            finding = next(each for each in outcome["findings"] if name in each["known"])
-            example = (description, outcome["id"], finding["text"].partition("\n")[0])
-            simpler = len(finding["signature"]) == 1 and " + " in self._known.get(name, example)[2]
-            if name not in self._known or simpler:
-                self._known[name] = example
-        if self._config.option.report or self._ours.fitted:
-            self._kept.append(outcome)
+        if outcome := report.__dict__.pop("halfcheck", None):
+            self._outcomes.append(outcome)
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        ours, option = self._ours, self._config.option
-        if not option.report or option.collectonly:
-            return
+    # The outermost wrapper, so that the verdict comes after pytest's own last line, which is green for known issues.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        if not self._config.option.collectonly:
+            self._finish(session)
+        yield
+        reporter = self._config.pluginmanager.getplugin("terminalreporter")
+        if reporter and self._report and self._outcomes:
+            state, headline = overview.headline(self._report | {"exit_code": int(session.exitstatus)})
+            reporter.write_line(headline, bold=True, **{COLOURS[state]: True})
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._report and self._outcomes:
+            terminalreporter.section("halfcheck")
+            closing = terminal.Closing(self._report, terminalreporter._tw.fullwidth, self._config.option.verbose > 0)
+            for line in closing.lines():
+                terminalreporter.line(line, yellow=line.startswith("Affected by"))
+            for name in dict.fromkeys(issue.id for issue in self._ours.own_issues):
+                warning = f"warning: your known issue {name} matched nothing in this run; if it is fixed, remove it"
+                for line in closing.wrap(warning) if name not in self._report["known_issues"] else ():
+                    terminalreporter.line(line, yellow=True)
+        if self._written:
+            terminalreporter.line(self._written)
+
+    def _finish(self, session: pytest.Session) -> None:
+        ours, folder = self._ours, self._config.option.report
+        if not session.exitstatus and {outcome["status"] for outcome in self._outcomes} == {"skipped"}:
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
         environment = {
             "device": ours.device,
             "hardware": devices.describe(ours.device),
@@ -72,37 +80,12 @@ class Summary:
             "workload": ours.options.workload,
             "notes": ours.fitted.notes if ours.fitted else [],
             "not_installed": [source.name for source in ours.not_installed],
+            "not_tested": ours.fitted.not_tested if ours.fitted else [],
         }
-        report = document.build(environment, list(ours.declarations.values()), self._kept, int(session.exitstatus))
+        declarations = list(ours.declarations.values())
+        self._report = document.build(environment, declarations, self._outcomes, ours.issues, int(session.exitstatus))
         try:
-            self._written = f"report: {files.write(option.report, report)}"
+            self._written = folder and f"report: {files.write(folder, self._report)}"
         except OSError as error:
-            self._written = f"ERROR: the report could not be written to {option.report}: {error.strerror}"
+            self._written = f"ERROR: the report could not be written to {folder}: {error.strerror}"
             session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._ran:
-            terminalreporter.section("halfcheck")
-        for line in [*(self._lines() if self._ran else ()), *filter(None, [self._written])]:
-            terminalreporter.line(line, yellow=line.startswith("warning"))
-
-    def _lines(self) -> Iterator[str]:
-        yield from self._tally.lines()
-        if self._ours.fitted:
-            yield ""
-            outcomes = sorted(self._kept, key=lambda outcome: outcome["id"])
-            yield from (line for outcome in outcomes for line in terminal.details(outcome))
-            if measured := [outcome for outcome in outcomes if outcome["layers"]]:
-                plainest = max(measured, key=lambda outcome: outcome["scenario"] == "model_plain")
-                yield from ("", *terminal.layers(plainest, everything=self._config.option.verbose > 0))
-        for name, (description, case, figure) in sorted(self._known.items()):
-            count = self._counts[name]
-            yield from (
-                "",
-                f"known issue {name}, in {count} case{'s' * (count > 1)}: {description}",
-                f"  {case}: {figure}",
-            )
-        for name in sorted(self._fixed - self._known.keys()):
-            yield f"known issue {name} looks fixed here: the cases that should show it passed"
-        for name in dict.fromkeys(issue.id for issue in self._ours.own_issues if issue.id not in self._known):
-            yield f"warning: your known issue {name} matched nothing in this run; if it is fixed, remove it"

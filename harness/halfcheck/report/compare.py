@@ -81,4 +81,4 @@ def _count(found: list[Fault]) -> int:
 
 
 def _cases(count: int) -> str:
-    return f"{count:,} case{'s' * (count != 1)}"
+    return faults.counted(count, "case")

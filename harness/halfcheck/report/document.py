@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from halfcheck.session.declaration import Declaration
+from halfcheck.session.known_issues import Issue
 from halfcheck.session.outcome import Outcome
 
 KIND, VERSION = "halfcheck-report", 1
@@ -18,7 +19,13 @@ def versions(declarations: Iterable[Declaration]) -> dict[str, str]:
     return found | {name: version for each in declarations for name, version in each.versions.items()}
 
 
-def build(environment: dict[str, Any], declarations: list[Declaration], cases: list[Outcome], exit_code: int) -> Report:
+def build(
+    environment: dict[str, Any],
+    declarations: list[Declaration],
+    cases: list[Outcome],
+    issues: list[Issue],
+    exit_code: int,
+) -> Report:
     strategies = {
         each.source.name: {
             "policies": {
@@ -31,11 +38,18 @@ def build(environment: dict[str, Any], declarations: list[Declaration], cases: l
         }
         for each in declarations
     }
+    shown = {name for case in cases for name in case["known"]}
+    advice = {
+        issue.id: {"package": issue.package, "workaround": issue.workaround, "free_in": issue.free_in}
+        for issue in sorted(issues, key=lambda issue: (issue.id, bool(issue.workaround)))  # entries may share an id
+        if issue.id in shown
+    }
     return {
         "format": KIND,
         "version": VERSION,
         "exit_code": exit_code,
         "environment": environment | {"versions": versions(declarations)},
         "strategies": strategies,
+        "known_issues": advice,
         "cases": sorted(cases, key=lambda case: case["id"]),
     }

@@ -55,3 +55,17 @@ def line(text: str, longest: int = LONGEST) -> str:
     """Return the text cut short, with no character that would move a terminal's cursor or fail to encode."""
     shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[: longest + 1])
     return shown if len(shown) <= longest else f"{shown[: longest - 3]}..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: list[str], shown: int = 6) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return f"{100 * share:.2g}%" if share < 0.99 else f"{100 * share:.3g}%" if share < 1 else f"{share:.0%}"

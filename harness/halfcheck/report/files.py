@@ -5,13 +5,14 @@ import os
 import tempfile
 import uuid
 from pathlib import Path
-from typing import Any
 
+from halfcheck import user_files
 from halfcheck.errors import BadInput
 from halfcheck.report import page, shape
 from halfcheck.report.document import KIND, VERSION, Report
 
 JSON, HTML = "report.json", "report.html"
+MOST_MIB = 256  # some 200,000 cases
 GIVE = f"give the {JSON} that `halfcheck --report DIR` wrote, or its folder"
 AGAIN = "copy it again, or write a new one with `halfcheck --report DIR`"
 
@@ -47,12 +48,13 @@ def write(folder: str | Path, report: Report) -> Path:
 
 def read(path: str | Path) -> Report:
     path = Path(path)
+    path = path / JSON if os.path.isdir(path) else path
     try:
-        path = path / JSON if path.is_dir() else path
-        content = path.read_bytes()
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}; {GIVE}") from None
-    report = _parse(path, content)
+        report = user_files.load(path, json.loads, MOST_MIB)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}; {GIVE}") from None
+    except ValueError as error:
+        raise BadInput(f"{path} {_why_unparsed(error)}") from None
     if not isinstance(report, dict) or report.get("format") != KIND:
         raise BadInput(f'{path} is not a halfcheck report: it lacks "format": "{KIND}"; {GIVE}')
     version = report.get("version")
@@ -65,13 +67,10 @@ def read(path: str | Path) -> Report:
     return report
 
 
-def _parse(path: Path, content: bytes) -> Any:
-    try:
-        return json.loads(content)  # given bytes, it follows a byte-order mark
-    except (ValueError, RecursionError) as error:
-        text = content[:1000].decode(json.detect_encoding(content), errors="replace").strip()
-        if not text:
-            raise BadInput(f"{path} is empty; {AGAIN}") from None
-        if text.startswith("{"):
-            raise BadInput(f"{path} is cut off or damaged ({error}); {AGAIN}") from None
-        raise BadInput(f"{path} is not a halfcheck report: it is not JSON; {GIVE}") from None
+def _why_unparsed(error: ValueError) -> str:
+    text = getattr(error, "doc", "{").lstrip()
+    if not text:
+        return f"is empty; {AGAIN}"
+    if text.startswith("{"):
+        return f"is cut off or damaged ({error}); {AGAIN}"
+    return f"is not a halfcheck report: it is not JSON; {GIVE}"

@@ -3,11 +3,10 @@
 import argparse
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterator
 
 from halfcheck.errors import BadInput
-from halfcheck.report import faults, files, overview
+from halfcheck.report import effects, faults, files, gaps, overview
 from halfcheck.report.document import Report
 
 MOST_BYTES = 60_000  # fits a GitHub comment as well as a job summary
@@ -40,9 +39,9 @@ def main(arguments: list[str] | None = None) -> int:
     return code
 
 
-def escape(text: str) -> str:
+def escape(text: str, longest: int = faults.LONGEST) -> str:
     """Return the text as one line of ASCII with no markup in it."""
-    plain = re.sub(r"[\\`*_\[\]<>|&~#$!@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", faults.line(text).strip())
+    plain = re.sub(r"[\\`*_\[\]<>|&~#$!@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", faults.line(text, longest).strip())
     return plain.encode("ascii", "xmlcharrefreplace").decode()
 
 
@@ -53,17 +52,16 @@ def _details(report: Report) -> Iterator[str]:
     yield escape(", ".join(f"{name} {value}" for name, value in facts.items() if value is not None))
     groups = faults.grouped(fault for case in cases if case["status"] == "failed" for fault in faults.of(case))
     yield from _list("Failures", [_counted(f"{each[0].case}: {each[0].text}", len(each)) for each in groups])
+    known = effects.of(report)
+    yield from ("", "**Affected by known issues**") if known else ()
+    for effect in known[:SHOWN]:
+        yield from ("", f"- **{escape(effect['id'])}**: {escape(effect['description'])}")
+        yield from (f"  - {label}: {escape(text)}" for label, text in effect["facts"].items())
+    yield from ("", f"And {len(known) - SHOWN:,} more.") if len(known) > SHOWN else ()
     yield from _table(report)
-    known = Counter(name for case in cases for name in case["known"])
-    fixed = Counter(name for case in cases for name in case["looks_fixed"] if name not in known)
-    skipped = Counter(faults.gist(case["reason"] or "") for case in cases if case["status"] == "skipped")
-    for title, counts in (
-        ("Known issues", known),
-        ("Known issues that look fixed", fixed),
-        ("Skipped", skipped),
-    ):
-        yield from _list(title, [_counted(name, count) for name, count in counts.most_common()])
-    yield from _list("Not installed", [escape(name) for name in environment["not_installed"]])
+    yield from _list("Known issues that look fixed", [*map(escape, effects.looking_fixed(report))])
+    yield from _list("Lost to rounding", [*map(escape, overview.swallowed(report))])
+    yield from _list("Not tested", [escape(gap, 2 * faults.LONGEST) for gap in gaps.of(report)])
 
 
 def _table(report: Report) -> Iterator[str]:
@@ -85,7 +83,7 @@ def _table(report: Report) -> Iterator[str]:
 
 
 def _counted(text: str, count: int) -> str:
-    return f"{count:,} case{'s' * (count != 1)}: {escape(text)}"
+    return f"{faults.counted(count, 'case')}: {escape(text)}"
 
 
 def _list(title: str, items: list[str]) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """A report at a glance, as the page and the Markdown summary both show it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from statistics import median_low
 from typing import Any
 
 from halfcheck.judge.verdict import CHECKS
 from halfcheck.report.document import Report
+from halfcheck.report.faults import percent
 from halfcheck.session.outcome import Outcome
 
 RESULTS = ("passed", "known", "failed")  # from best to worst
@@ -20,6 +22,8 @@ ENDINGS = {
 def doubt(report: Report) -> str | None:
     """Say why the cases of this report do not tell the whole story, if they do not."""
     code, statuses = report["exit_code"], {case["status"] for case in report["cases"]}
+    if statuses == {"skipped"} and code in (0, 5):
+        return "no case gave a verdict"
     if code not in (0, 1):
         return f"the run {ENDINGS.get(code, 'ended abnormally')} (exit code {code})"
     if statuses <= {"skipped"}:
@@ -30,12 +34,12 @@ def doubt(report: Report) -> str | None:
 
 
 def headline(report: Report) -> tuple[str, str]:
-    """Return one of "passed", "failed" and "incomplete", and a sentence."""
+    """Return one of "passed", "affected", "failed" and "incomplete", and a sentence."""
     counts = Counter(case["status"] for case in report["cases"])
     tally = ", ".join(f"{counts[status]:,} {words}" for status, words in COUNTED.items() if counts[status])
     if why := doubt(report):
         return "incomplete", f"Incomplete: {why}{'; ' if tally else ''}{tally}"
-    state = "failed" if counts["failed"] else "passed"
+    state = "failed" if counts["failed"] else "affected" if counts["known"] else "passed"
     return state, f"{state.capitalize()}: {tally}"
 
 
@@ -55,6 +59,21 @@ def table(report: Report) -> dict[str, Any]:
         if case["sensitivity"] is not None:
             row["sensitivity"] = max(row["sensitivity"] or 0, case["sensitivity"])
         if worst := case.get("worst_tensor"):
+            worst = worst | {"scenario": case["scenario"]}
             row["worst_tensor"] = max(row.get("worst_tensor", worst), worst, key=lambda each: each["sensitivity"])
+        row["not_judged"] = sorted({*row.get("not_judged", ()), *case["not_judged"]})
     columns = dict.fromkeys([*CHECKS, *(check for row in rows.values() for check in row["checks"])])
     return {"columns": list(columns), "rows": [rows[key] for key in sorted(rows)]}
+
+
+def swallowed(report: Report) -> list[str]:
+    """Return a sentence for each strategy and precision without masters, on the updates that rounding lost."""
+    shares = defaultdict(list)
+    for case in report["cases"]:
+        if case.get("swallowed") is not None:
+            shares[case["strategy"], case["precision"]].append((case["swallowed"], case["scenario"]))
+    return [
+        f"{strategy} {precision} has no masters: rounding swallowed {percent(median_low(each)[0])} of the updates "
+        f"in the median case, and {percent(max(each)[0])} in {max(each)[1]}"
+        for (strategy, precision), each in sorted(shares.items())
+    ]

@@ -8,7 +8,7 @@ import json
 from importlib import resources
 from string import Template
 
-from halfcheck.report import overview
+from halfcheck.report import effects, gaps, overview
 from halfcheck.report.document import Report
 
 SCRIPTS = ("elements.js", "plots.js", "case.js", "setup.js", "page.js")
@@ -16,9 +16,13 @@ SCRIPTS = ("elements.js", "plots.js", "case.js", "setup.js", "page.js")
 
 def render(report: Report) -> str:
     cases = [case | {"checks": overview.checks(case)} for case in report["cases"]]
-    data = json.dumps(
-        report | {"cases": cases, "table": overview.table(report)}, allow_nan=False, separators=(",", ":")
-    )
+    digest = {
+        "table": overview.table(report),
+        "effects": effects.of(report),
+        "swallowed": overview.swallowed(report),
+        "gaps": gaps.of(report),
+    }
+    data = json.dumps(report | {"cases": cases} | digest, allow_nan=False, separators=(",", ":"))
     state, headline = overview.headline(report)
     style, script = _asset("page.css"), "\n".join(map(_asset, SCRIPTS))
     return Template(_asset("page.html")).substitute(

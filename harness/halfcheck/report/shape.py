@@ -1,7 +1,7 @@
 """What a report must hold for its readers to work. Other keys are let through: a release may add some."""
 
 from collections import Counter
-from typing import Any, Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -17,11 +17,22 @@ class Environment(TypedDict):
     workload: str | None
     notes: list[str]
     not_installed: list[str]
+    not_tested: NotRequired[list[str]]
     versions: dict[str, str]
 
 
+class Policy(TypedDict, total=False):
+    features: list[str]
+
+
+class Advice(TypedDict):
+    package: str
+    workaround: str
+    free_in: list[str]
+
+
 class Strategy(TypedDict):
-    policies: dict[str, dict[str, Any]]
+    policies: dict[str, Policy]
     shims: list[str]
     notes: list[str]
     refusals: dict[str, list[str]]
@@ -32,6 +43,7 @@ class Format1(TypedDict):
     exit_code: int
     environment: Environment
     strategies: dict[str, Strategy]
+    known_issues: NotRequired[dict[str, Advice]]
     cases: list[Outcome]
 
 

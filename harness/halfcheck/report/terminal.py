@@ -1,98 +1,124 @@
-"""How outcomes read in a terminal."""
+"""How outcomes read in a terminal. The closing summary is laid out for 80 columns."""
 
-from collections import defaultdict
+import textwrap
 from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
 
-from halfcheck.judge.verdict import CHECKS
+from halfcheck.report import effects, gaps, overview
+from halfcheck.report.document import Report
+from halfcheck.report.faults import line, percent, some
 from halfcheck.session.outcome import Outcome
 
-SHOWN = 6  # findings of one case, and names in one list
+SHOWN = 6  # findings of one case, and layers of one kind
 CELLS = {"passed": "ok", "known": "known", "failed": "FAIL"}
+LABEL = 6  # columns in front of a table, for the precision
 
 
 def failure(outcome: Outcome) -> str:
-    lines = [f"{outcome['id']}: {outcome['about']}", *filter(None, [outcome["reason"]])]
-    findings = sorted(outcome["findings"], key=lambda finding: bool(finding["known"]))
-    for finding in findings[:SHOWN]:
-        lines.append(finding["text"] + "".join(f" (known issue {name})" for name in finding["known"]))
+    findings = [finding["text"] for finding in outcome["findings"] if not finding["known"]]
+    lines = [*filter(None, [outcome["reason"]]), *findings[:SHOWN]]
     if len(findings) > SHOWN:
         lines.append(f"and {len(findings) - SHOWN} more findings")
+    firsts = {", ".join(dict.fromkeys(each["known"])): each["text"] for each in reversed(outcome["findings"])}
+    lines += [f"{text} (known issue {names})" for names, text in sorted(firsts.items()) if names]
     # The first line also stands in pytest's short summary, so it is the finding.
-    return "\n".join([*lines[1:], *outcome["notes"][:SHOWN], lines[0], f"reproduce: {outcome['command']}"])
+    case = f"{outcome['id']}: {outcome['about']}"
+    return "\n".join([*lines, *outcome["notes"][:SHOWN], case, f"reproduce: {outcome['command']}"])
 
 
-def percent(share: float | None) -> str:
-    if share is None:
-        return "-"
-    return f"{100 * share:.2g}%" if share < 1 else f"{share:.0%}"
+class Closing:
+    """The closing summary of a report, for a terminal of some width."""
 
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:SHOWN]) + (f" and {len(names) - SHOWN} more" if len(names) > SHOWN else "")
-
-
-def table(rows: list[list[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-
-
-class Tally:
-    """One row for each strategy and precision. Its size does not grow with the number of cases."""
-
-    def __init__(self) -> None:
-        self._cells: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-        self._sensitivity: dict[tuple[str, str], float] = {}
-        self._worst: dict[tuple[str, str], tuple[float, str, str]] = {}
-        self._not_judged: dict[tuple[str, str], set[str]] = defaultdict(set)
-
-    def add(self, outcome: Outcome) -> None:
-        key = outcome["strategy"], outcome["precision"]
-        cells = self._cells[key]
-        failed_outside = {"run": "failed"} if outcome["status"] == "failed" and outcome["reason"] else {}
-        for check, result in (outcome["checks"] | failed_outside).items():
-            cells[check] = max(cells.get(check, result), result, key=list(CELLS).index)
-        if outcome["sensitivity"] is not None:
-            self._sensitivity[key] = max(self._sensitivity.get(key, 0), outcome["sensitivity"])
-        self._not_judged[key].update(outcome["not_judged"])
-        if worst := outcome.get("worst_tensor"):
-            found = worst["sensitivity"], worst["name"], outcome["scenario"]
-            self._worst[key] = max(self._worst.get(key, found), found)
+    def __init__(self, report: Report, width: int, verbose: bool) -> None:
+        self._report, self._width, self._verbose = report, width, verbose
 
     def lines(self) -> Iterator[str]:
-        rows = [["strategy", "", *CHECKS, "sensitivity"]]
-        for key, cells in sorted(self._cells.items()):
-            sensitivity = percent(self._sensitivity.get(key))
-            rows.append([*key, *(CELLS.get(cells.get(check, ""), "-") for check in CHECKS), sensitivity])
-        yield from table(rows)
-        yield "sensitivity: the smallest wrong gradient factor that the bluntest case would have shown"
-        rows = [["strategy", "", "sensitivity on the worst tensor alone"]]
-        for key, (share, name, scenario) in sorted(self._worst.items()):
-            rest = f"; {len(self._not_judged[key])} more not judged" if self._not_judged[key] else ""
-            rows.append([*key, f"{percent(share)}, {name} in {scenario}{rest}"])
-        yield from ("", *table(rows)) if self._worst else ()
+        report, table = self._report, overview.table(self._report)
+        rows = [row for row in table["rows"] if row["checks"]]
+        yield from self._checks(table["columns"], rows) if rows else ()
+        yield from self._sensitivities([row for row in rows if row.get("worst_tensor") or row["sensitivity"]])
+        yield from self._workload() if report["environment"]["workload"] else ()
+        yield from self._list("Lost to rounding", overview.swallowed(report))
+        yield from self._list("Not tested", gaps.of(report))
+        for effect in effects.of(report):
+            yield from ("", f"Affected by known issue {line(effect['id'])}", *self.wrap(effect["description"], "  "))
+            for label, text in effect["facts"].items():
+                yield from self.wrap(text, f"  {label + ':':12}")
+        for name in effects.looking_fixed(report):
+            yield from ("", *self.wrap(f"known issue {name} looks fixed here: the cases that should show it passed"))
+
+    def wrap(self, text: str, head: str = "") -> list[str]:
+        """Break a text into lines that follow `head`. Names stay whole, so that they can be copied."""
+        return textwrap.wrap(
+            line(" ".join(text.split()), 2000),
+            self._width,
+            initial_indent=head,
+            subsequent_indent=" " * (len(head) or 2),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+    def _list(self, title: str, items: list[str]) -> Iterator[str]:
+        yield from ("", f"{title}:") if items else ()
+        yield from (each for item in items for each in self.wrap(item, "- "))
+
+    def _checks(self, columns: list[str], rows: list[dict[str, Any]]) -> Iterator[str]:
+        """Cells are centred, so that a long one can reach under the long name beside its own."""
+        yield " " * LABEL + " ".join(columns)
+        starts = list(accumulate((len(name) + 1 for name in columns), initial=LABEL))
+        for heading, row in _by_strategy(rows):
+            text = row["precision"]
+            for start, check in zip(starts, columns, strict=False):
+                cell = CELLS.get(row["checks"].get(check, ""), "-")
+                text = text.ljust(start + (len(check) - len(cell) + 1) // 2) + cell
+            yield from (*heading, text)
+
+    def _sensitivities(self, rows: list[dict[str, Any]]) -> Iterator[str]:
+        if rows:
+            yield ""
+            yield "Sensitivity: the smallest wrong gradient factor that the bluntest case shows"
+            yield f"{'':{LABEL}}all tensors  the worst tensor alone"
+        for heading, row in _by_strategy(rows):
+            worst, unjudged = row.get("worst_tensor"), len(row["not_judged"])
+            alone = f"{percent(worst['sensitivity'])}, {worst['name']} in {worst['scenario']}" if worst else "-"
+            alone += f"; {unjudged} more not judged" * bool(unjudged)
+            yield from (*heading, *self.wrap(alone, f"{row['precision']:{LABEL}}{percent(row['sensitivity']):13}"))
+
+    def _workload(self) -> Iterator[str]:
+        cases = self._report["cases"]
+        for case in cases:
+            if details := list(_details(case)):
+                yield from ("", case["id"], *(each for detail in details for each in self.wrap(detail, "- ")))
+        if measured := [case for case in cases if case["layers"]]:
+            yield from self._layers(max(measured, key=lambda case: case["scenario"] == "model_plain"))
+
+    def _layers(self, case: Outcome) -> Iterator[str]:
+        found = case["layers"]
+        tightest = sorted(found, key=lambda layer: layer["headroom_bits"] or float("inf"))[:SHOWN]
+        emptiest = sorted(found, key=lambda layer: -max(layer["weight_flushed"] or 0, layer["output_flushed"] or 0))
+        shown = found if self._verbose else [layer for layer in found if layer in (*tightest, *emptiest[:SHOWN])]
+        rest = "" if len(shown) == len(found) else f": the {len(shown)} most exposed of {len(found)}; -v shows all"
+        yield from ("", *self.wrap(f"fp16 range of each layer's gradients in {case['id']}{rest}"))
+        yield from ("flushed to zero   headroom to", "weights  outputs  overflow     layer")
+        for layer in shown:
+            bits = "-" if layer["headroom_bits"] is None else f"{layer['headroom_bits']:.1f} bits"
+            head = f"{percent(layer['weight_flushed']):9}{percent(layer['output_flushed']):9}{bits:13}"
+            yield from self.wrap(layer["name"] or "(the model itself)", head)
 
 
-def details(outcome: Outcome) -> Iterator[str]:
+def _by_strategy(rows: list[dict[str, Any]]) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """Yield each row, and with the first of each strategy a line that names it."""
+    for index, row in enumerate(rows):
+        yield [row["strategy"]] * (not index or rows[index - 1]["strategy"] != row["strategy"]), row
+
+
+def _details(case: Outcome) -> Iterator[str]:
     """Yield the figures and notes of a case on the user's own model."""
-    if outcome["sensitivity"] is not None:
-        worst = outcome.get("worst_tensor")
-        alone = f", and by {percent(worst['sensitivity'])} on its worst tensor, {worst['name']}" if worst else ""
-        yield f"{outcome['id']}: would show a gradient factor off by {percent(outcome['sensitivity'])}{alone}"
-    if outcome["not_judged"]:
-        yield f"{outcome['id']}: not judged, as noise swallows their gradient: {some(outcome['not_judged'])}"
-    yield from (f"{outcome['id']}: {note}" for note in outcome["notes"][:SHOWN])
-
-
-def layers(outcome: Outcome, everything: bool) -> Iterator[str]:
-    found = outcome["layers"]
-    tightest = sorted(found, key=lambda layer: layer["headroom_bits"] or float("inf"))[:SHOWN]
-    emptiest = sorted(found, key=lambda layer: -max(layer["weight_flushed"] or 0, layer["output_flushed"] or 0))[:SHOWN]
-    shown = found if everything else [layer for layer in found if layer in tightest or layer in emptiest]
-    rest = "" if len(shown) == len(found) else f": the {len(shown)} most exposed of {len(found)}; -v shows all"
-    yield f"fp16 range of each layer's gradients in {outcome['id']}{rest}"
-    rows = [["layer", "flushed to zero: weights", "outputs", "headroom to overflow"]]
-    for layer in shown:
-        bits = "-" if layer["headroom_bits"] is None else f"{layer['headroom_bits']:.1f} bits"
-        rows.append([layer["name"], percent(layer["weight_flushed"]), percent(layer["output_flushed"]), bits])
-    yield from table(rows)
+    if case["sensitivity"] is not None:
+        yield f"would show a gradient factor off by {percent(case['sensitivity'])}"
+    if worst := case.get("worst_tensor"):
+        yield f"{percent(worst['sensitivity'])} on its worst tensor, {worst['name']}"
+    if case["not_judged"]:
+        yield f"not judged, as noise swallows their gradient: {some(case['not_judged'])}"
+    yield from case["notes"][:SHOWN]

@@ -3,7 +3,7 @@
 import difflib
 import re
 import tomllib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,33 @@ import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from halfcheck import user_files
 from halfcheck.errors import BadInput
-from halfcheck.judge.verdict import CHECKS, Finding
+from halfcheck.judge.verdict import AS_IF, CHECKS, Finding
 from halfcheck.spec.case import Case
+from halfcheck.spec.scenario import Scenario
 
 FORMAT = 1
 BUILT_IN = Path(__file__).with_name("known_issues.toml")
+CONTENTS = (
+    *("sgd", "adam", "adamw", "momentum", "weight_decay", "groups", "default", "foreach", "fused", "own"),
+    *(
+        "accumulation",
+        "clip_norm",
+        "clip_value",
+        "scheduler",
+        "resume",
+        "inf",
+        "nan",
+        "element",
+        "huge",
+        "tiny",
+        "zero",
+    ),
+)
+# tomllib's time and memory grow with the square of a dotted key's length.
+KEY = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+LONG_KEY = re.compile(rf"(?<![\w\\-])(?:{KEY}[ \t]*+\.[ \t]*+){{{user_files.MOST_LEVELS}}}")
 
 
 @dataclass(frozen=True)
@@ -38,6 +59,13 @@ class Issue:
     confirmed: tuple[str, ...] = ()
     """Each is written as "VERSION on DEVICE". On those, a test that should show the issue fails if it does not."""
     world_sizes: tuple[float, ...] = ()
+    contains: tuple[str, ...] = ()
+    """The scenario must have all of these, out of `CONTENTS`."""
+    as_if: str = ""
+    """The finding must be just what this mistake, a key of `AS_IF`, predicts."""
+    workaround: str = ""
+    free_in: tuple[str, ...] = ()
+    """The releases of the package that were measured, and do not have the fault."""
 
     def applies(self, case: Case, versions: dict[str, str]) -> bool:
         version = versions.get(self.package)
@@ -47,6 +75,7 @@ class Issue:
             and case.ranks in (self.world_sizes or [case.ranks])
             and any(_matches(name, self.strategies) for name in (case.strategy, case.same_as) if name)
             and _matches(case.scenario.name, self.scenarios)
+            and contents(case.scenario).issuperset(self.contains)
             and _matches(case.precision, self.precisions)
         )
 
@@ -55,6 +84,7 @@ class Issue:
         return (
             f"{finding.check}:{signature}" in self.signatures
             and in_range
+            and self.as_if in ("", finding.as_if)
             and bool(re.search(self.message, str(finding)))
         )
 
@@ -63,6 +93,23 @@ class Issue:
 
     def is_confirmed(self, versions: dict[str, str], device: str) -> bool:
         return f"{Version(versions[self.package]).public} on {device}" in self.confirmed
+
+
+def contents(scenario: Scenario) -> set[str]:
+    optimizer = scenario.optimizer
+    groups = [optimizer, *(replace(optimizer, **dict(group.settings)) for group in optimizer.groups)]
+    settings = {
+        "momentum": any(group.momentum for group in groups),
+        "weight_decay": any(group.weight_decay for group in groups),
+        "groups": optimizer.groups,
+        "accumulation": scenario.accumulation > 1,
+        "clip_norm": scenario.clip_norm,
+        "clip_value": scenario.clip_value,
+        "scheduler": scenario.schedule,
+        "resume": scenario.save_after is not None,
+    }
+    found = {word for word, present in settings.items() if present} | {event.kind for event in scenario.events}
+    return found | {word for group in groups for word in (group.kind, group.kernel)}
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -77,14 +124,16 @@ def explain(finding: Finding, issues: list[Issue]) -> list[Issue]:
 
 def load(path: Path) -> list[Issue]:
     try:
-        raw = path.read_bytes()
-        document = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise BadInput(f"cannot read the known issues in {path}: {error.strerror}") from None
+        document = user_files.load(path, _toml)
+    except BadInput as error:
+        raise BadInput(f"the known issues in {path}: {error}") from None
     except ValueError as error:
-        raise BadInput(f"{path} is not valid TOML in UTF-8: {error}") from None
-    if (version := document.pop("format", FORMAT)) != FORMAT:
-        raise BadInput(f"{path} has format {version!r}, and this halfcheck reads format {FORMAT}; upgrade halfcheck")
+        raise BadInput(f"{path} is not valid TOML: {error}") from None
+    version = document.pop("format", FORMAT)
+    if type(version) is int and version > FORMAT:
+        raise BadInput(f"{path} has format {version}, and this halfcheck reads format {FORMAT}; upgrade halfcheck")
+    if version != FORMAT:
+        raise BadInput(f"{path} has format {version!r}; write format = {FORMAT}, a number without quotes")
     entries = document.pop("issue", [])
     if document or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise BadInput(f"{path}: each entry must begin with [[issue]]; found {next(iter(document), 'issue')!r}")
@@ -92,9 +141,22 @@ def load(path: Path) -> list[Issue]:
     for number, entry in enumerate(entries, 1):
         try:
             issues.append(_parse(entry))
-        except (ValueError, msgspec.ValidationError, InvalidSpecifier, InvalidVersion, re.error) as error:
+        except (
+            ValueError,
+            msgspec.ValidationError,
+            InvalidSpecifier,
+            InvalidVersion,
+            re.error,
+            OverflowError,
+        ) as error:
             raise BadInput(f"{path}, issue {entry.get('id', number)}: {error}") from None
     return issues
+
+
+def _toml(text: str) -> dict[str, Any]:
+    if LONG_KEY.search(text):
+        raise BadInput(user_files.TOO_DEEP)
+    return tomllib.loads(text)
 
 
 def _parse(entry: dict[str, Any]) -> Issue:
@@ -108,7 +170,13 @@ def _parse(entry: dict[str, Any]) -> Issue:
     lists = {key: [value] for key, value in entry.items() if kinds[key] is not str and not isinstance(value, list)}
     issue = msgspec.convert(entry | lists, Issue)
     SpecifierSet(issue.versions)
-    re.compile(issue.message)
+    try:
+        re.compile(issue.message)
+    except RecursionError:
+        raise ValueError("the brackets of message are nested too deeply") from None
+    for key, words, allowed in (("contains", issue.contains, CONTENTS), ("as_if", filter(None, [issue.as_if]), AS_IF)):
+        if unknown := [word for word in words if word not in allowed]:
+            raise ValueError(f"{key} holds {unknown[0]!r}; it takes {', '.join(allowed)}")
     if issue.ratio and (len(issue.ratio) != 2 or issue.ratio[0] > issue.ratio[1]):
         raise ValueError("ratio must be [lowest, highest]")
     for place in issue.confirmed:

@@ -9,6 +9,7 @@ from halfcheck.session.known_issues import Issue, explain
 from halfcheck.spec.case import Case
 
 DIGITS = 6  # in the figures of a report, which keeps it small
+BLIND = "no update was large enough to tell a stack that trains from one that does not"
 Status = Literal["passed", "known", "failed", "skipped"]
 CheckResult = Literal["passed", "known", "failed"]
 
@@ -20,6 +21,9 @@ class StoredFinding(TypedDict):
     signature: list[str]
     text: str
     known: list[str]
+    step: NotRequired[int | None]
+    parameter: NotRequired[str | None]
+    ratio: NotRequired[float | None]
 
 
 class StoredLayer(TypedDict):
@@ -51,7 +55,9 @@ class Outcome(TypedDict):
     looks_fixed: list[str]
     sensitivity: float | None
     worst_tensor: NotRequired[StoredTensor | None]
+    swallowed: NotRequired[float | None]
     not_judged: list[str]
+    not_tested: NotRequired[list[str]]
     notes: list[str]
     layers: list[StoredLayer]
     series: dict[str, list[Any]]
@@ -73,7 +79,9 @@ def blank(case: Case, status: Status) -> Outcome:
         "looks_fixed": [],
         "sensitivity": None,
         "worst_tensor": None,
+        "swallowed": None,
         "not_judged": [],
+        "not_tested": [],
         "notes": [],
         "layers": [],
         "series": {},
@@ -81,8 +89,8 @@ def blank(case: Case, status: Status) -> Outcome:
 
 
 def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str, str], device: str) -> Outcome:
+    """Return the outcome of a case, given the known issues that apply to it."""
     outcome = blank(case, "passed")
-    issues = [issue for issue in issues if issue.applies(case, versions)]
     checks: dict[str, CheckResult] = {check: "passed" for check in CHECKS if check in verdict.ran}
     for finding in verdict.findings:
         known = explain(finding, issues)
@@ -98,13 +106,19 @@ def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str
                 outcome["reason"] = f"the known issue {issue.id} is confirmed for {where}, and did not show"
             else:
                 outcome["looks_fixed"].append(issue.id)
+    status = "failed" if failed or outcome["reason"] else "known" if outcome["known"] else "passed"
+    if status == "passed" and verdict.blind:
+        status, outcome["reason"] = "skipped", f"no verdict: {BLIND}; raise the learning rate, or take more steps"
+        checks, outcome["looks_fixed"] = {}, []
     columns = [asdict(point) for point in verdict.points]
     figures = {
-        "status": "failed" if failed or outcome["reason"] else "known" if outcome["known"] else "passed",
+        "status": status,
         "checks": checks,
         "sensitivity": verdict.sensitivity,
         "worst_tensor": verdict.worst_tensor and asdict(verdict.worst_tensor),
+        "swallowed": verdict.swallowed,
         "not_judged": verdict.not_judged,
+        "not_tested": verdict.not_tested + [f"any update: {BLIND}"] * (verdict.blind and status == "known"),
         "notes": verdict.notes,
         "layers": [asdict(layer) for layer in verdict.layers],
         "series": {key: [column[key] for column in columns] for key in (columns[0] if columns else ())},

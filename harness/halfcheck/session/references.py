@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
+import torch
 from torch import nn
 
 from halfcheck.catalog import workloads
@@ -12,6 +13,7 @@ from halfcheck.isolation import devices
 from halfcheck.isolation.worker import Resident
 from halfcheck.judge import working
 from halfcheck.judge.optimizers import rule_for
+from halfcheck.judge.optimizers.rounding import Arithmetic
 from halfcheck.judge.reference.interface import Inputs, Model, Tensors
 from halfcheck.judge.reference.noise import Noise
 from halfcheck.judge.reference.step import TapedStep, Tapes
@@ -66,7 +68,8 @@ class TapedReferences(Resident):
 
     def curve(self, run: int | None) -> np.ndarray:
         # Strategies that compute alike share their curves.
-        policy = Policy() if run is None else Policy(weights=self._case.policy.weights)
+        own = self._case.policy
+        policy = Policy() if run is None else Policy(weights=own.weights, masters=own.masters, rounding=own.rounding)
         return _curve(replace(self._case, strategy="", policy=policy, same_as=None), self._device, run)
 
 
@@ -78,6 +81,7 @@ def _curve(case: Case, device: str, run: int | None) -> np.ndarray:
     model = replace(model, weights=model.weights | masters)
     rules = {name: rule_for(settings) for settings, names in case.scenario.optimizer.split(masters) for name in names}
     states: dict[str, Tensors] = {name: {} for name in masters}
+    draws = torch.Generator().manual_seed(run or 0) if case.policy.rounding == "stochastic" else None
     for step in range(1, case.scenario.steps + 1):
         if run is None:
             loss, gradients = references.plain.fp32_step(Inputs(step, model.weights, model.buffers))
@@ -88,5 +92,15 @@ def _curve(case: Case, device: str, run: int | None) -> np.ndarray:
         for name, gradient in gradients.items():
             descent = -gradient if rules[name].settings.maximize else gradient
             rules[name].step(masters[name], descent.cpu(), states[name], step)
+            for value in () if case.policy.masters else (masters[name], *states[name].values()):
+                value.copy_(_stored(value, case, draws if value is masters[name] else None))
         losses.append(loss)
     return np.array(losses)
+
+
+def _stored(value: torch.Tensor, case: Case, draws: torch.Generator | None) -> torch.Tensor:
+    """Return the value as a stack without masters would keep it: rounded to nearest or, with `draws`, at random."""
+    if draws:
+        spacing = torch.from_numpy(Arithmetic(case.dtype).spacing(value.numpy()))
+        value = value + spacing * (torch.rand(value.shape, generator=draws) - 1 / 2)
+    return value.to(case.dtype)

@@ -12,6 +12,7 @@ from halfcheck.isolation.blame import RunFailed
 from halfcheck.isolation.launcher import InProcess, Launcher
 from halfcheck.isolation.template import TemplateLost
 from halfcheck.isolation.worker import NoWorker, Worker
+from halfcheck.judge.resumption import Resumption
 from halfcheck.judge.steps import Judge
 from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.session.references import TapedReferences
@@ -26,6 +27,7 @@ class Runner:
     worker: Worker | NoWorker
     """The workload is taped and replayed here."""
     device: str
+    is_known: Callable[[Finding], bool]
     progress: Callable[[str], None] = lambda _: None
 
     def run(self, source: Source, case: Case, timeout: float) -> Verdict:
@@ -33,7 +35,7 @@ class Runner:
         verdict = Verdict({"run"})
         try:
             references = self.worker.call(TapedReferences, case, self.device)
-            self._run(Judge(case, references, verdict, self.progress), source, case, timeout)
+            self._run(Judge(case, references, verdict, self.progress, self.is_known), source, case, timeout)
         except (NoReference, TemplateLost) as error:
             message = f"the workload has no fp32 reference, so the rest was not judged: {error}"
             verdict.findings.append(Finding("run", ("no_reference",), None, message))
@@ -53,27 +55,21 @@ class Runner:
                 judge.verdict.findings.append(Finding("run", (failure.kind,), None, str(failure)))
 
     def _judge(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
-        scenario, files = case.scenario, Files()
-        unbroken, resumed_judge = {}, judge
+        saved, files = case.scenario.save_after, Files()
+        resumption = None if saved is None else Resumption(case, saved)
         with closing(self._steps(source, case, timeout, files, resuming=False)) as steps:
             for step in steps:
                 judge.see(step)
-                if judge.stopped:
+                if judge.stopped and judge.failed:
                     return
-                if scenario.save_after is not None:
-                    unbroken[step.number] = step.records
-                    resumed_judge = judge.fork() if step.number == scenario.save_after else resumed_judge
+                if resumption:
+                    resumption.note(step, judge)
         judge.conclude()
-        if scenario.save_after is None:
-            return
-        bitwise = case.policy.bitwise_resume
-        with closing(self._steps(source, case, timeout, files, resuming=True)) as steps:
-            for step in steps:
-                loaded = step.number == scenario.save_after
-                if not judge.agrees(step, unbroken[step.number]):
-                    return
-                if not (bitwise or loaded):
-                    resumed_judge.see(step)
+        if resumption:
+            with closing(self._steps(source, case, timeout, files, resuming=True)) as steps:
+                for step in steps:
+                    if not resumption.see(step):
+                        return
 
     def _steps(
         self, source: Source, case: Case, timeout: float, files: Files, resuming: bool

@@ -16,7 +16,7 @@ from halfcheck.catalog.scenarios import SCENARIOS
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.isolation import devices, torchrun
 from halfcheck.isolation.host import Host, LocalHost
-from halfcheck.isolation.launcher import LOOPBACK, InProcess, Launcher
+from halfcheck.isolation.launcher import InProcess, Launcher
 from halfcheck.isolation.messages import Seat
 from halfcheck.isolation.template import TemplateLost
 from halfcheck.isolation.worker import NoWorker, Worker
@@ -47,7 +47,7 @@ class Session:
             sys.path.append(os.getcwd())  # for module:name
         self._sources = self._select()
         self.own_issues = [issue for path in options.known_issues for issue in known_issues.load(Path(path))]
-        self._issues = self.own_issues + known_issues.load(known_issues.BUILT_IN)
+        self.issues = self.own_issues + known_issues.load(known_issues.BUILT_IN)
         seat = torchrun.seat()
         self.device, self.ranks = self._size(seat)
         gpus = [] if seat else devices.share(self.device, self.ranks, share)
@@ -92,20 +92,31 @@ class Session:
         scenario = case.scenario
         millions = self.fitted.parameters / 1e6 if self.fitted else 0
         timeout = BASE_TIMEOUT + TIMEOUT_PER_MILLION * millions * scenario.steps * scenario.accumulation
-        runner = Runner(self.launcher, self._worker, self.device, lambda text: self._progress(f"{case.id}: {text}"))
+        issues = self._issues_of(case)
+        runner = Runner(
+            self.launcher,
+            self._worker,
+            self.device,
+            lambda finding: bool(known_issues.explain(finding, issues)),
+            lambda text: self._progress(f"{case.id}: {text}"),
+        )
         return runner.run(self.declarations[case.strategy].source, case, self.options.case_timeout or timeout)
 
     def run(self, case: Case) -> outcome.Outcome:
         """Judge one case, and set its verdict against the known issues."""
         try:
             versions = self.declarations[case.strategy].versions
-            result = outcome.settle(case, self.judge(case), self._issues, versions, self.device)
+            result = outcome.settle(case, self.judge(case), self._issues_of(case), versions, self.device)
         except Unavailable as error:
-            forbidden = self.options.forbid_skips
-            result = outcome.blank(case, "failed" if forbidden else "skipped")
-            result["reason"] = f"{error}; --forbid-skips makes that a failure" if forbidden else str(error)
+            result = outcome.blank(case, "skipped")
+            result["reason"] = str(error)
+        if result["status"] == "skipped" and self.options.forbid_skips:
+            result["status"], result["reason"] = "failed", f"{result['reason']}; --forbid-skips makes that a failure"
         result["command"] = self.command(case)
         return result
+
+    def _issues_of(self, case: Case) -> list[known_issues.Issue]:
+        return [issue for issue in self.issues if issue.applies(case, self.declarations[case.strategy].versions)]
 
     def _declare(
         self, sources: list[registry.Source], scenarios: Iterable[Scenario], precisions: Sequence[str]
@@ -166,8 +177,7 @@ class Session:
         seats = [seat] if seat else [Seat(rank, rank, self.ranks) for rank in range(self.ranks)]
         local = LocalHost(seats, self.device, gpus, self.options.isolation == "spawn", self._progress)
         remote: list[Host] = [torchrun.RemoteHost(rank, link) for rank, link in links.items()]
-        alone = not seat or seat.local_size == self.ranks
-        return Launcher(local, self.ranks, remote, gpus, LOOPBACK if alone else os.environ["MASTER_ADDR"])
+        return Launcher(local, self.ranks, remote, gpus, torchrun.own_address(links.values()))
 
     def command(self, case: Case) -> str:
         """Return the command line that runs this case alone."""

@@ -8,7 +8,7 @@ import torch
 
 from halfcheck import loading
 from halfcheck.catalog import memory, user_scenarios
-from halfcheck.catalog.workloads import MOST_USER_BATCHES, hf, user
+from halfcheck.catalog.workloads import MOST_USER_BATCHES, hf, hooks, user
 from halfcheck.errors import BadInput, NoReference
 from halfcheck.judge.reference import noise
 from halfcheck.judge.reference.interface import Inputs, Result
@@ -25,17 +25,18 @@ class Fitted:
     scenarios: tuple[Scenario, ...]
     parameters: int
     notes: list[str]
+    not_tested: list[str]
 
 
 def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int, steps: int | None) -> Fitted:
     if reference.startswith(hf.PREFIX):
         memory.require_memory(hf.parameter_count(reference.removeprefix(hf.PREFIX)), ranks_in_memory)
-    optimizer, parameters, notes = _read(reference)
+    optimizer, parameters, notes, not_tested = _read(reference)
     memory.require_memory(parameters, ranks_in_memory)
     plain = user_scenarios.plain(reference, optimizer, steps)
     case = Case(replace(plain, steps=MOST_USER_BATCHES), "", "fp32", Policy(), ranks, seed)
     try:
-        scenarios = _try(plain, case, device)
+        scenarios, uncalled = _try(plain, case, device)
     except NoReference as error:
         with loading.blaming(f"{reference}: one step in fp32"):
             raise error.__cause__ or BadInput(f"{reference} cannot be judged: {error}") from None
@@ -44,11 +45,13 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
         f"{parameters:,} parameters, {optimizer.kind} at lr {optimizer.lr:g}, "
         f"fp16 loss scale {scenarios[0].scaling.initial:g}, about {size:.1f} GiB of memory"
     )
-    return Fitted(scenarios, parameters, [summary, *notes])
+    if uncalled:
+        not_tested.append(f"the LightningModule's own hooks, which never run here: {', '.join(sorted(uncalled))}")
+    return Fitted(scenarios, parameters, [summary, *notes], not_tested)
 
 
-def _read(reference: str) -> tuple[Optim, int, list[str]]:
-    """Return the workload's optimizer, its number of parameters, and what the header should say about them."""
+def _read(reference: str) -> tuple[Optim, int, list[str], list[str]]:
+    """Return the workload's optimizer, its number of parameters, notes for the header, and what will not be tested."""
     workload = user.load(reference)
     model, own = workload.model, workload.optimizer
     if not any(value.requires_grad for value in model.parameters()):
@@ -66,12 +69,21 @@ def _read(reference: str) -> tuple[Optim, int, list[str]]:
     ]
     if reference.startswith(hf.PREFIX) and (stored := hf.stored_dtype(reference.removeprefix(hf.PREFIX))) in HALF:
         notes.append(f"the {name_of(stored)} checkpoint is loaded in fp32; a workload function can keep it as it is")
-    return optimizer, sizes.total(), notes
+    groups, not_tested = own.param_groups if own else [], []
+    if groups and (set_to := float(groups[0]["lr"])) != optimizer.lr:
+        notes.append(f"its rate stands at {set_to:g}; the run uses {optimizer.lr:g}, which the optimizer was given")
+    if any("initial_lr" in group for group in groups):
+        not_tested.append("the workload's own scheduler: its rates are held fixed")
+    if own and any(own.state.values()):
+        not_tested.append("the state that the workload's optimizer arrives with: each case starts a new one")
+    return optimizer, sizes.total(), notes, not_tested
 
 
-def _try(plain: Scenario, case: Case, device: str) -> tuple[Scenario, ...]:
+def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...], set[str]]:
+    """Return the scenarios that suit the workload, and the hooks of its model that its loss does not call."""
     references, inputs = _build(case, device)
-    step = references.at(inputs)
+    with hooks.uncalled(references.plain.model) as uncalled:
+        step = references.at(inputs)
     first = step.run()
     if not first.gradients:
         raise BadInput(f"{plain.workload}: loss(model, batch) gave a tensor that no trainable weight has a part in")
@@ -86,7 +98,7 @@ def _try(plain: Scenario, case: Case, device: str) -> tuple[Scenario, ...]:
     scenarios = user_scenarios.around(plain, scales, norm)
     turns = max(scenario.steps * scenario.accumulation for scenario in scenarios)
     idle = len(first.gradients) < len(step.trainable) or _has_idle_layers(references, inputs, turns)
-    return tuple(replace(scenario, unused_parameters=idle) for scenario in scenarios)
+    return tuple(replace(scenario, unused_parameters=idle) for scenario in scenarios), uncalled
 
 
 def _build(case: Case, device: str) -> tuple[TapedReferences, Inputs]:

@@ -16,7 +16,13 @@ FEATURES = {
     "hysteresis": "can put up with several overflows before it lowers the scale",
     "floor": "has a lowest scale",
 }
-CHOICES = {"weights": ("fp32", "half"), "buffers": ("kept", "half", None), "scheduler_on_skip": ("holds", "advances")}
+SCALER_FEATURES = ("static_scale", "scaler_off", "scaler_pickle", "hysteresis", "floor")
+CHOICES = {
+    "weights": ("fp32", "half"),
+    "buffers": ("kept", "half", None),
+    "rounding": ("nearest", "stochastic"),
+    "scheduler_on_skip": ("holds", "advances"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +48,8 @@ class Policy:
     """Whether float buffers keep their values or may be rounded to half. By default they may be if the weights are."""
     masters: bool = True
     """The optimizer updates fp32 values. False: it updates the half weights themselves."""
+    rounding: Literal["nearest", "stochastic"] = "nearest"
+    """How an update is rounded where there are no masters."""
     created_in_half: bool = False
     """The framework's init context gives weights that are half from their creation."""
     scaler: ScalerPolicy | None = None

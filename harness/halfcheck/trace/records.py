@@ -32,6 +32,8 @@ class Record:
     digests: dict[tuple[str, str], int] = field(default_factory=dict)
     """A checksum of each tensor, by its kind (MASTER or one of MOMENTS) and its parameter."""
     counts: dict[str, int] = field(default_factory=dict)
+    slots: dict[str, set[str]] = field(default_factory=dict)
+    """The keys of all that the optimizer keeps for each parameter."""
     lrs: list[float] = field(default_factory=list)
     scale: float | None = None
     skipped: bool | None = None
@@ -82,6 +84,7 @@ def send(
         tensors = {(MASTER, name): value for name, value in state.masters.items()}
         for name, slots in state.optimizer.items():
             tensors |= {(kind, name): slots[kind] for kind in MOMENTS if slots.get(kind) is not None}
+            record.slots[name] = {str(key) for key, value in slots.items() if value is not None}
             if slots.get("step") is not None:
                 record.counts[name] = int(slots["step"])
         record.digests = {key: digest(value) for key, value in tensors.items()}

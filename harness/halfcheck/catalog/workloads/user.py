@@ -53,14 +53,27 @@ def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
     if left := [name for name, value in model.named_parameters() if value.requires_grad and id(value) not in held]:
         raise BadInput(f"the workload's optimizer lacks {left[0]}: add it, or set requires_grad=False on it")
 
+    # One group at 0 is frozen on purpose. All of them at 0 wait for a warm-up that was written by hand.
+    stalled = 0.0 if any(map(_meant_rate, optimizer.param_groups)) else float(optimizer.defaults["lr"])
+
     def settings(group: dict[str, Any]) -> dict[str, Any]:
         found = {key: value for key, value in group.items() if key in Optim.__dataclass_fields__}
         found["kind"] = "adamw" if group.get("decoupled_weight_decay") else kinds[type(optimizer)]
         found["kernel"] = "fused" if group.get("fused") else "foreach" if group.get("foreach") else "default"
-        return found | {"lr": float(group["lr"])}
+        return found | {"lr": _meant_rate(group) or stalled}
 
+    if not any(settings(group)["lr"] for group in optimizer.param_groups):
+        raise BadInput(
+            "the workload's optimizer has a learning rate of 0, so no update could be seen. "
+            "Give it the rate that it has after the warm-up"
+        )
     groups = tuple(
         Group(tuple(glob.escape(names[id(value)]) for value in group["params"]), tuple(settings(group).items()))
         for group in optimizer.param_groups
     )
     return Optim(**settings(optimizer.param_groups[0]), groups=groups if len(groups) > 1 else ())
+
+
+def _meant_rate(group: dict[str, Any]) -> float:
+    """A scheduler keeps the rate that it was given, or its peak, beside the one that it has set."""
+    return max(float(group.get(key, 0)) for key in ("lr", "initial_lr", "max_lr"))

@@ -18,7 +18,7 @@ class Check:
     run: Callable[[Facts], Iterable[Finding]]
     applies: Callable[[Facts], object] = lambda _: True
     fatal: bool = False
-    """A finding leaves nothing sound to go on from, so the case ends."""
+    """A finding leaves nothing sound to go on from, so the case ends unless the finding is a known one."""
     shown: Callable[[Facts], object] = lambda _: True
     """Where this is false, passing shows too little for the table to say that the check ran."""
 
@@ -36,8 +36,8 @@ def was_applied(facts: Facts) -> bool:
 
 
 def has_gradient(facts: Facts) -> bool:
-    # On stale weights the gradient is wrong for that reason alone.
-    return was_applied(facts) and not facts.found("cast")
+    # On stale weights the gradient is wrong for that reason alone, unless the judge knows which weights they are.
+    return was_applied(facts) and all(each.as_if for each in facts.findings if each.check == "cast")
 
 
 def has_scheduler(facts: Facts) -> bool:
@@ -66,11 +66,12 @@ STEP = (
     Check("skip", skips.skips_are_right),
     Check("update", update.state_is_finite),
     Check("update", update.follows_the_optimizer, was_applied),
+    Check("update", update.rounding_is_unbiased, was_applied),
     Check("gradient", gradient.gradient_is_true, has_gradient),
     Check("gradient", gradient.reported_norm_is_true, has_gradient),
     Check("update", buffers.change_as_in_fp32, has_gradient),
     Check("scaler", scaler.follows_the_policy, lambda facts: has_scaler(facts) and is_finite(facts)),
     Check("schedule", schedule.rates_follow_the_schedule, is_finite, shown=has_scheduler),
 )
-RESUMED = (Check("resume", agreement.resumed_run_agrees, fatal=True),)
+RESUMED = (Check("resume", agreement.resumed_run_agrees),)
 END_OF_FREE_RUN = (Check("drift", drift.loss_stays_in_the_band),)

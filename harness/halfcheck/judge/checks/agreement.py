@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from halfcheck.judge.checks import scaler
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.trace.records import MASTER, Record
@@ -20,10 +21,12 @@ def resumed_run_agrees(facts: Facts) -> Iterator[Finding]:
     resumed, unbroken, bitwise = facts.after, facts.unbroken, facts.case.policy.bitwise_resume
     loaded = resumed.number == facts.case.scenario.save_after  # no step has been taken or skipped since
     what = ("scale", "lrs", *(() if loaded else ("skipped",)), *(("tensors",) if loaded or bitwise else ()))
+    new_scale = scaler.scale_of_a_new_scaler(facts.case, facts.history[(facts.case.scenario.save_after or 0) + 1 :])
     for rank, (record, other) in enumerate(zip(resumed.records, unbroken, strict=True)):
         for name, parameter, words in _differences(record, other, "the run that never stopped", what):
             when = "straight after loading" if loaded else "after resuming"
-            yield Finding("resume", (name,), resumed.number, f"{when}, {words}", rank, parameter)
+            as_if = "new_scaler" if name == "scale_differs" and record.scale == new_scale else None
+            yield Finding("resume", (name,), resumed.number, f"{when}, {words}", rank, parameter, as_if=as_if)
 
 
 def _differences(

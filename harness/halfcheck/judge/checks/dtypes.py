@@ -10,13 +10,15 @@ from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.precision import DTYPES, name_of
 from halfcheck.trace.observer import digest
+from halfcheck.trace.records import MASTER
 
 
 def state_has_declared_dtypes(facts: Facts) -> Iterator[Finding]:
     case, step = facts.case, facts.after
     wanted = "fp32" if case.policy.masters else case.precision
     for kind, name, value in step.state():
-        if (got := name_of(value.dtype)) != wanted and not _is_exempt(facts, name, got):
+        got = name_of(value.dtype)
+        if got != wanted and not _is_exempt(facts, name, got) and (kind == MASTER or got != "fp32"):
             message = f"its {kind} is {got}, not {wanted}"
             if value.dtype == facts.model.dtypes[name] != torch.float32:
                 message += ": the model arrives so, and this stack makes no fp32 copy. Cast trainable weights to fp32"
@@ -71,14 +73,9 @@ def weights_are_current(facts: Facts) -> Iterator[Finding]:
                 if not _is_exempt(facts, name, dtype) and got == wanted(name, half, DTYPES[dtype]):
                     continue
                 message = f"the layer ran on weights that are not the current masters rounded to {dtype}"
-                yield Finding(
-                    "cast",
-                    ("stale_at_start" if fresh else "stale_weights",),
-                    step.number,
-                    message,
-                    rank,
-                    name,
-                )
+                as_if = "dummy_step" if working.is_unmoved(facts.model, name, (dtype, got)) else None
+                signature = "stale_at_start" if fresh else "stale_weights"
+                yield Finding("cast", (signature,), step.number, message, rank, name, as_if=as_if)
 
 
 def _is_exempt(facts: Facts, parameter: str, dtype: str) -> bool:

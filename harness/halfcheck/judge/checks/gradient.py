@@ -12,5 +12,5 @@ def gradient_is_true(facts: Facts) -> Iterator[Finding]:
 
 def reported_norm_is_true(facts: Facts) -> Iterator[Finding]:
     reported = facts.after.first.grad_norm
-    if reported is not None and facts.case.scenario.clip_norm is not None and not facts.found("gradient"):
+    if reported is not None and facts.case.scenario.clip_norm is not None:
         yield from facts.diagnosis.of_norm(reported)

@@ -22,7 +22,7 @@ def _gaps(facts: Facts) -> Iterator[str]:
             yield f"the State has a {kind} for {name!r}, which is no parameter of the model"
         elif value.shape != (shape := model.weights[name].shape):
             yield f"the {kind} of {name} has shape {[*value.shape]}, not {[*shape]}: gather it first"
-    groups = len(facts.case.scenario.optimizer.split(model.trainable))
+    groups = len(facts.groups)
     if len(step.first.lrs) != groups:
         yield f"State.lrs has {len(step.first.lrs)} entries for {groups} parameter groups"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from halfcheck.judge.facts import Facts, Past
 from halfcheck.judge.verdict import Finding
@@ -72,7 +73,26 @@ def follows_the_policy(facts: Facts) -> Iterator[Finding]:
         name = "not_grown" if observed == before else "grew_early" if observed == 2 * before else "wrong_growth"
     event = "an overflow" if overflow else "a clean step"
     message = f"after {event} the scale went from {before:g} to {observed:g}, expected {wanted:g}"
-    yield Finding("scaler", (name,), facts.number, message)
+    held = overflow and observed == before
+    as_if = "scale_held" if held else "update_per_group" if not overflow and _updates_per_group(facts) else None
+    yield Finding("scaler", (name,), facts.number, message, as_if=as_if)
+
+
+def scale_of_a_new_scaler(case: Case, since: tuple[Past, ...]) -> float | None:
+    """Return the scale that a scaler would have after these steps, had it started before them."""
+    return reduce(Scaler.after, (past.skipped for past in since), _start(case)).scale if case.policy.scaler else None
+
+
+def _updates_per_group(facts: Facts) -> bool:
+    """Tell whether every scale so far is that of a scaler which counts a clean step once for each group."""
+    states = {_start(facts.case)}
+    for past in (*facts.history[1:], Past(facts.skipped, facts.after.first.scale, [], None)):
+        if past.skipped:
+            states |= {state.after(True) for state in states}
+        else:
+            states = {reduce(Scaler.after, [False] * len(facts.groups), state) for state in states}
+        states = {state for state in states if state.scale == past.scale}
+    return bool(states) and len(facts.groups) > 1
 
 
 def floor_error(case: Case, history: tuple[Past, ...]) -> str | None:
@@ -97,6 +117,9 @@ def _possible_states(case: Case, history: tuple[Past, ...]) -> list[Scaler]:
     states = [replace(first, scale=history[0].scale or first.scale)]
     for past in history[1:]:
         observed = 1.0 if past.scale is None else past.scale
+        if past.new_scaler:
+            states = [replace(first, scale=observed)]
+            continue
         fitting = [now for was in states if (now := was.after(past.skipped)).scale == observed]
         doubtful = (now for was in states for now in (was.after(past.skipped), was.after(not past.skipped), was))
         states = fitting or list(dict.fromkeys(replace(now, scale=observed) for now in doubtful))

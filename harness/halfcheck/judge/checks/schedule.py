@@ -12,7 +12,7 @@ from halfcheck.spec.precision import roundoff
 
 def rates_follow_the_schedule(facts: Facts) -> Iterator[Finding]:
     policy, scenario = facts.case.policy, facts.case.scenario
-    base = [settings.lr for settings, _ in scenario.optimizer.split(facts.model.trainable)]
+    base = [settings.lr for settings, _ in facts.groups]
     stride = facts.case.ranks if policy.scheduler_per_rank else 1
 
     def rates(position: int) -> list[float]:

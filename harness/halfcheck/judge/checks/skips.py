@@ -22,7 +22,7 @@ def skips_are_right(facts: Facts) -> Iterator[Finding]:
         if says:
             message = f"the step was skipped, yet its {kind} {'was created and is not zero' if new else 'changed'}"
             yield finding("state_created" if new else "state_moved", message, name)
-        elif new and facts.must_skip:
+        elif new:
             message = f"the step left the weights alone, but filled a new {kind} with values that are not zero"
             yield finding("state_created", message, name)
         else:

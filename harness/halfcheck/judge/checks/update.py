@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from halfcheck.judge.facts import Facts
+from halfcheck.judge.optimizers import rule_for
 from halfcheck.judge.verdict import Finding
 from halfcheck.trace.records import MASTER, MOMENTS
 
@@ -12,16 +13,36 @@ from halfcheck.trace.records import MASTER, MOMENTS
 def nothing_has_moved(facts: Facts) -> Iterator[Finding]:
     """Before the first step, the masters are the workload's weights and the optimizer's state is zero."""
     step, weights = facts.after, facts.model.weights
+
+    def finding(signature: str, name: str, message: str) -> Finding:
+        dummy = step.first.counts[name] == 1 if signature == "counted_at_start" else _took_a_dummy_step(facts, name)
+        message, as_if = f"before any step, {message}", "dummy_step" if dummy else None
+        return Finding("update", (signature,), 0, message, 0, name, as_if=as_if)
+
     for name, value in step.tensors[MASTER].items():
         if not torch.equal(value.float(), weights[name].float()):
             off = (value.float() - weights[name]).abs().max().item()
-            yield _finding(facts, "moved_at_start", name, f"before any step, its master is off by {off:.3g}")
+            yield finding("moved_at_start", name, f"its master is off by {off:.3g}")
     for name, count in step.first.counts.items():
         if count:
-            yield _finding(facts, "counted_at_start", name, f"before any step, its step count is {count}")
+            yield finding("counted_at_start", name, f"its step count is {count}")
     for kind, name, value in step.state():
         if kind in MOMENTS and value.any():
-            yield _finding(facts, "moved_at_start", name, f"before any step, its {kind} is not zero")
+            yield finding("moved_at_start", name, f"its {kind} is not zero")
+
+
+def _took_a_dummy_step(facts: Facts, name: str) -> bool:
+    """Tell whether a parameter's state is what one step on a zero gradient gives."""
+    tensors = facts.after.tensors
+    for (settings, names), scheduled in zip(facts.groups, facts.after.first.lrs, strict=True):
+        rule = rule_for(settings)
+        if name in names and all(name in tensors[slot] for slot in rule.slots):
+            before = {MASTER: facts.model.weights[name]}
+            after = {kind: tensors[kind][name] for kind in (MASTER, *rule.slots)}
+            # A scheduler may have set its rate before that step or after it.
+            readings = (rule.recover(lr, 1, before, after) for lr in (settings.lr, scheduled))
+            return any(not each.wrong and each.gradient.double().norm() <= each.slack for each in readings)
+    return False
 
 
 def state_is_finite(facts: Facts) -> Iterator[Finding]:
@@ -38,10 +59,23 @@ def follows_the_optimizer(facts: Facts) -> Iterator[Finding]:
             )
         for kind, (error, allowed) in update.recovered.wrong.items():
             message = f"its {kind} is off by {error:.3g} from the fp32 optimizer's; rounding explains {allowed:.3g}"
+            if kind == MASTER and update.recovered.within_a_spacing and facts.case.policy.rounding == "nearest":
+                message += '. If the optimizer rounds at random, declare Policy(rounding="stochastic")'
             yield _finding(facts, "wrong_master" if kind == MASTER else "wrong_moment", name, message)
     for name, value in facts.after.tensors[MASTER].items():
         if name not in facts.model.trainable and not torch.equal(value.float(), facts.model.weights[name].float()):
             yield _finding(facts, "frozen_moved", name, "it is frozen, yet it changed")
+
+
+def rounding_is_unbiased(facts: Facts) -> Iterator[Finding]:
+    """Rounding at random lets any one weight stay where it is, but together they have to move as in fp32."""
+    bias = facts.bias
+    if not abs(bias.shortfall) <= bias.allowed:
+        message = (
+            f"the weights moved by {bias.due - bias.shortfall:.4g} spacings of their dtype in all, where rounding at "
+            f"random gives {bias.due:.4g}, give or take {bias.allowed:.3g}"
+        )
+        yield Finding("update", ("biased_rounding",), facts.number, message)
 
 
 def _finding(facts: Facts, signature: str, parameter: str, message: str) -> Finding:

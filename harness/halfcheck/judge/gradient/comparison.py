@@ -54,6 +54,8 @@ class Fit:
     errors: np.ndarray
     budgets: np.ndarray
     sizes: np.ndarray
+    judged: np.ndarray
+    """For each tensor, whether applying none of its gradient would have shown."""
     tensor_ratios: np.ndarray
     ratio: float
     """The least-squares factor of applied over expected."""
@@ -95,6 +97,7 @@ class Comparison:
         self.true = self._products(self._true)
         self.applied = self._products({name: each.gradient for name, each in applied.items()})
         self._slack = np.array([each.slack for each in applied.values()])
+        self._from_half = [(at, x.gradient, x.slacks) for at, x in enumerate(applied.values()) if x.slacks is not None]
         self._samples: list[tuple[float, Products]] = []  # each with the margin that it still needs
         self._kinked, self._drawn = true.kinked, 0
         self.buffer_noise = dict.fromkeys(true.buffers, 0.0)
@@ -137,16 +140,24 @@ class Comparison:
         # A real fault would have made us draw all samples, which widens the budget. It must also outgrow the error.
         reach = budgets + (noise.SPREAD_GROWTH - 1) * spread * (self._drawn < noise.PLAIN_SAMPLES) + errors
         alone = np.divide(reach, sizes, out=np.full_like(sizes, math.inf), where=sizes > 0)
+        judged = budgets < sizes
+        for index, applied, slacks in self._from_half:
+            # An element that rounding left alone has room to spare, and must not lend it to those that moved.
+            allowed, true = spread[index] + floor * sizes[index], self._true.get(self.names[index], torch.zeros(1))
+            expected = true.reshape(-1) * factor[index]
+            if (beyond := _beyond(applied - expected, slacks)) > allowed:
+                errors[index] = self._slack[index] + beyond
+            judged[index] |= _beyond(expected, slacks) > allowed
         ratios = np.divide(factor * self.applied.xg, sizes**2, out=np.full_like(sizes, math.nan), where=sizes > 0)
         if not total:
-            return Fit(errors, budgets, sizes, ratios, 1.0, math.inf, math.inf, alone)
+            return Fit(errors, budgets, sizes, judged, ratios, 1.0, math.inf, math.inf, alone)
         ratio = float(weights @ (factor * self.applied.xg)) / total
         shifts = [margin * abs(float(weights @ (factor * own * x.xg)) / total - 1) for margin, own, x in samples]
         fixed = floor + float(np.nansum(np.where(weights > 0, self._slack, 0) * weights * sizes)) / total
         # A real fault would have made us draw all samples, and the largest of n is about sqrt(2 ln n) times their RMS.
         rms = math.sqrt(np.mean(np.square(shifts))) if shifts else 0.0
         sensitivity = fixed + abs(ratio - 1) + rms * math.sqrt(2 * math.log(noise.MOST_SAMPLES))
-        return Fit(errors, budgets, sizes, ratios, ratio, fixed + max(shifts, default=0), sensitivity, alone)
+        return Fit(errors, budgets, sizes, judged, ratios, ratio, fixed + max(shifts, default=0), sensitivity, alone)
 
     def norm_used(self, reported: float, factor: float) -> float:
         """Return the share of its budget that a reported norm uses, were it `factor` times the true one."""
@@ -183,3 +194,8 @@ class Comparison:
                 products.xx[index] += np.einsum("i,i", part["x"], part["x"])
                 products.xg[index] += np.einsum("i,i", part["x"], part["g"]) if "g" in part else 0
         return products
+
+
+def _beyond(errors: torch.Tensor, slacks: torch.Tensor) -> float:
+    """Return the norm of what is left of these errors once each has used up its own slack."""
+    return (errors.abs() - slacks).clamp(min=0).norm().item()

@@ -36,6 +36,7 @@ class Diagnosis:
         self._compare = cache(partial(Comparison, case, reference, step, true, applied, progress=progress))
         self._hypothesis = Hypothesis(case.scenario.clip_norm)
         self._exact = exact
+        self._as_if: str | None = None
         self.comparison = self._compare(self._scale, case.scenario.clip_value, self._exact)
         self.findings = self._of_gradient()
         self.settled = self.fit
@@ -58,7 +59,8 @@ class Diagnosis:
         fit = self.fit
         error, budget, size = (float(each[fit.worst]) for each in (fit.errors, fit.budgets, fit.sizes))
         own = fit.tensor_ratios[fit.worst]
-        if not named and error > budget and abs(own - fit.ratio) * size > budget:  # the fault is not spread evenly
+        uneven = abs(own - fit.ratio) * size > budget and f"{own:.2g}" != f"{fit.ratio:.2g}"
+        if not named and error > budget and uneven:
             head = f"applied {own:.3g} of this tensor's true gradient, and {fit.ratio:.3g} over all tensors"
         elif named or abs(fit.ratio - 1) > fit.ratio_budget:
             head = f"applied {fit.ratio:.{3 if words else 6}g} of the true gradient{words and ', '}{words}"
@@ -66,11 +68,13 @@ class Diagnosis:
             head = "the applied gradient is not the true one"
         figures = f"error {error:.3g}, budget {budget:.3g}, true norm {size:.3g}; factor budget {fit.ratio_budget:.2g}"
         parameter = self.comparison.names[fit.worst]
-        return [Finding("gradient", names, self._step, f"{head} ({figures})", 0, parameter, fit.ratio)]
+        return [Finding("gradient", names, self._step, f"{head} ({figures})", 0, parameter, fit.ratio, self._as_if)]
 
     def of_norm(self, reported: float) -> list[Finding]:
         true = self.comparison.true.norm
         if self.comparison.norm_used(reported, 1) <= 1:
+            return []
+        if self.findings and self._norm_follows_the_gradient(reported):
             return []
         # The applied gradient was right, which rules out clipping while scaled wherever that would have cut it.
         told = [
@@ -88,6 +92,17 @@ class Diagnosis:
         words = "".join(f", {cause.words}" for cause in causes if explained)
         message = f"the framework reports a gradient norm of {reported:.6g}; the true one is {true:.6g}{words}"
         return [Finding("gradient", names, self._step, message, 0, None, reported / true if true else None)]
+
+    def _norm_follows_the_gradient(self, reported: float) -> bool:
+        """Tell whether the causes of a wrong gradient, or some of them, also account for the reported norm."""
+        causes = [cause for cause in self._causes if cause.name in self.findings[0].signature]
+        if not causes:
+            return True  # nothing predicts the norm of such a gradient
+        true = self.comparison.true.norm
+        factors = [1.0, *(abs(hypothesis.before) for _, hypothesis in explanations(causes, None))]
+        factor = min(factors, key=lambda each: abs(each * true - reported))
+        comparison = self._comparison_for(tuple(causes))
+        return comparison.settle(lambda: comparison.norm_used(reported, factor))
 
     def _comparison_for(self, causes: tuple[Cause, ...]) -> Comparison:
         limit = self._scenario.clip_value  # a wrong factor comes before clipping, which moves the limit
@@ -134,12 +149,23 @@ class Diagnosis:
             if part.fit(self._hypothesis).used <= HOPELESS and self._holds(part, self._hypothesis):
                 return ("accumulation_lost",), f"as if accumulation had kept only {which} of {micro} micro-batches"
         if growth := next((cause for cause in self._causes if cause.name == "growth"), None):
-            halved = comparison.applied.xg < comparison.true.xx * (1 + growth.before) / 2
-            if halved.any() and self._holds(
-                comparison, Hypothesis(self._hypothesis.limit, 1.0, np.where(halved, growth.before, 1))
-            ):
-                return ("growth_in_part",), f"with some tensors at {growth.before:g}, {growth.words}"
+            # Each tensor was unscaled by the old scale, the new one, or one that the scaler passed on its way.
+            powers = 2.0 ** -np.arange(round(-math.log2(growth.before)) + 1)
+            factors = powers[np.abs(np.nan_to_num(self.fit.tensor_ratios, nan=1)[:, None] - powers).argmin(axis=1)]
+            if factors.min() < 1 and self._holds(comparison, Hypothesis(self._hypothesis.limit, 1.0, factors)):
+                self._as_if = "update_per_group" if self._falls_by_group(powers) else None
+                return ("growth_in_part",), f"with some tensors at {factors.min():g}, {growth.words}"
         return None
+
+    def _falls_by_group(self, powers: np.ndarray) -> bool:
+        """Tell whether the first group is right, and each later one has one factor, no larger than the one before."""
+        comparison, fit = self.comparison, self.fit
+        factors, factor = np.ones_like(fit.sizes), 1.0
+        for _, names in self._scenario.optimizer.split(comparison.names)[1:]:
+            members = np.isin(comparison.names, names)
+            ratio = np.nan_to_num(fit.tensor_ratios[np.argmax(members * fit.sizes / fit.budgets)], nan=1)
+            factors[members] = factor = min(factor, powers[np.abs(ratio - powers).argmin()])
+        return self._holds(comparison, Hypothesis(self._hypothesis.limit, 1.0, factors))
 
     @staticmethod
     def _holds(comparison: Comparison, hypothesis: Hypothesis) -> bool:

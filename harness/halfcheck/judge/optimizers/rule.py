@@ -1,6 +1,6 @@
 """Reads an optimizer step backwards to find the gradient that it applied, and forwards to check the rest.
 
-All of it is in float64. A result may be off by ROUNDINGS roundings of each term that went into it.
+All of it is in float64. `Arithmetic` says how far off each result may be.
 """
 
 import math
@@ -11,19 +11,25 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from halfcheck.spec.precision import roundoff
+from halfcheck.judge.optimizers.rounding import Arithmetic, Bias, Move
 from halfcheck.spec.scenario import Optim
 from halfcheck.trace.records import MASTER
 
-# The longest chain is Adam's update: two bias corrections, two roots, eps, three divisions, the
-# learning rate, the decay and the subtraction, with five settings that a kernel may round to fp32.
-ROUNDINGS = 16
 CHUNK = 2**16  # elements at a time, so that the float64 copies stay small
 
 Slots = dict[str, torch.Tensor]
 Arrays = dict[str, np.ndarray]
 Expected = dict[str, tuple[np.ndarray, np.ndarray]]  # each slot's value, and how far off it may be
-Inverted = tuple[np.ndarray, np.ndarray, Expected]
+
+
+@dataclass(frozen=True)
+class Inverted:
+    gradient: np.ndarray
+    slack: np.ndarray
+    """How far off each element of `gradient` may be."""
+    moments: Expected
+    move: Move | None
+    """What should have become of the weight. It is None if the gradient was read from just that."""
 
 
 @dataclass
@@ -35,6 +41,13 @@ class Recovered:
     """How far, in L2, rounding in the optimizer can have moved `gradient`."""
     wrong: dict[str, tuple[float, float]] = field(default_factory=dict)
     """Slots that do not follow from that gradient: their worst element's error and allowance."""
+    slacks: torch.Tensor | None = None
+    """The slack of each element, where the gradient was read from half weights."""
+    visible: bool = False
+    """Had the weight stayed as it was, that would have been noticed."""
+    within_a_spacing: bool = False
+    """The weight is in half precision, and each element is a neighbour of its fp32 result."""
+    bias: Bias = Bias()
 
 
 def chunks(tensors: Slots) -> Iterator[Arrays]:
@@ -58,33 +71,55 @@ class UpdateRule(ABC):
         """The keys of the tensors that the optimizer keeps for each parameter."""
 
     @abstractmethod
-    def invert(self, lr: float, count: int, old: Arrays, new: Arrays, error: float) -> Inverted:
-        """Return the gradient behind this step, how far off it may be, and what the other slots should hold.
-
-        `error` is the relative error that rounding may have given each term.
-        """
+    def invert(self, lr: float, count: int, old: Arrays, new: Arrays, arithmetic: Arithmetic) -> Inverted:
+        """Return the gradient behind this step, and what the other slots and the weight should then hold."""
 
     @abstractmethod
     def step(self, weight: torch.Tensor, gradient: torch.Tensor, state: Slots, count: int) -> None:
         """Take step number `count` in place. `state` is empty at first, and `gradient` has the sign to descend on."""
 
-    def recover(self, lr: float, count: int, before: Slots, after: Slots) -> Recovered:
+    def recover(
+        self, lr: float, count: int, before: Slots, after: Slots, arithmetic: Arithmetic | None = None
+    ) -> Recovered:
         """Read step number `count` of one parameter. A slot that `before` lacks has not been started."""
-        dtype = after[MASTER].dtype
-        error = ROUNDINGS * roundoff(dtype)
-        tiny = torch.finfo(dtype).smallest_normal  # kernels may flush anything below it
-        recovered = Recovered(torch.empty(after[MASTER].numel()))
+        arithmetic = arithmetic or Arithmetic(after[MASTER].dtype)
+        size, tiny = after[MASTER].numel(), arithmetic.tiny
+        recovered = Recovered(torch.empty(size), within_a_spacing=arithmetic.half)
+        recovered.slacks = torch.empty(size) if arithmetic.half and not self.slots else None
         squares = 0.0
         for index, (old, new) in enumerate(zip(chunks(before), chunks(after), strict=True)):
-            gradient, slack, expected = self.invert(lr, count, old, new, error)
-            recovered.gradient[index * CHUNK : (index + 1) * CHUNK] = torch.from_numpy(gradient)
-            squares += float(np.square(slack + tiny).sum())
-            for slot, (value, allowed) in expected.items():
-                off = np.abs(new[slot] - value)
-                worst = np.argmax(off - allowed)
-                if not off[worst] <= allowed[worst] + tiny:
-                    recovered.wrong.setdefault(slot, (float(off[worst]), float(allowed[worst])))
+            inverted, part = self.invert(lr, count, old, new, arithmetic), slice(index * CHUNK, (index + 1) * CHUNK)
+            recovered.gradient[part] = torch.from_numpy(inverted.gradient)
+            squares += float(np.square(inverted.slack + tiny).sum())
+            if recovered.slacks is not None:
+                recovered.slacks[part] = torch.from_numpy(inverted.slack)
+            for slot, (value, allowed) in inverted.moments.items():
+                _hold(recovered, slot, new[slot], value, value - allowed - tiny, value + allowed + tiny)
+            if inverted.move:
+                _hold_weight(recovered, old[MASTER], new[MASTER], inverted.move, arithmetic)
+            else:
+                recovered.visible = True  # as far as the gradient can be judged
         recovered.slack = math.sqrt(squares)
         if self.settings.maximize:
             recovered.gradient.neg_()
         return recovered
+
+
+def _hold_weight(recovered: Recovered, old: np.ndarray, new: np.ndarray, move: Move, arithmetic: Arithmetic) -> None:
+    stayed = old * (1 - move.decay)
+    exact, (low, high) = stayed - move.descent, arithmetic.bounds(old, move)
+    _hold(recovered, MASTER, new, exact, low, high)
+    if not recovered.visible:
+        recovered.visible = bool(((stayed < low) | (stayed > high))[(old < low) | (old > high)].any())
+    if recovered.within_a_spacing:
+        recovered.within_a_spacing = bool((abs(new - exact) <= arithmetic.spacing(exact) + move.allowed).all())
+    if arithmetic.stochastic:
+        recovered.bias += arithmetic.bias(old, new, move)
+
+
+def _hold(recovered: Recovered, slot: str, got: np.ndarray, due: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    """Note the element of a slot that lies farthest outside its bounds, if any does."""
+    excess = np.maximum(low - got, got - high)
+    if not excess[worst := np.argmax(excess)] <= 0:
+        bound = high[worst] if got[worst] > due[worst] else low[worst]
+        recovered.wrong.setdefault(slot, (float(abs(got[worst] - due[worst])), float(abs(bound - due[worst]))))

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from halfcheck.judge.optimizers.rule import ROUNDINGS, Arrays, Inverted, Slots, UpdateRule
+from halfcheck.judge.optimizers.rounding import Arithmetic, Move
+from halfcheck.judge.optimizers.rule import Arrays, Inverted, Slots, UpdateRule
 from halfcheck.trace.records import MASTER
 
 
@@ -12,24 +13,27 @@ class Sgd(UpdateRule):
     def slots(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self.settings.momentum else ()
 
-    def invert(self, lr: float, count: int, old: Arrays, new: Arrays, error: float) -> Inverted:
-        settings = self.settings
+    def invert(self, lr: float, count: int, old: Arrays, new: Arrays, arithmetic: Arithmetic) -> Inverted:
+        settings, error = self.settings, arithmetic.error
         weight = old[MASTER]
         decay = settings.weight_decay * weight
         if not settings.momentum:
             if not lr:
-                return 0 * weight, np.full_like(weight, np.inf), {MASTER: (weight, 0 * weight)}
+                return Inverted(0 * weight, np.full_like(weight, np.inf), {}, Move(0 * weight, 0 * weight))
             total = (weight - new[MASTER]) / lr
             # Only the last operation, the subtraction, rounds at the size of the weight.
-            last = error / ROUNDINGS * abs(new[MASTER]) / lr
-            return total - decay, last + error * (abs(total) + abs(decay)), {}
+            last = arithmetic.last_rounding(new[MASTER]) / lr
+            slack = last + error * (abs(total) + abs(decay)) + arithmetic.underflow(total) / lr
+            return Inverted(total - decay, slack + arithmetic.underflow(weight), {}, None)
         buffer = new["momentum_buffer"]
         carried = settings.momentum * old.get("momentum_buffer", 0 * weight)
         share = 1 - settings.dampening if "momentum_buffer" in old else 1.0
         total = (buffer - carried) / share
-        slack = error * (abs(buffer) + abs(carried) + abs(decay)) / share
+        slack = (arithmetic.carried * (abs(buffer) + abs(carried)) + error * abs(decay)) / share
+        slack += arithmetic.half * error * abs(total) + arithmetic.underflow(weight)
         move = lr * (total + settings.momentum * buffer if settings.nesterov else buffer)
-        return total - decay, slack, {MASTER: (weight - move, error * (abs(weight) + abs(move)) + lr * slack)}
+        allowed = error * abs(move) + lr * slack + arithmetic.underflow(abs(total) + abs(buffer))
+        return Inverted(total - decay, slack, {}, Move(move, allowed))
 
     def step(self, weight: torch.Tensor, gradient: torch.Tensor, state: Slots, count: int) -> None:
         settings = self.settings

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from halfcheck.judge.optimizers import rule_for
+from halfcheck.judge.optimizers.rounding import Arithmetic
 from halfcheck.judge.optimizers.rule import Recovered
 from halfcheck.spec.scenario import Optim
 from halfcheck.trace.records import MASTER, Incomplete, Step
@@ -17,10 +18,17 @@ class Update:
     count: int
     """The step count that the optimizer has now."""
     expected_count: int
+    uncovered: set[str]
+    """The keys of the optimizer's state for this parameter that its rule knows nothing of."""
 
 
 def read(
-    groups: list[tuple[Optim, list[str]]], used: Collection[str], before: Step, after: Step, applied_steps: int
+    groups: list[tuple[Optim, list[str]]],
+    used: Collection[str],
+    before: Step,
+    after: Step,
+    applied_steps: int,
+    stochastic: bool,
 ) -> Iterator[tuple[str, Update]]:
     """Yield the update of each parameter that has a true gradient, as those in `used` do, or that changed."""
     for (settings, names), lr in zip(groups, before.first.lrs, strict=True):
@@ -40,4 +48,6 @@ def read(
             count = after.first.counts.get(name, applied_steps)
             counted = rule.counts_steps and name in after.first.counts
             expected = before.first.counts.get(name, 0) + 1 if counted else count
-            yield name, Update(rule.recover(lr, max(count, 1), old, new), count, expected)
+            uncovered = after.first.slots.get(name, set()) - {*kinds, "step"}
+            arithmetic = Arithmetic(new[MASTER].dtype, stochastic, compensated=bool(uncovered))
+            yield name, Update(rule.recover(lr, max(count, 1), old, new, arithmetic), count, expected, uncovered)

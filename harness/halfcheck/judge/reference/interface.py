@@ -1,7 +1,7 @@
 """What the judge is given about a workload. It never builds or runs one itself."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -32,6 +32,8 @@ class Model:
     built_in: bool
     exact: bool
     """The gradient is exact in every precision, so it has no noise budget."""
+    unmoved: Tensors = field(default_factory=dict)
+    """The workload's own weights, from a dummy step that moved the masters until the first real one."""
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,22 @@ function caseLine(outcome) {
 }
 
 function evidence(outcome) {
-  const findings = [...outcome.findings].sort((a, b) => Boolean(a.known.length) - Boolean(b.known.length));
+  const known = new Map();
+  for (const each of outcome.findings.filter((finding) => finding.known.length > 0)) {
+    const names = [...new Set(each.known)].join(", ");
+    known.set(names, [...(known.get(names) ?? []), each.text]);
+  }
   const checks = Object.entries(outcome.checks).map(([check, result]) =>
     result === "passed" ? check : `${check} (${result})`,
   );
   const unjudged = outcome.not_judged;
   return [
     outcome.reason ? el("pre", {}, outcome.reason) : null,
-    findings.map((each) => el("pre", {}, each.text, each.known.map((name) => ` (known issue ${name})`))),
-    Object.entries(outcome.known).map(([name, text]) => el("p", {}, el("b", {}, `Known issue ${name}: `), text)),
+    outcome.findings.map((each) => each.known.length === 0 && el("pre", {}, each.text)),
+    [...known].map(([names, [first, ...rest]]) => [
+      el("pre", {}, `${first} (known issue ${names})`),
+      rest.length > 0 && fold({}, `${counted(rest.length, "more finding")} like it`, () => el("pre", {}, rest.join("\n"))),
+    ]),
     outcome.looks_fixed.map((name) => el("p", {}, `Known issue ${name} should show here, and looks fixed.`)),
     plots(outcome),
     el(
@@ -31,11 +38,13 @@ function evidence(outcome) {
       checks.length > 0 && `Checked: ${checks.join(", ")}. `,
       outcome.sensitivity != null && `Would show a gradient factor off by ${percent(outcome.sensitivity)}.`,
       outcome.worst_tensor != null && ` On its worst tensor alone: ${worstTensor(outcome.worst_tensor)}.`,
+      outcome.swallowed != null && ` Rounding swallowed ${percent(outcome.swallowed)} of the updates.`,
     ),
     unjudged.length > 0 &&
       fold({}, `Not judged, as noise swallows their gradient: ${counted(unjudged.length, "tensor")}`, () =>
         list(unjudged),
       ),
+    (outcome.not_tested ?? []).map((what) => el("p", {}, `Not tested: ${what}`)),
     outcome.notes.map((note) => el("p", {}, `Note: ${note}`)),
     outcome.layers.length > 0 && layerRanges(outcome.layers),
     outcome.command ? el("pre", { class: "command", title: "Reproduces this case" }, outcome.command) : null,

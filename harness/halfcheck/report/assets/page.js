@@ -38,6 +38,13 @@ function matrix({ columns, rows }, choose) {
   );
 }
 
+function effect({ id, description, facts }) {
+  const rows = Object.entries(facts).map(([label, text]) => [el("dt", {}, label), el("dd", {}, text)]);
+  return el("div", { class: "effect" }, el("p", {}, el("b", {}, id, ": "), description), el("dl", {}, rows));
+}
+
+const titled = (id, title, items, content) => items.length > 0 && el("section", { id }, el("h2", {}, title), content);
+
 function caseList(outcomes) {
   const entries = [...outcomes]
     .sort((a, b) => ORDER.indexOf(a.status) - ORDER.indexOf(b.status))
@@ -107,7 +114,11 @@ try {
   fill(main, {}, [
     environment(report.environment),
     declarations(report.strategies),
-    report.cases.length > 0 && [matrix(report.table, cases.choose), cases.section],
+    titled("effects", "Affected by known issues", report.effects, report.effects.map(effect)),
+    report.cases.length > 0 && matrix(report.table, cases.choose),
+    titled("swallowed", "Lost to rounding", report.swallowed, list(report.swallowed)),
+    titled("gaps", "Not tested", report.gaps, list(report.gaps)),
+    report.cases.length > 0 && cases.section,
   ]);
 } catch (error) {
   main.textContent = `This browser could not show the details (${error}). The same data is in report.json.`;

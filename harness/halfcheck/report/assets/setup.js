@@ -1,10 +1,9 @@
 // What was run, and on what.
 
-function environment({ versions, hardware, ranks, seed, workload, notes, not_installed: absent }) {
+function environment({ versions, hardware, ranks, seed, workload, notes }) {
   const facts = [hardware, counted(ranks, "rank"), `seed ${seed}`, ...(workload ? [`workload ${workload}`] : [])];
   return [
     el("p", { class: "dim" }, [...Object.entries(versions).map((pair) => pair.join(" ")), ...facts].join(" · ")),
-    absent.length > 0 && el("p", {}, `Not installed, so not checked: ${absent.join(", ")}`),
     list(notes),
   ];
 }
