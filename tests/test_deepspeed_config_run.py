@@ -48,10 +48,19 @@ def test_a_file_with_its_own_optimizer_and_scheduler_trains(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["ds.json"]
 
 
+def test_fused_adam_counts_its_steps_for_a_whole_group(tmp_path):
+    config = {"train_batch_size": 2, "optimizer": {"type": "Adam"}, "checkpoint": {"load_universal": True}}
+    (tmp_path / "ds.json").write_text(json.dumps(config | {"deterministic_mode": True}))
+    scenarios = "[adam- or [adamw_groups- or [resume_adam- or [unused-"
+    result = python(tmp_path, "-m", "halfcheck", "--deepspeed-config", "ds.json", "--device", "cpu", "-k", scenarios)
+    assert (result.returncode, "Passed: 4 passed" in result.stdout) == (0, True), result.stdout + result.stderr
+
+
 def test_what_deepspeed_rejects_is_refused_by_name(tmp_path):
     configs = {
         "zero_optimization.overlap_com: there is no such key": {"zero_optimization": {"overlap_com": True}},
         'scheduler.type is "Cosine"': {"scheduler": {"type": "Cosine"}},
+        "Nebula checkpointing has been removed": {"nebula": {"enabled": False}},
         "total_num_steps": {"scheduler": {"type": "WarmupDecayLR"}},
     }
     for index, config in enumerate(configs.values()):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.ops.adam import FusedAdam
 from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_optimizer_state
 
 from halfcheck import State
@@ -24,7 +25,7 @@ def read(engine: Any, parameters: dict[str, torch.Tensor], skipped: bool) -> Sta
     if engine.zero_optimization() or hasattr(wrapper, "bf16_groups"):  # BF16_Optimizer shards at stage 0 too
         found = _sharded(engine, inner, list(parameters.values()))
     elif wrapper is inner:
-        found = {weight: (weight, inner.state.get(weight, {})) for weight in parameters.values()}
+        found = {weight: (weight, _slots(inner, weight)) for weight in parameters.values()}
     else:
         found = _stage0(wrapper, inner)
     return State(
@@ -35,6 +36,15 @@ def read(engine: Any, parameters: dict[str, torch.Tensor], skipped: bool) -> Sta
         skipped=skipped,
         grad_norm=engine.get_global_grad_norm(),
     )
+
+
+def _slots(inner: Any, master: torch.Tensor) -> Slots:
+    """FusedAdam keeps one count for a whole group, in the state of its last parameter with a gradient."""
+    slots = inner.state.get(master, {})
+    if not isinstance(inner, FusedAdam):
+        return slots
+    group = next(group["params"] for group in inner.param_groups if any(master is each for each in group["params"]))
+    return slots | {"step": max(inner.state.get(each, {}).get("step", 0) for each in group)}
 
 
 def _scale(engine: Any) -> float | None:
@@ -96,7 +106,7 @@ def _stage0(wrapper: Any, inner: Any) -> Found:
     if hasattr(wrapper, "fp32_groups"):  # FP16_UnfusedOptimizer
         groups = zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True)
         pairs = (pair for weights, masters in groups for pair in zip(weights, masters, strict=True))
-        return {weight: (master, inner.state.get(master, {})) for weight, master in pairs}
+        return {weight: (master, _slots(inner, master)) for weight, master in pairs}
     found = {}
     for weights, flat in zip(wrapper.fp16_groups, wrapper.fp32_groups_flat, strict=True):  # FP16_Optimizer
         start = 0

@@ -1,4 +1,4 @@
-"""Recovered, validating and filling a DeepSpeed config. Nothing here imports DeepSpeed."""
+"""Reading, validating and filling a DeepSpeed config. Nothing here imports DeepSpeed."""
 
 import json
 from dataclasses import replace
@@ -26,6 +26,7 @@ TEXT = """{
   "zero_optimization": {"stage": 2, "reduce_bucket_size": 500000000}
 }
 """
+ACCELERATE = "compute_environment: LOCAL_MACHINE\ndistributed_type: DEEPSPEED\ndeepspeed_config:\n"
 
 
 @pytest.fixture
@@ -77,13 +78,23 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, content):
         ("// nothing\n", "empty"),
         ("[1]", "one object"),
         (TEXT[:-2], "brace missing"),
-        (TEXT.replace("2,", "2"), "line 4, column 36"),
+        (TEXT.replace("2,", "2"), "line 4, column 34"),
         (TEXT.replace("8,", "True,"), "line 2"),
-        (TEXT.replace('"note"', "\u201cnote\u201d"), "line 3"),
-        (TEXT.replace('"note"', '"train_batch_size"'), 'line 3: "train_batch_size" is already set on line 2'),
-        ("fp16:\n  enabled: true\n", "line 1"),
+        (TEXT.replace('"note"', "\u201cnote\u201d"), "note. stands in curly quotes"),
+        (TEXT.replace('"note"', '"train_batch_size"'), '"train_batch_size" is set twice'),
+        (TEXT.replace('"reduce_bucket_size"', "stage"), '"zero_optimization.stage" is set twice'),
+        (TEXT.replace("8,", "8, /* open"), "ends inside a comment"),
+        (TEXT.replace("8,", "1e400,"), "too large"),
+        ('{"a":' * 40 + "1" + "}" * 40, "more than 32 levels"),
+        ("[" * 200_000, "more than 32 levels"),
+        (TEXT + " " * 2**20, "larger than 1 MiB"),
+        (ACCELERATE + "  zero_stage: 3\n", "config of Accelerate's.*--strategy deepspeed_zero3"),
+        (ACCELERATE + "  deepspeed_config_file: 'my ds.json'\n", "--deepspeed-config 'my ds.json'"),
+        ('{"compute_environment": "LOCAL_MACHINE"}', "config of Accelerate's.*--strategy accelerate"),
+        ("fp16:\n  enabled: true\n", "line 2"),
         ('{"fp16.enabled": true}', "nested sections"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_broken_file_is_refused(saved, content, message):
     with pytest.raises(BadInput, match=message):
@@ -98,6 +109,7 @@ def test_a_broken_file_is_refused(saved, content, message):
         {"sequence_parallel_size": 2},
         {f"{ZERO}.offload_param.device": "nvme"},
         {f"{ZERO}.zero_quantized_gradients": True},
+        {"quantization.subchannel.enabled": True},
         {f"{ZERO}.stage": 4},
         {f"{ZERO}.cpu_offload": True, f"{ZERO}.offload_optimizer.device": "cpu"},
         {"bf16.enabled": True},
@@ -123,6 +135,31 @@ def test_a_broken_file_is_refused(saved, content, message):
 def test_a_refusal_names_the_key(load, flat):
     with pytest.raises(BadInput, match=next(iter(flat))):
         run(load(flat), "sgd")
+
+
+@pytest.mark.parametrize(
+    ("content", "who"),
+    [
+        (TEXT.encode("utf-16"), "DeepSpeed"),
+        (("// gr\xf6\xdfer\n" + TEXT).encode("cp1252"), "DeepSpeed"),
+        (TEXT.replace("  ", "\xa0 "), "DeepSpeed"),
+        (TEXT.replace("  ", "\xa0 ").encode("cp1252"), "DeepSpeed"),
+        (TEXT.replace("8,", '"auto", // filled'), "Hugging Face"),
+        (TEXT.replace("8,", "8, // mine").encode("utf-8-sig"), None),
+        (TEXT.replace("8,", '"auto",'), None),
+    ],
+)
+def test_a_file_that_the_framework_would_reject_opens_with_a_warning(saved, content, who):
+    notes = Settings(saved(content)).notes
+    assert [note.startswith(f"warning: {who}") for note in notes] == [True] * bool(who)
+
+
+def test_settings_that_no_case_can_use_are_switched_off_and_told(load):
+    settings = load({"deterministic_mode": True, "checkpoint.load_universal": True})
+    assert not {"deterministic_mode", "checkpoint"} & set(nest(run(settings, "resume_adam")[1]))
+    assert (
+        all(note.startswith("switched off, and so not tested") for note in settings.notes) and len(settings.notes) == 2
+    )
 
 
 def test_features_that_are_off_are_accepted(load):

@@ -3,6 +3,7 @@
 import difflib
 import json
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 from halfcheck import BadInput
@@ -23,6 +24,11 @@ OUTPUTS = (
     f"{ZERO}.offload_optimizer.nvme_path",
     f"{ZERO}.offload_param.nvme_path",
 )
+# These only work in a set-up that a case does not have. Neither bears on what a step computes.
+OUT_OF_REACH = {
+    "deterministic_mode": "it needs an NVIDIA GPU and a cuBLAS setting",
+    "checkpoint.load_universal": "the resume scenarios load DeepSpeed's ordinary checkpoints",
+}
 OLD_OFFLOAD = {
     "cpu_offload": "offload_optimizer",
     "cpu_offload_param": "offload_param",
@@ -40,19 +46,20 @@ LENIENT = ("fp16.", "bf16.", f"{ZERO}.")
 """Sections in which DeepSpeed converts "16" and "true", and takes "auto" for its default."""
 
 
-def clean(flat: Flat) -> tuple[Flat, list[str]]:
-    """Return the cleaned config, and a line for each kind of change."""
+def clean(flat: Flat) -> tuple[Flat, Flat, list[str]]:
+    """Return the cleaned config, the entries that were taken out of it, and a line for each kind of change."""
     flat, renamed = _modernize(flat)
     for name in (*SECTIONS, "optimizer.params", "scheduler.params"):
         if flat.get(name, {}) != {}:
             raise BadInput(f"{name} is {show(flat[name])}; it must be a section in braces")
     flat = {key: _unquote(value) if key.startswith(LENIENT) else value for key, value in flat.items()}
     off = [name for name in OUTPUTS if without(flat, name) != flat]
-    for name in off:
-        flat = without(flat, name)
+    untried = {key: why for key, why in OUT_OF_REACH.items() if flat.get(key)}
+    kept = reduce(without, [*off, *untried], flat)
     notes = [f"older names: {', '.join(renamed)}"] if renamed else []
     notes += [f"switched off, so that nothing is written there: {', '.join(off)}"] if off else []
-    return flat, notes + _misspelt(flat)
+    notes += [f"switched off, and so not tested: {key}, since {why}" for key, why in untried.items()]
+    return kept, {key: flat[key] for key in flat.keys() - kept.keys()}, notes + _misspelt(kept)
 
 
 def _modernize(flat: Flat) -> tuple[Flat, list[str]]:

@@ -130,7 +130,6 @@ def _can_run_longer(scenario: Scenario) -> bool:
 def _scheduled(scenario: Scenario, rates: Rates) -> Scenario:
     # DeepSpeed's schedulers give all groups one rate.
     scenario = replace(scenario, optimizer=_with(scenario.optimizer, lr=scenario.optimizer.lr), schedule=(1.0,))
-    if _can_run_longer(scenario):
-        idle = len(list(takewhile(lambda rate: not rate, rates(scenario))))
-        scenario = replace(scenario, steps=scenario.steps + idle)
+    idle = len(list(takewhile(lambda rate: not rate, rates(scenario))))
+    scenario = replace(scenario, steps=scenario.steps + idle)
     return replace(scenario, schedule=tuple(rate / scenario.optimizer.lr for rate in rates(scenario)))

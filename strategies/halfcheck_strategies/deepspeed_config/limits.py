@@ -49,6 +49,7 @@ UNSUPPORTED: list[tuple[str, Callable[[Any], bool], str]] = [
     ("progressive_layer_drop.enabled", _on, "layer dropping"),
     ("compression_training.*enabled", _on, "compression"),
     ("quantize_training.enabled", _on, "quantization"),
+    ("quantization.*enabled", _on, "FP8 or INT8 quantization"),
     ("weight_quantization.*", _on, "quantization"),
 ]
 

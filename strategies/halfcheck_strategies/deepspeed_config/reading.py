@@ -1,37 +1,52 @@
 """Reads a config file, however it was saved, into a flat mapping such as {"fp16.enabled": True}."""
 
 import json
-import math
 import re
+import shlex
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from halfcheck import BadInput
+import hjson
+
+from halfcheck import BadInput, user_files
 
 Flat = dict[str, Any]
 
-STRING = r'"(?:[^"\\\n]|\\.)*"'
-COMMENT = r"//[^\n]*|#[^\n]*|/\*[\s\S]*?\*/"
-ODD_SPACE = "[\u00a0\u200b\u202f\ufeff]"  # comes with text copied from a web page
+# These come with text copied from a web page. A no-break space in a Windows code page decodes to the last.
+ODD_SPACE = re.compile("[\u00a0\u200b\u202f\ufeff\x1a\ufffd]")
+CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
+ACCELERATE_KEY = re.compile(r'^(?:distributed_type|deepspeed_config) *:|^\W*compute_environment"? *:', re.MULTILINE)
 
 
 def read(path: Path) -> Flat:
-    try:
-        text = _decode(path.read_bytes())
-    except OSError as error:
-        raise BadInput(f"it cannot be read: {error.strerror}") from None
-    try:
-        tree = _parse(re.sub(r"\r\n?", "\n", text))
-    except RecursionError:
-        raise BadInput("it is nested too deeply to be a DeepSpeed config") from None
+    tree = user_files.load(path, _parse)
     if not isinstance(tree, dict):
         raise BadInput("a DeepSpeed config is one object in braces, and this is not")
     return flatten(tree)
 
 
+def warnings(path: Path, flat: Flat) -> list[str]:
+    """Read the file as DeepSpeed and Hugging Face's Trainer do, and say so if either would reject it."""
+    readers = {"DeepSpeed's own reader": (hjson.load, "save it as UTF-8, with plain spaces")}
+    if "auto" in flat.values():
+        readers['Hugging Face\'s Trainer, which fills "auto",'] = json.load, "save it as plain JSON in UTF-8"
+    for who, (load, fix) in readers.items():
+        with path.open(encoding="utf-8") as file, suppress(ValueError, IndexError, TypeError, AttributeError, BadInput):
+            if flatten(load(file)).keys() == flat.keys():
+                continue
+        return [f"warning: {who} would reject or misread this file; {fix}"]
+    return []
+
+
 def flatten(tree: dict[str, Any], prefix: str = "") -> Flat:
+    if twice := getattr(tree, "twice", None):
+        raise BadInput(f'"{prefix}{twice}" is set twice; keep one')
     flat: Flat = {}
     for key, value in tree.items():
+        if key.startswith(tuple(CURLY_QUOTES)):
+            raise BadInput(f"the key {prefix}{key} stands in curly quotes; use straight ones")
         if "." in key:
             if prefix:
                 continue  # a module pattern or a comment: no key that bears on training has a dot
@@ -64,67 +79,45 @@ def show(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:  # a Windows code page, which can only matter in comments and paths
-        return raw.decode("cp1252", "replace")
+class _Section(dict[str, Any]):
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.twice = next((key for key, count in Counter(key for key, _ in pairs).items() if count > 1), None)
 
 
 def _parse(text: str) -> Any:
-    plain = _blank(_blank(text, f"{COMMENT}|{ODD_SPACE}|\x1a\\s*\\Z"), r",(?=\s*[}\]])")
-    if not plain.strip():
-        raise BadInput("it is empty")
+    text = ODD_SPACE.sub(" ", text).replace("\r\n", "\n").replace("\r", "\n")
+    if ACCELERATE_KEY.search(text):
+        raise BadInput(_instead_of_accelerate(text))
+    decoder = hjson.HjsonDecoder(object_pairs_hook=_Section)
+    decoder.parse_tfnns = _bare_value
+    decoder.scan_once, decoder.scan_object_once = hjson.decoder.make_scanner(decoder)
     try:
-        tree = json.loads(plain, parse_float=_number)
-    except json.JSONDecodeError as error:
-        if (tree := _hjson(text)) is None:
-            line = text.split("\n")[error.lineno - 1][max(0, error.colno - 40) : error.colno + 40].strip()
-            where = f"near `{line}`" if plain[error.pos :].strip() else "at the end; is a brace missing?"
-            raise BadInput(f"line {error.lineno}, column {error.colno}: {error.msg}, {where}") from None
-    _refuse_duplicates(plain)
-    return tree
+        if not hjson.decoder.getNext(text, 0)[0]:
+            raise BadInput("it is empty")
+        return decoder.decode(text)
+    except hjson.HjsonDecodeError as error:
+        line = text.split("\n")[error.lineno - 1][max(0, error.colno - 40) : error.colno + 40].strip()
+        where = f"near `{line}`" if text[error.pos :].strip() else "at the end; is a brace missing?"
+        raise BadInput(f"line {error.lineno}, column {error.colno}: {error.msg}, {where}") from None
+    except IndexError:
+        raise BadInput("it ends inside a comment or a string") from None
+    except (OverflowError, ValueError):
+        raise BadInput("a number in it is too large") from None
 
 
-def _blank(text: str, pattern: str) -> str:
-    """Put spaces in place of `pattern` outside strings, so that lines and columns stay where they are."""
-    return re.sub(f"({STRING})|{pattern}", lambda found: found[1] or re.sub(".", " ", found[0]), text)
+def _bare_value(decoder: Any, text: str, start: int) -> tuple[Any, int]:
+    """Hjson takes the rest of a line for a string where it finds no other value, which would hide a typo."""
+    value, end = hjson.decoder.scantfnns(decoder, text, start)
+    if isinstance(value, str) and not re.fullmatch(r"[\w./~+-]*", value):
+        raise hjson.HjsonDecodeError("this is not a number, true, false or a string in quotes", text, start)
+    return value, end
 
 
-def _number(text: str) -> float:
-    value = float(text)
-    return int(value) if math.isfinite(value) and value.is_integer() else value  # as DeepSpeed reads 5e8
-
-
-def _hjson(text: str) -> Any:
-    """Parse DeepSpeed's dialect, with bare words and no commas. Return None where it would swallow a typo."""
-    import hjson
-
-    def sound(value: Any) -> bool:
-        if isinstance(value, dict):
-            return all(sound(key) and sound(each) for key, each in value.items())
-        if isinstance(value, list):
-            return all(map(sound, value))
-        if not isinstance(value, str) or re.fullmatch(r"[\w./~+-]+", value):
-            return True
-        return json.dumps(value, ensure_ascii=False) in text or f"'{value}'" in text
-
-    try:
-        tree = hjson.loads(text, object_pairs_hook=dict)
-    except (ValueError, IndexError, OverflowError):
-        return None
-    return tree if isinstance(tree, dict) and sound(tree) else None
-
-
-def _refuse_duplicates(text: str) -> None:
-    scopes: list[dict[str, int]] = [{}]
-    for found in re.finditer(rf"({STRING}|'[^'\n]*'|\w+)(\s*:)?|[{{}}]", text):
-        if found[0] == "{":
-            scopes.append({})
-        elif found[0] == "}":
-            scopes = scopes[:-1] or [{}]
-        elif found[2]:
-            key, line = found[1].strip("\"'"), text.count("\n", 0, found.start()) + 1
-            if key in scopes[-1]:
-                raise BadInput(f'line {line}: "{key}" is already set on line {scopes[-1][key]}; keep one')
-            scopes[-1][key] = line
+def _instead_of_accelerate(text: str) -> str:
+    what = "this is a config of Accelerate's, for `accelerate launch`, and not one of DeepSpeed's"
+    if named := re.search(r"deepspeed_config_file\W*?:[ '\"]*([^'\"\n#,]+)", text):
+        return f"{what}. Pass the file that it names: --deepspeed-config {shlex.quote(named[1].strip())}"
+    stage = re.search(r"zero_stage\W+([0-3])", text)
+    strategy = f"deepspeed_zero{stage[1]}" if stage else "accelerate"
+    return f"{what}. Pass a DeepSpeed JSON file, or else --strategy {strategy}"

@@ -25,7 +25,9 @@ SGD_PARAMS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "maximi
 class Settings:
     def __init__(self, path: Path, default_clipping: float = 1.0) -> None:
         """`default_clipping` is DeepSpeed's, which differs between its releases."""
-        self.flat, self.notes = cleaning.clean(reading.read(path))
+        written = reading.read(path)
+        self.flat, self.taken_out, self.notes = cleaning.clean(written)
+        self.notes += reading.warnings(path, written)
         limits.require_supported(self.flat)
         self.stage = self.flat.get(f"{ZERO}.stage", 0)
         if self.stage not in (0, 1, 2, 3):

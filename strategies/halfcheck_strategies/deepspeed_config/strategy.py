@@ -32,7 +32,7 @@ class FromFile(DeepSpeed):
             for precision in self.precisions:
                 probe = self._fit(PROBE, precision, 1)
                 assert probe
-                _validate(self._fill(probe, precision, 1))
+                _validate(self._fill(probe, precision, 1) | file.taken_out)
         self._changes = Changes(file.flat)
 
     def policy(self, precision: str) -> Policy:
