@@ -176,3 +176,16 @@ class Fsdp2KeepingArguments(Fsdp2):
         for block in model.model.blocks:
             fully_shard(block, mesh=mesh, mp_policy=MixedPrecisionPolicy(job.dtype, cast_forward_inputs=False))
         return fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(job.dtype))
+
+
+class NeverMoves(NativeAmp):
+    def step(self, batches):
+        before = {name: weight.detach().clone() for name, weight in self.parameters.items()}
+        super().step(batches)
+        for name, weight in self.parameters.items():
+            weight.data.copy_(before[name])
+
+
+class NoFeatures(NativeAmp):
+    def policy(self, precision):
+        return replace(super().policy(precision), features=frozenset())

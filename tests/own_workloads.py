@@ -100,3 +100,57 @@ def dies_in_the_reference():
 def other_optimizer():
     model = small()
     return Workload(model, pairs(), squared, torch.optim.RMSprop(model.parameters()))
+
+
+def _adamw(prepare, **settings):
+    model = small()
+    optimizer = torch.optim.AdamW(model.parameters(), **{"lr": 0.01} | settings)
+    prepare(optimizer)
+    return Workload(model, pairs(), squared, optimizer)
+
+
+def warming_up():
+    return _adamw(lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100))
+
+
+def one_cycle():
+    return _adamw(lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 100, div_factor=1e9), lr=0)
+
+
+def warming_up_by_hand():
+    return _adamw(lambda optimizer: optimizer.param_groups[0].update(lr=0.0))
+
+
+def rate_of_zero():
+    return _adamw(id, lr=0)
+
+
+def rate_too_small_to_see():
+    return _adamw(id, lr=1e-30)
+
+
+def fused_adamw():
+    return _adamw(id, fused=True)
+
+
+def a_lightning_module():
+    import lightning  # here, since it takes seconds
+
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = small()
+
+        def forward(self, x):
+            return self.layers(x)
+
+        def training_step(self, batch, index):
+            return squared(self, batch)
+
+        def on_before_optimizer_step(self, optimizer):
+            self.layers[0].weight.grad.zero_()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    return Workload(Net(), pairs(), lambda model, batch: model.training_step(batch, 0))

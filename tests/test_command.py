@@ -75,7 +75,7 @@ def test_naming_a_missing_framework_is_an_error(only_torch):
         registry.select(["lightning_deepspeed_zero2"])
 
 
-@pytest.mark.parametrize(("flags", "code", "status"), [([], 0, "skipped"), (["--forbid-skips"], 1, "failed")])
+@pytest.mark.parametrize(("flags", "code", "status"), [([], 5, "skipped"), (["--forbid-skips"], 1, "failed")])
 def test_what_cannot_run_here_skips_with_the_reason(tmp_path, flags, code, status):
     cases = ["--strategy=deepspeed_zero0", "--precision=bf16", *launch.only("own_adam"), *flags]
     result = launch.run(tmp_path, *cases, env={"CXX": "no-such-compiler"})
@@ -94,6 +94,7 @@ def test_known_issues_of_the_adopter_and_runxfail(tmp_path):
     ]
     result = launch.run(tmp_path, *arguments)
     assert (result.code, "2 xfailed" in result.output) == (0, True), result.output
+    assert result.output.endswith("Affected: 2 with known issues\n")
     assert "warning: your known issue state_moved matched nothing" in result.output
     result = launch.run(tmp_path, *arguments, "--runxfail")
     assert (result.code, "2 failed" in result.output) == (1, True), result.output

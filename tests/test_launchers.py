@@ -49,8 +49,22 @@ def test_xdist(plain, tmp_path):
 def test_torchrun_has_one_report_and_one_junit_file(plain, tmp_path):
     result = launch.run(tmp_path, *CASES, "--junitxml=junit.xml", command=launch.TWO_RANKS)
     assert (result.code, result.cases) == (0, plain.cases), result.output
-    assert result.output.count("test session starts") == result.output.count("6 passed") == 1
+    assert result.output.count("test session starts") == result.output.count("Passed: 6 passed") == 1
     assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase")) == 6
+
+
+def test_on_one_node_the_link_and_the_stores_listen_on_loopback_alone(tmp_path):
+    (tmp_path / "spy.py").write_text(
+        "import sys\n"
+        "def note(event, args):\n"
+        "    if event == 'socket.bind' and isinstance(args[1], tuple):\n"
+        "        print(repr(args[1][0]), file=open('bound', 'a'))\n"
+        "sys.addaudithook(note)\n"
+    )
+    arguments = ["--strategy=fp32", *launch.only("sgd"), "-p", "spy"]
+    result = launch.run(tmp_path, *arguments, command=launch.TWO_RANKS, env={"PYTHONPATH": str(tmp_path)})
+    assert result.code == 0, result.output
+    assert (tmp_path / "bound").read_text().split() == ["'127.0.0.1'"] * 2
 
 
 def test_x_stops_all_ranks_with_one_exit_code(tmp_path):

@@ -127,4 +127,4 @@ def test_hugging_face_models_pass(tmp_path, function, strategies):
     for case in result.cases.values():
         worst = case["worst_tensor"]
         assert case["sensitivity"] < 0.1 and worst["sensitivity"] < (1 if function == "hf_resnet" else 0.25)
-        assert f"on its worst tensor, {worst['name']}" in result.output
+        assert f"on its worst tensor, {worst['name']}" in " ".join(result.output.split())

@@ -36,11 +36,13 @@ def test_the_first_failure_opens_with_plots_and_text_stays_text(tmp_path):
     report["cases"].append(known | {"status": "failed", "id": HOSTILE, "reason": HOSTILE, "layers": layers})
     known["series"]["loss"][1] = known["series"]["scale"][0] = None
     known["series"]["budget_used"][-1] = 0
+    report["known_issues"] = {name: {"package": "x", "workaround": HOSTILE, "free_in": []} for name in known["known"]}
     (tmp_path / "report.html").write_text(page.render(report), encoding="utf-8")
     sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []  # Chromium refuses to start as root without it
     command = [CHROMIUM, *FLAGS, *sandbox, f"--user-data-dir={tmp_path / 'profile'}"]
     done = subprocess.run([*command, (tmp_path / "report.html").as_uri()], capture_output=True, check=True, timeout=60)
     shown = done.stdout.decode().partition("<main>")[2].partition("</main>")[0]
     assert shown.count("<svg") == 3 and 'class="skip"' in shown and "NaN" not in shown
-    assert shown.count(html.escape(HOSTILE)) == 3 and "<img" not in shown
+    assert shown.count(html.escape(HOSTILE)) == 5 and "<img" not in shown
+    assert shown.count("Workaround") == 1 and "0.5 of the true gradient is applied" in shown
     assert shown.index("badge failed") < shown.index("badge passed")

@@ -49,6 +49,7 @@ def test_a_model_that_fp16_cannot_run_fails_and_names_the_module(rig):
         ("detached_loss", "no trainable weight has a part in"),
         ("with_a_backward_hook", "does not give the gradient of 0."),
         ("other_optimizer", "is a RMSprop"),
+        ("rate_of_zero", "has a learning rate of 0"),
         ("absent", "has no 'absent'; it defines: pairs"),
     ],
 )
@@ -66,7 +67,7 @@ def test_the_example_runs_and_reports_ranges(tmp_path):
     workload = f"{launch.ROOT / 'examples' / 'my_model.py'}:classifier"
     result = launch.run(tmp_path, "--workload", workload, "--strategy", "apex_o2", "--steps", 7)
     assert result.code == 0, result.output
-    assert re.search("model_overflow-apex_o2-fp16: step 1 overflowed.* (of|that of) [03]", result.output)
+    assert re.search("model_overflow-apex_o2-fp16 - .* step 1 overflowed.* of [03]", " ".join(result.output.split()))
     plain = result.cases["model_plain-apex_o2-fp16"]
     assert ([layer["name"] for layer in plain["layers"]], plain["series"]["step"][-1]) == (["0", "3"], 7)
 

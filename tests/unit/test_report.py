@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from halfcheck.errors import BadInput
-from halfcheck.report import files, markdown, overview, page
+from halfcheck.report import files, markdown, overview, page, terminal
 
 STORED = Path(__file__).parents[1] / "data" / "report_format_1.json"
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data | `a` [b](c) \x1b[2J \ud800 é"
@@ -132,6 +132,24 @@ def test_only_a_whole_clean_run_is_green(report, code, statuses, state):
     cases = [case | {"status": status} for case, status in zip(report["cases"], statuses, strict=False)]
     html = page.render(report | {"exit_code": code, "cases": cases})
     assert f'id="headline" class="{state}">{state.capitalize()}' in html
+
+
+def test_a_known_issue_is_told_once_with_what_to_do(tmp_path, capsys, report):
+    known = next(case for case in report["cases"] if case["status"] == "known")
+    advice = {"package": "deepspeed", "workaround": "Use a fixed scale.", "free_in": ["0.1.0"]}
+    report |= {"exit_code": 0, "known_issues": {"deepspeed-growth-step": advice}}
+    report["cases"] = [known | {"id": f"copy{number}"} for number in range(3)]
+    lines = list(terminal.Closing(report, 80, verbose=False).lines())
+    assert max(map(len, lines)) <= 80
+    assert overview.headline(report) == ("affected", "Affected: 3 with known issues")
+    for text in (" ".join(" ".join(lines).split()), summary(tmp_path, capsys, report)):
+        for fact in (
+            "How often: in 3 of 3 cases",
+            "How much: 0.5 of the true gradient",
+            "Workaround: Use a fixed scale.",
+            "Free of it: deepspeed 0.1.0",
+        ):
+            assert text.count(fact) == 1, text
 
 
 def test_the_page_is_self_contained_and_repeatable(report):
