@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 import launch
+from halfcheck import Scaling
 from halfcheck.session import trial
 from rig import BY_NAME, TESTS
 
@@ -79,3 +80,10 @@ def test_a_known_issue_is_matched_by_what_a_users_scenario_contains(rig):
     (scenario,) = (each for each in fitted("fused_adamw").scenarios if each.name == "model_inf")
     result = outcome(rig, "accelerate", scenario, "fp16")
     assert (result["status"], list(result["known"])) == ("known", ["accelerate-fused-skip-unreported"])
+
+
+def test_an_update_that_a_known_issue_makes_too_small_to_see_is_not_taken_for_a_skip(rig):
+    near_overflow = replace(BY_NAME["tiny_updates"], scaling=Scaling(initial=2.0**16))
+    result = outcome(rig, "deepspeed_zero0", near_overflow, "fp16")
+    assert (result["status"], list(result["known"])) == ("known", ["deepspeed-stage0-unscaled-loss"])
+    assert outcome(rig, NEVER_MOVES, near_overflow, "fp16")["status"] == "failed"

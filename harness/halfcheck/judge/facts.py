@@ -102,13 +102,18 @@ class Facts:
         """The step was skipped or should have been, so it has no update to judge."""
         if self.after.first.skipped or self.must_skip:
             return True
+        backed_off = (self.after.first.scale or 1.0) < self.scale
         if self.change:
             # A backoff with the masters untouched is a skip, whatever it left in state that did not exist before.
             kind, name = self.change
             created = kind in MOMENTS and name not in self.before.tensors[kind]
-            backed_off = created and (self.after.first.scale or 1.0) < self.scale
-            return (bool(self.spoiled) or backed_off) and self.may_skip
-        return bool(self.after.first.counts) or self.may_skip  # a count would have changed, whatever the gradient
+            return (bool(self.spoiled) or (created and backed_off)) and self.may_skip
+        if self.after.first.counts:
+            return True  # a count would have changed, whatever the gradient
+        # If the framework and its scaler both call the step taken, the gradient check asks why nothing moved.
+        dynamic = self.case.policy.scaler and self.case.scenario.scaling.mode == "dynamic"
+        taken = dynamic and self.after.first.skipped is False and not backed_off
+        return not taken and self.may_skip
 
     @cached_property
     def updates(self) -> dict[str, updates.Update]:
