@@ -475,12 +475,25 @@ class RoundsAtRandomUndeclared(Stochastic):
         return replace(super().policy(precision), rounding="nearest")
 
 
-@caught("update", "biased_rounding", "llama", "bf16")
+@caught("update", "biased_rounding", "stochastic_rounding", "bf16")
 class OnlyClaimsToRoundAtRandom(Stochastic):
     store = InFp32.store
 
+
+@caught("update", "biased_rounding", "adam", "bf16")
+class OneTensorNeverRoundsAway(Stochastic):
     def adapt(self, scenario, precision, ranks):
-        return replace(scenario, optimizer=replace(scenario.optimizer, lr=2**-14))
+        return replace(scenario, optimizer=replace(scenario.optimizer, lr=2**-12), steps=60)
+
+    def store(self, weight):
+        return weight.bfloat16() if weight is next(iter(self.wide.values())) else super().store(weight)
+
+
+@caught("update", "wrong_master", "strong_decay", "bf16")
+class PureForgetsDecay(Pure):
+    def setup(self, job):
+        super().setup(job)
+        self.optimizer.param_groups[0]["weight_decay"] = 0
 
 
 # scaler

@@ -189,3 +189,14 @@ class NeverMoves(NativeAmp):
 class NoFeatures(NativeAmp):
     def policy(self, precision):
         return replace(super().policy(precision), features=frozenset())
+
+
+class TenPercentOff(NativeAmp):
+    """`about` names a parameter whose gradient also points another way."""
+
+    def setup(self, job):
+        super().setup(job)
+        for name, weight in self.parameters.items():
+            weight.register_hook(lambda gradient: gradient * 0.9)
+            if name == job.scenario.about:
+                weight.register_hook(lambda gradient: gradient + 0.3 * gradient.roll(1))

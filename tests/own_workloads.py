@@ -154,3 +154,19 @@ def a_lightning_module():
             return torch.optim.SGD(self.parameters())
 
     return Workload(Net(), pairs(), lambda model, batch: model.training_step(batch, 0))
+
+
+def fused_sgd():
+    model = small()
+    return Workload(model, pairs(), squared, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True))
+
+
+def a_group_at_zero():
+    model = small()
+    groups = [{"params": model[0].parameters(), "lr": 0}, {"params": model[3].parameters()}]
+    return Workload(model, pairs(), squared, torch.optim.AdamW(groups))
+
+
+def many_weights_near_zero():
+    model = nn.Sequential(nn.Linear(6, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 2))
+    return Workload(model, pairs(), squared, torch.optim.AdamW(model.parameters()))

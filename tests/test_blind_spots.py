@@ -8,6 +8,7 @@ import pytest
 import launch
 from halfcheck import Scaling
 from halfcheck.session import trial
+from halfcheck.session.known_issues import Issue
 from rig import BY_NAME, TESTS
 
 OWN = TESTS / "own_workloads.py"
@@ -43,7 +44,9 @@ def test_a_run_with_no_visible_update_has_no_verdict(rig, strategy):
     assert result["reason"].startswith("no verdict: no update was large enough")
 
 
-@pytest.mark.parametrize("scenario", ["sgd", "adam", "adamw_groups", "clip_active", "resume_adam", "llama"])
+@pytest.mark.parametrize(
+    "scenario", ["sgd", "adam", "adamw_groups", "strong_decay", "clip_active", "resume_adam", "llama"]
+)
 @pytest.mark.parametrize("strategy", ["Pure", "InFp32", "Stochastic", "Kahan"])
 def test_a_correct_stack_without_masters_passes(rig, strategy, scenario):
     result = outcome(rig, pure(strategy), scenario)
@@ -76,10 +79,40 @@ def test_features_that_an_adapter_did_not_declare_are_listed(tmp_path):
     assert "(scheduler)" in gaps and "(resume)" in gaps
 
 
-def test_a_known_issue_is_matched_by_what_a_users_scenario_contains(rig):
-    (scenario,) = (each for each in fitted("fused_adamw").scenarios if each.name == "model_inf")
-    result = outcome(rig, "accelerate", scenario, "fp16")
-    assert (result["status"], list(result["known"])) == ("known", ["accelerate-fused-skip-unreported"])
+def test_a_group_at_rate_zero_and_decay_that_half_cannot_show_are_named(rig):
+    assert fitted("a_group_at_zero").not_tested == [
+        "the update of 2 tensors whose group has a rate of 0, such as 0.weight"
+    ]
+    result = outcome(rig, pure("Pure"), fitted("many_weights_near_zero").scenarios[0])
+    assert result["not_tested"] == ["weight decay, which is too faint to show in half weights"]
+
+
+def test_compensation_may_outweigh_a_weight_that_lands_near_zero(rig):
+    scenario = replace(fitted("many_weights_near_zero").scenarios[0], steps=6)
+    assert outcome(rig, pure("Kahan"), scenario)["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "strategy", "issue"),
+    [
+        ("fused_adamw", "model_inf", "accelerate", "accelerate-fused-skip-unreported"),
+        ("fused_sgd", "model_overflow", "native_amp", "torch-fused-sgd-first-overflow"),
+    ],
+)
+def test_a_known_issue_is_matched_by_what_a_users_scenario_contains(rig, function, name, strategy, issue):
+    (scenario,) = (each for each in fitted(function).scenarios if each.name == name)
+    result = outcome(rig, strategy, scenario, "fp16")
+    assert (result["status"], list(result["known"])) == ("known", [issue])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(("scenario", "tensor"), [("exact_sgd", "layers.0.weight"), ("llama", "norm.weight")])
+def test_a_known_factor_excuses_no_tensor_that_is_wrong_in_another_way(rig, scenario, tensor, precision):
+    issue = Issue("factor", "", "torch", ("gradient:unexplained",), ratio=(0.85, 0.95))
+    for about, excused in (("", True), (tensor, False)):
+        seeded = replace(BY_NAME[scenario], about=about)
+        (finding,) = rig.verdict(f"{TESTS / 'faulty.py'}:TenPercentOff", seeded, precision).findings
+        assert 0.85 < finding.ratio < 0.95 and issue.covers(finding, "unexplained") == excused
 
 
 def test_an_update_that_a_known_issue_makes_too_small_to_see_is_not_taken_for_a_skip(rig):

@@ -78,6 +78,7 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, content):
         ("// nothing\n", "empty"),
         ("[1]", "one object"),
         (TEXT[:-2], "brace missing"),
+        ("<html><body>{</body></html>", "one JSON object in braces"),
         (TEXT.replace("2,", "2"), "line 4, column 34"),
         (TEXT.replace("8,", "True,"), "line 2"),
         (TEXT.replace('"note"', "\u201cnote\u201d"), "note. stands in curly quotes"),
@@ -278,3 +279,8 @@ def test_offload_gets_cpu_adam_in_every_group(load):
         ("adamw", "own", 0),
     ]
     assert run(load(offload | {"zero_force_ds_cpu_optimizer": False}), mine)[0].optimizer == mine.optimizer
+
+
+def test_a_file_with_none_of_deepspeeds_keys_is_taken_for_another_file(saved):
+    with pytest.raises(BadInput, match="is this another file"):
+        Settings(saved('{"model_type": "llama"}'))

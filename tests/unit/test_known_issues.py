@@ -76,6 +76,18 @@ def test_built_in_entries_match_a_scenarios_contents_and_not_its_name(name, opti
     assert {name.rsplit("-", 2)[0] for name in found} == excused
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, "if it is fixed, remove it"),
+        ({"package": "my-lib"}, "its package is my-lib, and this run has mylib"),
+        ({"signatures": ("gradient:grows",)}, "gradient has no signature grows; it has growth"),
+    ],
+)
+def test_an_entry_that_matched_nothing_is_told_why(changes, words):
+    assert words in known_issues.why_unmatched(replace(ISSUE, **changes), ["mylib"])
+
+
 def test_a_case_that_saw_no_update_has_no_verdict():
     result = outcome.settle(CASE, Verdict({"gradient"}, blind=True), [], {}, "cpu")
     assert (result["status"], result["checks"]) == ("skipped", {})
@@ -110,7 +122,8 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         (ENTRY + "signatures = 'unreported'", "check:signature"),
         (ENTRY + "signatures = 'run:hung'", "only run:raised"),
         (ENTRY + "signatures = 'gradient:unexplained'", "would match any wrong gradient"),
-        (ENTRY + "signatures = 'skip:unreported'\nversions = '1.0'", "Invalid specifier"),
+        (ENTRY + "signatures = 'skip:unreported'\nversions = '1.0'", "versions is '1.0'; write a range"),
+        (ENTRY + "signatures = 'skip:unreported'\nmessage = 'a ['", "message is not a regular expression"),
     ],
     ids=lambda value: value[-30:],
 )

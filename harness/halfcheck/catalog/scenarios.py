@@ -37,6 +37,10 @@ TRAINING = [
     Scenario("nesterov", "Nesterov momentum with weight decay", replace(MOMENTUM, nesterov=True, weight_decay=0.1)),
     Scenario("adamw_groups", "AdamW with two parameter groups", replace(ADAMW, groups=BIASES_APART), "mlp"),
     Scenario("tiny_updates", "updates that only fp32 masters keep", replace(SGD, lr=2**-12), requires=("masters",)),
+    Scenario("strong_decay", "weight decay that half weights can show", replace(ADAMW, weight_decay=8.0), "mlp",
+             requires=("no_masters",)),
+    Scenario("stochastic_rounding", "updates that only stochastic rounding keeps", replace(ADAM, lr=2**-14), "llama",
+             requires=("stochastic",)),
     Scenario(
         "underflow",
         "gradients that fp16 would flush to zero without scaling",
@@ -47,7 +51,7 @@ TRAINING = [
     ),
     Scenario("half_init", "a model made in the framework's init context", replace(SGD, lr=2**-12), half_init=True),
     Scenario("drift", "a free run that really learns", MOMENTUM, "mlp", 200, free_after=2),
-]
+]  # fmt: skip
 
 SCALER_LIFE = [
     Scenario("growth", "the scale grows, twice", SGD, steps=6, scaling=GROWING, **SCALER),

@@ -40,6 +40,8 @@ def around(base: Scenario, scales: Scales, norm: float) -> tuple[Scenario, ...]:
     """Return the plain scenario and its variants, for a model whose first gradient has this norm."""
     scaling = Scaling(initial=max(1.0, min(USUAL_SCALE, scales.edge / ROOM)))
     base = replace(base, scaling=scaling)
+    # A fused kernel skips by itself, and may leave the state that was allocated for it as it found it.
+    fused = base.optimizer.kernel == "fused"
     return (
         replace(base, subject="plain"),
         replace(base, name="model_accumulate", about="your model, over two micro-batches", steps=2, accumulation=2,
@@ -50,5 +52,5 @@ def around(base: Scenario, scales: Scales, norm: float) -> tuple[Scenario, ...]:
         replace(base, name="model_inf", about="your model with an infinite loss", steps=3, events=(Event(2, "inf"),)),
         replace(base, name="model_overflow", about="your model from a scale that is too high", subject="backoff",
                 steps=round(math.log2(scales.too_high / scales.edge)) + 1, scaling=Scaling(initial=scales.too_high),
-                requires=("scaler",)),
+                requires=("scaler",), poison_memory=fused and base.optimizer.kind == "sgd"),
     )  # fmt: skip

@@ -24,6 +24,7 @@ class Past:
     scale: float | None
     lrs: list[float]
     loss: float | None
+    biases: dict[str | None, Bias] = field(default_factory=dict)
     new_scaler: bool = False
     """The scaler started anew after this step."""
 
@@ -123,8 +124,15 @@ class Facts:
         )
 
     @cached_property
-    def bias(self) -> Bias:
-        return sum((update.recovered.bias for update in self.updates.values()), Bias())
+    def biases(self) -> dict[str | None, Bias]:
+        """The bias of stochastic rounding over all steps so far: of each parameter and, under None, of them all."""
+        if self.case.policy.rounding != "stochastic":
+            return {}
+        biases = dict(self.history[-1].biases)
+        for name, update in self.updates.items() if not self.skipped else ():
+            for key in (name, None):
+                biases[key] = biases.get(key, Bias()) + update.recovered.bias
+        return biases
 
     @cached_property
     def diagnosis(self) -> Diagnosis:

@@ -11,7 +11,7 @@ from halfcheck.errors import NoReference
 from halfcheck.judge import checks, working
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Point, Verdict, WorstTensor
-from halfcheck.spec.precision import HALF
+from halfcheck.spec.precision import HALF, roundoff
 from halfcheck.trace.records import MASTER
 
 REROUTED = (
@@ -60,10 +60,13 @@ class Measurements:
     def _add_updates(self, facts: Facts) -> None:
         updates, before, after = facts.updates, facts.before.tensors[MASTER], facts.after.tensors[MASTER]
         self._saw_update |= any(each.recovered.visible for each in updates.values())
-        self._saw_update |= facts.bias.due > 2 * facts.bias.allowed
+        self._saw_update |= any(bias.due > 2 * bias.allowed for bias in facts.biases.values())
         if uncovered := sorted(set().union(*(each.uncovered for each in updates.values()))):
             self._verdict.leave_open(f"optimizer state that no rule covers: {', '.join(uncovered)}")
-        for (_, names), lr in zip(facts.groups, facts.before.first.lrs, strict=True):
+        for (settings, names), lr in zip(facts.groups, facts.before.first.lrs, strict=True):
+            faint = settings.kind == "adamw" and 0 < lr * settings.weight_decay < 2 * roundoff(facts.case.dtype)
+            if faint and not (facts.case.policy.masters or facts.model.built_in):  # strong_decay tries it on those
+                self._verdict.leave_open("weight decay, which is too faint to show in half weights")
             for name in names if lr and not facts.case.policy.masters else ():
                 if name in facts.true.gradients and after[name].dtype in HALF:
                     due = facts.true.gradients[name] != 0

@@ -52,7 +52,7 @@ class Judge:
             if not self.failed:
                 self.verdict.leave_open("the steps after a known issue had spoilt the state, but for crashes and hangs")
             return
-        free_after, facts, skipped = self._case.scenario.free_after, self._facts(step), False
+        free_after, facts, skipped, biases = self._case.scenario.free_after, self._facts(step), False, {}
         if free_after is not None and step.number > free_after:
             self._free_step(facts)
         elif self._before is None:
@@ -61,7 +61,8 @@ class Judge:
             self._model = replace(self._model, unmoved=self._model.weights if moved else {})
         else:
             skipped = self._step(facts, [check for check in checks.STEP if check.name not in without])
-        self._history += (Past(skipped, step.first.scale, step.first.lrs, step.loss),)
+            biases = {} if self.stopped else facts.biases
+        self._history += (Past(skipped, step.first.scale, step.first.lrs, step.loss, biases),)
         self._go_on_from(step)
 
     def compare(self, resumed: Step, unbroken: list[Record]) -> list[Finding]:

@@ -58,6 +58,8 @@ class Finding:
     """Applied over true gradient."""
     as_if: str | None = None
     """The key in `AS_IF` of the mistake that predicts this finding."""
+    stray: float = 0.0
+    """If most tensors share a wrong factor, how far a wrong one is from that: beyond its budget, over its norm."""
 
     def __str__(self) -> str:
         place = (("step ", self.step), ("rank ", self.rank), ("", self.parameter))

@@ -7,6 +7,7 @@ import pytest
 
 from halfcheck.isolation import devices
 from halfcheck.report import document, files, overview, terminal
+from halfcheck.session.known_issues import why_unmatched
 from halfcheck.session.outcome import Outcome
 from halfcheck.session.session import Session
 
@@ -61,8 +62,9 @@ class Summary:
             closing = terminal.Closing(self._report, terminalreporter._tw.fullwidth, self._config.option.verbose > 0)
             for line in closing.lines():
                 terminalreporter.line(line, yellow=line.startswith("Affected by"))
-            for name in dict.fromkeys(issue.id for issue in self._ours.own_issues):
-                warning = f"warning: your known issue {name} matched nothing in this run; if it is fixed, remove it"
+            for name, issue in {issue.id: issue for issue in self._ours.own_issues}.items():
+                why = why_unmatched(issue, self._report["environment"]["versions"])
+                warning = f"warning: your known issue {name} matched nothing in this run; {why}"
                 for line in closing.wrap(warning) if name not in self._report["known_issues"] else ():
                     terminalreporter.line(line, yellow=True)
         if self._written:

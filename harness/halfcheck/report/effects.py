@@ -1,10 +1,9 @@
 """What each known issue did to a run, and what to do about it. It is told once, however often the issue showed."""
 
-from collections import Counter
 from typing import TypedDict
 
 from halfcheck.report.document import Report
-from halfcheck.report.faults import counted, line
+from halfcheck.report.faults import counted, line, some
 from halfcheck.session.outcome import Outcome, StoredFinding
 
 
@@ -16,8 +15,11 @@ class Effect(TypedDict):
 
 
 def of(report: Report) -> list[Effect]:
-    """Return the issues that showed, those with the most cases first."""
-    counts = Counter(name for case in report["cases"] for name in case["known"])
+    """Return the issues that showed, those with the most findings first."""
+    counts = {name: 0 for case in report["cases"] for name in case["known"]}
+    for case in report["cases"]:
+        for name in case["known"]:
+            counts[name] += len({finding.get("step") for finding in _findings(case, name)})
     return [_effect(report, name) for name in sorted(counts, key=lambda name: (-counts[name], name))]
 
 
@@ -36,13 +38,16 @@ def _effect(report: Report, name: str) -> Effect:
     found = [(case["id"], finding) for case in cases for finding in _findings(case, name)]
     # Where two faults multiply, the figure belongs to neither.
     alone = [(case, finding) for case, finding in found if len(set(finding["known"])) == 1] or found
-    facts = {"How often": f"in {len(cases):,} of {counted(tried, 'case')}{_steps(cases, name)}"}
+    facts = {
+        "Where": some(sorted({case["strategy"] for case in cases}), 4),
+        "How often": f"in {len(cases):,} of {counted(tried, 'case')}{_steps(cases, name)}",
+    }
     if ratios := [ratio for _, each in alone if each.get("parameter") and (ratio := each.get("ratio")) is not None]:
         ends = " to ".join(dict.fromkeys(f"{ratio:.2g}" for ratio in (min(ratios), max(ratios))))
         joint = "" if len(set(alone[0][1]["known"])) == 1 else ", together with another known issue"
-        facts["How much"] = f"{ends} of the true gradient is applied{joint}"
+        facts["How much"] = f"{ends} {'times' if max(ratios) > 1 else 'of'} the true gradient is applied{joint}"
     for case, finding in alone[:1]:
-        facts["Example" if ratios else "How much"] = f"{case}: {line(finding['text'].splitlines()[0])}"
+        facts["Example" if ratios else "How much"] = f"{line(finding['text'].splitlines()[0])}, in {case}"
     advice = report.get("known_issues", {}).get(name, {})
     facts["Workaround"] = advice.get("workaround") or "none is recorded"
     releases = advice.get("free_in")
@@ -59,9 +64,9 @@ def _steps(cases: list[Outcome], name: str) -> str:
     hit = {(case["id"], finding.get("step")) for case in cases for finding in _findings(case, name)}
     steps = {(case, step) for case, step in hit if step}
     if not steps or any(step == 0 for _, step in hit):
-        return ", from the start" if any(step == 0 for _, step in hit) else ", which it ends" * bool(hit)
+        return ", from the start" if any(step == 0 for _, step in hit) else ", where it ends the run" * bool(hit)
     judged = 0
     for series in (case["series"] for case in cases):
         points = zip(series.get("budget_used", ()), series.get("skipped", ()), strict=False)
         judged += sum(used is not None or bool(skipped) for used, skipped in points)
-    return f", on {len(steps):,} of their {counted(max(judged, len(steps)), 'judged step')}"
+    return f", and there on {len(steps):,} of {counted(max(judged, len(steps)), 'judged step')}"

@@ -37,7 +37,7 @@ class Closing:
         report, table = self._report, overview.table(self._report)
         rows = [row for row in table["rows"] if row["checks"]]
         yield from self._checks(table["columns"], rows) if rows else ()
-        yield from self._sensitivities([row for row in rows if row.get("worst_tensor") or row["sensitivity"]])
+        yield from self._sensitivities([row for row in rows if "gradient" in row["checks"]])
         yield from self._workload() if report["environment"]["workload"] else ()
         yield from self._list("Lost to rounding", overview.swallowed(report))
         yield from self._list("Not tested", gaps.of(report))
@@ -80,8 +80,9 @@ class Closing:
             yield "Sensitivity: the smallest wrong gradient factor that the bluntest case shows"
             yield f"{'':{LABEL}}all tensors  the worst tensor alone"
         for heading, row in _by_strategy(rows):
+            unmeasured = "-" if row["checks"]["gradient"] == "passed" else "no gradient was right to measure it on"
             worst, unjudged = row.get("worst_tensor"), len(row["not_judged"])
-            alone = f"{percent(worst['sensitivity'])}, {worst['name']} in {worst['scenario']}" if worst else "-"
+            alone = f"{percent(worst['sensitivity'])}, {worst['name']} in {worst['scenario']}" if worst else unmeasured
             alone += f"; {unjudged} more not judged" * bool(unjudged)
             yield from (*heading, *self.wrap(alone, f"{row['precision']:{LABEL}}{percent(row['sensitivity']):13}"))
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 import tomllib
+from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import Any
 
 import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from halfcheck import user_files
 from halfcheck.errors import BadInput
-from halfcheck.judge.verdict import AS_IF, CHECKS, Finding
+from halfcheck.judge.verdict import AS_IF, CHECKS, SIGNATURES, Finding
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 
@@ -80,13 +81,18 @@ class Issue:
         )
 
     def covers(self, finding: Finding, signature: str) -> bool:
-        in_range = not self.ratio or (finding.ratio is not None and self.ratio[0] <= finding.ratio <= self.ratio[1])
         return (
             f"{finding.check}:{signature}" in self.signatures
-            and in_range
+            and (not self.ratio or self._in_range(finding))
             and self.as_if in ("", finding.as_if)
             and bool(re.search(self.message, str(finding)))
         )
+
+    def _in_range(self, finding: Finding) -> bool:
+        """A range without 1 stands for a wrong factor, from which no tensor may stray by more than its width."""
+        low, high = self.ratio
+        within = finding.ratio is not None and low <= finding.ratio <= high
+        return within and (low <= 1 <= high or finding.stray <= high - low)
 
     def is_due(self, case: Case) -> bool:
         return _matches(case.id, self.shown_by)
@@ -122,6 +128,16 @@ def explain(finding: Finding, issues: list[Issue]) -> list[Issue]:
     return [] if None in found else [issue for issue in found if issue]
 
 
+def why_unmatched(issue: Issue, packages: Collection[str]) -> str:
+    """Say what to do about an entry that matched nothing in a run of these packages."""
+    if issue.package not in packages:
+        return f"its package is {issue.package}, and this run has {', '.join(packages)}"
+    for check, _, name in (signature.partition(":") for signature in issue.signatures):
+        if name not in SIGNATURES[check]:
+            return f"{check} has no signature {name}; it has {', '.join(SIGNATURES[check])}"
+    return "if it is fixed, remove it"
+
+
 def load(path: Path) -> list[Issue]:
     try:
         document = user_files.load(path, _toml)
@@ -136,19 +152,13 @@ def load(path: Path) -> list[Issue]:
         raise BadInput(f"{path} has format {version!r}; write format = {FORMAT}, a number without quotes")
     entries = document.pop("issue", [])
     if document or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise BadInput(f"{path}: each entry must begin with [[issue]]; found {next(iter(document), 'issue')!r}")
+        found = f"; found {next(iter(document))!r}" if document else ""
+        raise BadInput(f"{path}: each entry must begin with [[issue]], in double brackets{found}")
     issues = []
     for number, entry in enumerate(entries, 1):
         try:
             issues.append(_parse(entry))
-        except (
-            ValueError,
-            msgspec.ValidationError,
-            InvalidSpecifier,
-            InvalidVersion,
-            re.error,
-            OverflowError,
-        ) as error:
+        except (ValueError, msgspec.ValidationError) as error:
             raise BadInput(f"{path}, issue {entry.get('id', number)}: {error}") from None
     return issues
 
@@ -169,9 +179,13 @@ def _parse(entry: dict[str, Any]) -> Issue:
     # A single value stands for a list of one.
     lists = {key: [value] for key, value in entry.items() if kinds[key] is not str and not isinstance(value, list)}
     issue = msgspec.convert(entry | lists, Issue)
-    SpecifierSet(issue.versions)
     try:
+        SpecifierSet(issue.versions)
         re.compile(issue.message)
+    except InvalidSpecifier:
+        raise ValueError(f'versions is {issue.versions!r}; write a range such as "==1.2.*" or ">=1.2,<2"') from None
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"message is not a regular expression ({error}); escape its brackets") from None
     except RecursionError:
         raise ValueError("the brackets of message are nested too deeply") from None
     for key, words, allowed in (("contains", issue.contains, CONTENTS), ("as_if", filter(None, [issue.as_if]), AS_IF)):

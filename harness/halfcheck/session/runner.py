@@ -53,6 +53,8 @@ class Runner:
                 judge.conclude()
             else:
                 judge.verdict.findings.append(Finding("run", (failure.kind,), None, str(failure)))
+                if not judge.failed:
+                    judge.verdict.leave_open("the steps from the one on which a known issue ends the run")
 
     def _judge(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
         saved, files = case.scenario.save_after, Files()

@@ -72,6 +72,9 @@ def _read(reference: str) -> tuple[Optim, int, list[str], list[str]]:
     groups, not_tested = own.param_groups if own else [], []
     if groups and (set_to := float(groups[0]["lr"])) != optimizer.lr:
         notes.append(f"its rate stands at {set_to:g}; the run uses {optimizer.lr:g}, which the optimizer was given")
+    rates = optimizer.split([name for name, value in model.named_parameters() if value.requires_grad])
+    if still := [name for settings, names in rates if not settings.lr for name in names]:
+        not_tested.append(f"the update of {len(still)} tensors whose group has a rate of 0, such as {still[0]}")
     if any("initial_lr" in group for group in groups):
         not_tested.append("the workload's own scheduler: its rates are held fixed")
     if own and any(own.state.values()):

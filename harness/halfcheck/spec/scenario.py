@@ -121,7 +121,7 @@ class Scenario:
     """Elements in a communication bucket, where the framework has such a setting."""
     poison_memory: bool = False
     """Uninitialised memory holds NaN, so that reading it shows on every run."""
-    requires: tuple[Literal["scaler", "masters"], ...] = ()
+    requires: tuple[Literal["scaler", "masters", "no_masters", "stochastic"], ...] = ()
     """The policy must promise these, beyond the features that the settings imply."""
     wide: bool = False
     """The scenario is part of the wide grid, which runs only on request."""
@@ -151,7 +151,13 @@ class Scenario:
         }
         if any(wanted and feature not in policy.features for feature, wanted in needed.items()):
             return False
-        if any(not getattr(policy, promise) for promise in self.requires):
+        promises = {
+            "scaler": policy.scaler,
+            "masters": policy.masters,
+            "no_masters": not policy.masters,
+            "stochastic": not policy.masters and policy.rounding == "stochastic",
+        }
+        if not all(promises[promise] for promise in self.requires):
             return False
         overflows = any(event.kind in ("inf", "nan", "element") for event in self.events)
         return not overflows or self.is_guarded_by(policy)

@@ -17,6 +17,7 @@ Flat = dict[str, Any]
 # These come with text copied from a web page. A no-break space in a Windows code page decodes to the last.
 ODD_SPACE = re.compile("[\u00a0\u200b\u202f\ufeff\x1a\ufffd]")
 CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
+ONE_OBJECT = "A DeepSpeed config is one JSON object in braces, and not YAML, HTML or Markdown"
 ACCELERATE_KEY = re.compile(r'^(?:distributed_type|deepspeed_config) *:|^\W*compute_environment"? *:', re.MULTILINE)
 
 
@@ -99,7 +100,8 @@ def _parse(text: str) -> Any:
     except hjson.HjsonDecodeError as error:
         line = text.split("\n")[error.lineno - 1][max(0, error.colno - 40) : error.colno + 40].strip()
         where = f"near `{line}`" if text[error.pos :].strip() else "at the end; is a brace missing?"
-        raise BadInput(f"line {error.lineno}, column {error.colno}: {error.msg}, {where}") from None
+        advice = "" if text.lstrip().startswith("{") else f". {ONE_OBJECT}"
+        raise BadInput(f"line {error.lineno}, column {error.colno}: {error.msg}, {where}{advice}") from None
     except IndexError:
         raise BadInput("it ends inside a comment or a string") from None
     except (OverflowError, ValueError):

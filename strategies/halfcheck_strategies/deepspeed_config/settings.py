@@ -119,7 +119,9 @@ class Settings:
     def _batch_sizes(self) -> tuple[int | None, int | None, int | None]:
         total, micro, steps = (self._number(key, 1, whole=True) for key in (TOTAL, MICRO, ACCUMULATION))
         if self.flat.get(TOTAL) is None and self.flat.get(MICRO) is None:
-            raise BadInput(f'DeepSpeed needs {TOTAL} or {MICRO}; set one, to a number or "auto"')
+            known = any(key.partition(".")[0] in (*cleaning.SECTIONS, *cleaning.SCALARS) for key in self.flat)
+            fix = 'set one, to a number or "auto"' if known else "with none of its usual keys, is this another file?"
+            raise BadInput(f"DeepSpeed needs {TOTAL} or {MICRO}; {fix}")
         if total and total % ((micro or 1) * (steps or 1)):
             parts = " x ".join(f"{key} {size}" for key, size in ((MICRO, micro), (ACCUMULATION, steps)) if size)
             raise BadInput(f"{TOTAL} {total} is not {parts} x any number of ranks; correct it or leave it out")

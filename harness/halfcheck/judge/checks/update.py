@@ -69,13 +69,13 @@ def follows_the_optimizer(facts: Facts) -> Iterator[Finding]:
 
 def rounding_is_unbiased(facts: Facts) -> Iterator[Finding]:
     """Rounding at random lets any one weight stay where it is, but together they have to move as in fp32."""
-    bias = facts.bias
-    if not abs(bias.shortfall) <= bias.allowed:
-        message = (
-            f"the weights moved by {bias.due - bias.shortfall:.4g} spacings of their dtype in all, where rounding at "
-            f"random gives {bias.due:.4g}, give or take {bias.allowed:.3g}"
-        )
-        yield Finding("update", ("biased_rounding",), facts.number, message)
+    for name, bias in facts.biases.items():
+        if not abs(bias.shortfall) <= bias.allowed:
+            message = (
+                f"so far the weights have moved by {bias.due - bias.shortfall:.4g} spacings of their dtype in all, "
+                f"where rounding at random gives {bias.due:.4g}, give or take {bias.allowed:.3g}"
+            )
+            yield Finding("update", ("biased_rounding",), facts.number, message, 0, name)
 
 
 def _finding(facts: Facts, signature: str, parameter: str, message: str) -> Finding:

@@ -1,6 +1,7 @@
 """The gradient check, the norm that the framework reports, and a diagnosis where either is wrong."""
 
 import math
+import statistics
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import compress
@@ -68,7 +69,20 @@ class Diagnosis:
             head = "the applied gradient is not the true one"
         figures = f"error {error:.3g}, budget {budget:.3g}, true norm {size:.3g}; factor budget {fit.ratio_budget:.2g}"
         parameter = self.comparison.names[fit.worst]
-        return [Finding("gradient", names, self._step, f"{head} ({figures})", 0, parameter, fit.ratio, self._as_if)]
+        message, stray = f"{head} ({figures})", 0.0 if named else self._stray()
+        return [Finding("gradient", names, self._step, message, 0, parameter, fit.ratio, self._as_if, stray)]
+
+    def _stray(self) -> float:
+        """Return what `Finding.stray` holds. It tells a second fault from a wrong factor that is known."""
+        fit = self.fit
+        ratios = fit.tensor_ratios[fit.judged & np.isfinite(fit.tensor_ratios)]
+        common = statistics.median_low(ratios) if len(ratios) else 1.0
+        wrong = (fit.errors > fit.budgets) & (fit.sizes > 0)
+        if abs(common - 1) <= fit.ratio_budget or not wrong.any():
+            return 0.0
+        rounded = self._compare(self._scale, self._scenario.clip_value, False)  # such a factor leaves nothing exact
+        rest = rounded.fit(Hypothesis(self._hypothesis.limit, 1.0, common))
+        return float(np.max((rest.errors - max(1, abs(common)) * rest.budgets)[wrong] / fit.sizes[wrong], initial=0))
 
     def of_norm(self, reported: float) -> list[Finding]:
         true = self.comparison.true.norm

@@ -15,7 +15,7 @@ ROUNDINGS = 16
 HALF_ROUNDINGS = 8
 # A moment that is carried to the next step is multiplied, and then added to.
 CARRIED_ROUNDINGS = 2
-# The chance that rounding at random is taken for biased, in one step.
+# The chance that rounding at random is taken for biased, in one test of it.
 FALSE_ALARM = 1e-9
 
 
@@ -54,7 +54,7 @@ class Arithmetic:
         """If `compensated`, the optimizer may carry what rounding lost into later steps, as Kahan summation does."""
         self.half, self._info = dtype in HALF, torch.finfo(dtype)
         self.stochastic = stochastic and self.half
-        self._either_neighbour = self.stochastic or (compensated and self.half)
+        self._compensated = compensated and self.half
         unit = roundoff(dtype) * (1 + self.stochastic)
         self.error = (HALF_ROUNDINGS if self.half else ROUNDINGS) * unit
         """The relative error of a term that was computed in this step."""
@@ -67,11 +67,11 @@ class Arithmetic:
         """Return the error of `x` times a small setting, where the setting and the product both round to half."""
         return self.tiny * (1 + abs(x)) if self.half else 0.0
 
-    def last_rounding(self, weight: np.ndarray) -> np.ndarray:
-        """Return how far from these stored weights their exact values can have been."""
+    def last_rounding(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Return how far from the new weights the exact result of their update can have been."""
         if not self.half:
-            return self._info.eps / 2 * abs(weight)
-        return self.spacing(weight) / (1 if self._either_neighbour else 2)
+            return self._info.eps / 2 * abs(new)
+        return self.spacing(new) / (1 if self.stochastic else 2) + self._compensation(old, old - new)
 
     def spacing(self, x: np.ndarray) -> np.ndarray:
         """Return the distance from each value's lower neighbour in this dtype to its upper one."""
@@ -84,12 +84,12 @@ class Arithmetic:
         if not self.half:
             exact, allowed = weight - decay - move.descent, own + move.allowed + self.tiny
             return exact - allowed, exact + allowed
-        allowed = own + move.allowed + self.error * abs(decay)
+        allowed = own + move.allowed + self.error * abs(decay) + self._compensation(weight, move.descent)
         # On a CPU, torch's foreach kernels round the factor of the decay to half before they multiply by it.
         scaled = weight * self._round(np.array(1 - move.decay), np.rint)
         ends = []
         for sign, either, outermost in ((-1, np.floor, np.minimum), (1, np.ceil, np.maximum)):
-            to_integer = either if self._either_neighbour else np.rint
+            to_integer = either if self.stochastic else np.rint
             descent = move.descent - sign * allowed
             # A kernel rounds once. Separate operators round the first of the two terms too, whichever that is.
             firsts = (
@@ -110,6 +110,12 @@ class Arithmetic:
             slack=(move.allowed / spacing + np.minimum(decay, 1 / 2)).sum(),  # the decay may be rounded to nearest
             variance=(np.minimum(descent, 1 / 4) + np.minimum(decay, 1 / 4)).sum(),
         )
+
+    def _compensation(self, weight: np.ndarray, descent: np.ndarray) -> np.ndarray | float:
+        """Return the most that the last step can have left over: from rounding the weight, and its own descent."""
+        if not self._compensated:
+            return 0.0
+        return self.spacing(weight) / (1 if self.stochastic else 2) + self.error * abs(descent).max()
 
     def _round(self, x: np.ndarray, to_integer: np.ufunc) -> np.ndarray:
         spacing = self.spacing(x)

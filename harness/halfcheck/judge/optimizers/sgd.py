@@ -22,7 +22,7 @@ class Sgd(UpdateRule):
                 return Inverted(0 * weight, np.full_like(weight, np.inf), {}, Move(0 * weight, 0 * weight))
             total = (weight - new[MASTER]) / lr
             # Only the last operation, the subtraction, rounds at the size of the weight.
-            last = arithmetic.last_rounding(new[MASTER]) / lr
+            last = arithmetic.last_rounding(weight, new[MASTER]) / lr
             slack = last + error * (abs(total) + abs(decay)) + arithmetic.underflow(total) / lr
             return Inverted(total - decay, slack + arithmetic.underflow(weight), {}, None)
         buffer = new["momentum_buffer"]
