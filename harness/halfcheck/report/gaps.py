@@ -57,4 +57,4 @@ def _undeclared(report: Report) -> Iterator[str]:
     for what, names in lacking.items():
         together[tuple(names)].append(what)
     for strategies, features in together.items():
-        yield f"not declared by {some(list(strategies))}: {', '.join(features)}"
+        yield f"not declared by {some(list(strategies))}: {'; '.join(features)}"

@@ -110,6 +110,7 @@ def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str
     if status == "passed" and verdict.blind:
         status, outcome["reason"] = "skipped", f"no verdict: {BLIND}; raise the learning rate, or take more steps"
         checks, outcome["looks_fixed"] = {}, []
+    unseen = status == "known" and verdict.blind and any(point.budget_used is not None for point in verdict.points)
     columns = [asdict(point) for point in verdict.points]
     figures = {
         "status": status,
@@ -118,7 +119,7 @@ def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str
         "worst_tensor": verdict.worst_tensor and asdict(verdict.worst_tensor),
         "swallowed": verdict.swallowed,
         "not_judged": verdict.not_judged,
-        "not_tested": verdict.not_tested + [f"any update: {BLIND}"] * (verdict.blind and status == "known"),
+        "not_tested": verdict.not_tested + [f"any update: {BLIND}"] * unseen,
         "notes": verdict.notes,
         "layers": [asdict(layer) for layer in verdict.layers],
         "series": {key: [column[key] for column in columns] for key in (columns[0] if columns else ())},

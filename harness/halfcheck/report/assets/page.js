@@ -24,7 +24,7 @@ function matrix({ columns, rows }, choose) {
     row.precision,
     ...columns.map((check) => cell(row, check)),
     percent(row.sensitivity),
-    row.worst_tensor ? worstTensor(row.worst_tensor) : "-",
+    row.worst_tensor ? el("div", { class: "clipped", title: row.worst_tensor.name }, worstTensor(row.worst_tensor)) : "-",
   ];
   const key =
     "Sensitivity is the smallest wrong gradient factor that the bluntest case would have shown: " +
