@@ -2,7 +2,7 @@
 
 import pytest
 
-from halfcheck.session import known_issues
+from halfcheck.session import issue_files
 from rig import TESTS, Rig
 
 # What each second fault has to be found as.
@@ -37,7 +37,7 @@ BEHIND = {
     "torch-fused-sgd-first-overflow": ("overflow_first_fused_sgd-native_amp-fp16", "dies_at_the_end", *EARLIER),
     "torch-fsdp-tied-no-sync": ("tied_weights-lightning_fsdp-bf16", *EARLIER),
 }
-ISSUES = {issue.id: issue for issue in known_issues.load(known_issues.BUILT_IN)}
+ISSUES = {issue.id: issue for issue in issue_files.load(issue_files.BUILT_IN)}
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ from halfcheck.isolation.messages import Seat
 from halfcheck.isolation.template import TemplateLost
 from halfcheck.isolation.worker import NoWorker, Worker
 from halfcheck.judge.verdict import Verdict
-from halfcheck.session import known_issues, outcome, trial
+from halfcheck.session import issue_files, known_issues, outcome, trial
 from halfcheck.session.declaration import Declaration, Request, declare
 from halfcheck.session.options import Options
 from halfcheck.session.runner import Runner
@@ -46,8 +46,8 @@ class Session:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for module:name
         self._sources = self._select()
-        self.own_issues = [issue for path in options.known_issues for issue in known_issues.load(Path(path))]
-        self.issues = self.own_issues + known_issues.load(known_issues.BUILT_IN)
+        self.own_issues = [issue for path in options.known_issues for issue in issue_files.load(Path(path))]
+        self.issues = self.own_issues + issue_files.load(issue_files.BUILT_IN)
         seat = torchrun.seat()
         self.device, self.ranks = self._size(seat)
         gpus = [] if seat else devices.share(self.device, self.ranks, share)
