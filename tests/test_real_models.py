@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 import launch
+from halfcheck import Scaling
 from halfcheck.session import trial
 from rig import BY_NAME, TESTS
 
@@ -128,3 +129,8 @@ def test_hugging_face_models_pass(tmp_path, function, strategies):
         worst = case["worst_tensor"]
         assert case["sensitivity"] < 0.1 and worst["sensitivity"] < (1 if function == "hf_resnet" else 0.25)
         assert f"on its worst tensor, {worst['name']}" in " ".join(result.output.split())
+
+
+def test_underflow_inside_fused_attention_raises_no_alarm(rig):
+    unscaled = replace(BY_NAME["llama_long"], steps=1, scaling=Scaling(initial=1.0))
+    assert texts(rig.verdict("native_amp", unscaled, "fp16")) == []

@@ -100,6 +100,7 @@ class Comparison:
         self._from_half = [(at, x.gradient, x.slacks) for at, x in enumerate(applied.values()) if x.slacks is not None]
         self._samples: list[tuple[float, Products]] = []  # each with the margin that it still needs
         self._kinked, self._drawn = true.kinked, 0
+        self._may_underflow = case.dtype == torch.float16 and not exact
         self.buffer_noise = dict.fromkeys(true.buffers, 0.0)
         self.floor = noise.SCALAR_ROUNDINGS * noise.unit(case.dtype)
         while not (exact or self._samples):
@@ -114,10 +115,14 @@ class Comparison:
         while not (share := used()) <= 1:
             drawn = self._drawn
             final = not self._kinked and drawn >= ENOUGH_FOR_HOPELESS and share > HOPELESS
-            if self._exact or final or drawn >= noise.MOST_SAMPLES:
+            if not (self._exact or final or drawn >= noise.MOST_SAMPLES):
+                self._progress(f"step {self._step}: over budget, noise sample {drawn + 1} of {noise.MOST_SAMPLES}")
+                self._draw()
+            elif self._may_underflow:  # it comes last, since most CPUs are slow at fp16 attention
+                self._may_underflow = False
+                self._add(noise.Noise(f"{self._case.seed} {self._step} attention", real_attention=True))
+            else:
                 return False
-            self._progress(f"step {self._step}: over budget, drawing noise sample {drawn + 1} of {noise.MOST_SAMPLES}")
-            self._draw()
         return True
 
     def fit(self, hypothesis: Hypothesis) -> Fit:
@@ -169,11 +174,13 @@ class Comparison:
     def _draw(self) -> None:
         drawn, self._drawn = self._drawn, self._drawn + 1
         amplitude = noise.MARGIN if self._kinked and drawn >= noise.PLAIN_SAMPLES else 1.0
-        errors = noise.Noise(f"{self._case.seed} {self._step} {drawn}", amplitude)
+        self._add(noise.Noise(f"{self._case.seed} {self._step} {drawn}", amplitude))
+
+    def _add(self, errors: noise.Noise) -> None:
         sample = self._reference.run(errors, self._scale, self._kept)
         if not sample.finite:  # it would allow any error at all
             return
-        margin = noise.MARGIN / amplitude
+        margin = noise.MARGIN / errors.amplitude
         self._samples.append((margin, self._products(self._clamp(sample.gradients))))
         for name, value in sample.buffers.items():
             if value.is_floating_point():

@@ -49,6 +49,7 @@ class Traits:
     saturates: bool = False
     kinked: bool = False
     accumulates: bool = False
+    attends: bool = False
 
 
 def traits_of(function: Any) -> Traits:
@@ -66,6 +67,7 @@ def _traits(function: Any) -> Traits:
         saturates=name in SATURATING,
         kinked=name.startswith(KINKS),
         accumulates=(name == "index" or name.startswith(ACCUMULATING)) and not name.endswith(("backward", "renorm")),
+        attends=name == "_scaled_dot_product_flash_attention_for_cpu",
     )
 
 
