@@ -1,4 +1,4 @@
-"""Peak memory and temporary disk use of ZeRO-2 on pretrained distilgpt2, over 5 steps and over 50."""
+"""Peak memory and temporary disk use of ZeRO-2 on pretrained distilgpt2, over these numbers of steps (5 and 50)."""
 
 import os
 import sys
@@ -39,9 +39,12 @@ def peaks(steps: int) -> dict[str, int]:
 
 def main() -> None:
     parameters = hf.parameter_count(MODEL)
-    for steps in (5, 50):
+    for steps in map(int, sys.argv[1:] or (5, 50)):
         for name, size in peaks(steps).items():
-            print(f"{steps:2} steps  {name:14} {size / 2**20:8.2f} MiB {size / parameters:6.1f} bytes a parameter")
+            print(
+                f"{steps:2} steps  {name:14} {size / 2**20:8.2f} MiB {size / parameters:6.1f} bytes a parameter",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
