@@ -11,3 +11,7 @@ settings.load_profile("seeded")
 def rig():
     with Rig() as shared:
         yield shared
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "nightly: too slow for every commit, so .ci/run leaves it to ci/nightly")

@@ -92,6 +92,7 @@ def test_nodes_that_collected_different_tests_stop(tmp_path):
         assert (exit_codes(result.output), result.cases) == (["4"], {})
 
 
+@pytest.mark.nightly
 def test_nodes_with_different_versions_stop(tmp_path):
     (other := tmp_path / "site" / "torch-2.0.0.dist-info").mkdir(parents=True)
     (other / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.0.0\n")
@@ -105,6 +106,7 @@ def nightly(tmp_path, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.nightly
 def test_nightly_fails_when_one_rank_of_one_case_does(tmp_path):
     suite = [*launch.strategies("faulty.py", "FailsOnce"), *launch.only("sgd", "adam")]
     done = nightly(tmp_path, "--device=cpu", "--world-sizes=2", "--only=suite", "--", *suite)
@@ -120,6 +122,7 @@ def test_nightly_fails_without_its_gpus(tmp_path):
     assert (done.returncode, "needs 1000 GPUs" in done.stderr) == (1, True)
 
 
+@pytest.mark.nightly
 def test_nightly_fails_when_no_test_ran(tmp_path):
     arguments = ["--device=cpu", "--world-sizes=1", "--launchers=own", "--only=suite"]
     done = nightly(tmp_path, *arguments, "--", "--strategy=fp32", "--collect-only")

@@ -15,7 +15,7 @@ jobs:
       matrix:
         include:
           - frameworks: pinned
-            parts: suite,findings,regressions,proof
+            parts: suite,findings,tests,regressions,proof
           - frameworks: newest
             parts: suite
     steps:

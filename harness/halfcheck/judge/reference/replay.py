@@ -51,8 +51,8 @@ class Replay:
 
     def _run(self, operator: Operator) -> None:
         traits = operators.traits_of(operator.function)
-        real = self._noise and (traits.accumulates or (traits.attends and self._noise.real_attention))
-        real = real and operator.outputs[0] and operator.outputs[0].dtype in HALF
+        wanted = self._noise and (traits.accumulates or (traits.attends and self._noise.real_attention))
+        real = wanted and operator.outputs[0] and operator.outputs[0].dtype in HALF
         if real:  # the kernel does its own rounding
             traits = operators.Traits(rounds=False, rounds_gradient=False)
         decode = partial(self._argument, operator, traits)
