@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+SCRIPTS = ROOT / "tests" / "scripts"
 HALFCHECK = [sys.executable, "-m", "halfcheck"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node", "2", "-m", "pytest", str(ROOT / "harness")]
@@ -58,3 +59,18 @@ def only(*scenarios):
 
 def strategies(file, *names):
     return ["--strategy", ",".join(f"{ROOT / 'tests' / file}:{name}" for name in names)]
+
+
+def run_script(folder, *arguments, command=HALFCHECK, env=None):
+    """Judge a script. In the result, the one case stands under "script", and the output is on one line."""
+    ours = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+    line = [*command, "run", "--report", folder / "report", *arguments]
+    process = subprocess.Popen(
+        line, cwd=folder, env=ours | (env or {}), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    result = finish(process, folder)
+    return Result(result.code, " ".join(result.output.split()), {"script": case for case in result.cases.values()})
+
+
+def signatures(result):
+    return {name for finding in result.cases["script"]["findings"] for name in finding["signature"]}

@@ -4,7 +4,7 @@ import pytest
 
 import broken
 from halfcheck import Scaling
-from halfcheck.judge.verdict import SIGNATURES
+from halfcheck.judge.verdict import IN_SCRIPTS, SIGNATURES
 from rig import BY_NAME, TESTS
 
 
@@ -26,6 +26,7 @@ def test_the_unbroken_base_passes_the_same_scenario(rig, where):
 def test_every_signature_has_a_broken_strategy():
     # test_faults.py has the strategies that crash and hang. test_workloads.py has the workloads with no reference.
     elsewhere = {("run", name) for name in ("raised", "died", "hung", "mismatch", "no_reference")}
+    elsewhere |= {(check, name) for check, names in IN_SCRIPTS.items() for name in names}
     every = {(check, name) for check, names in SIGNATURES.items() for name in names}
     assert {kind.caught[:2] for kind in broken.ALL.values()} == every - elsewhere
 

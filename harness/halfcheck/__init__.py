@@ -3,25 +3,35 @@
 The names below are the whole public interface. Every submodule is private.
 """
 
+from halfcheck.adapter.framework import Engine, Framework, LossScaler, Piece, Watch
 from halfcheck.adapter.job import Job
 from halfcheck.adapter.strategy import StepStrategy, Strategy
 from halfcheck.adapter.task import Workload
 from halfcheck.errors import BadInput, Unavailable
+from halfcheck.spec.objective import Promise
 from halfcheck.spec.policy import Policy, ScalerPolicy
 from halfcheck.spec.scenario import Optim, Scaling, Scenario
+from halfcheck.trace.events import ScalerState
 from halfcheck.trace.state import State
 
 __all__ = [
     "BadInput",
+    "Engine",
+    "Framework",
     "Job",
+    "LossScaler",
     "Optim",
+    "Piece",
     "Policy",
+    "Promise",
     "ScalerPolicy",
+    "ScalerState",
     "Scaling",
     "Scenario",
     "State",
     "StepStrategy",
     "Strategy",
     "Unavailable",
+    "Watch",
     "Workload",
 ]

@@ -1,4 +1,4 @@
-"""The `halfcheck` command: pytest on the installed suite, and two commands of its own."""
+"""The `halfcheck` command: pytest on the installed suite, and three commands of its own."""
 
 import argparse
 import importlib.util
@@ -15,10 +15,12 @@ from halfcheck.cache import cache_folder
 from halfcheck.catalog.scenarios import SCENARIOS
 from halfcheck.errors import BadInput
 from halfcheck.report import compare
+from halfcheck.run import command
 
 PACKAGE = Path(__file__).parent
 USAGE = """\
 halfcheck [options]        run the suite; it takes pytest's options and those under "halfcheck" below
+halfcheck run SCRIPT       judge a training script as it is
 halfcheck list             show the strategies and scenarios
 halfcheck compare OLD NEW  tell what changed between two reports
 """
@@ -33,6 +35,10 @@ def main(arguments: list[str] | None = None) -> int:
             )
             print(listing(), flush=True)
             return 0
+        # DeepSpeed's launcher puts this in front of the arguments, and means it for the script.
+        first = [each for each in arguments[:1] if each.startswith("--local_rank=")]
+        if arguments[len(first) :][:1] == ["run"]:
+            return command.main(arguments[len(first) + 1 :], first)
         if arguments[:1] == ["compare"]:
             return compare.main(arguments[1:])
     except BrokenPipeError:  # as in `halfcheck list | head`

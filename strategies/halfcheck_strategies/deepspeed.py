@@ -9,7 +9,7 @@ from packaging.version import Version
 from torch import nn
 
 from halfcheck import Job, Policy, ScalerPolicy, Scenario, State, StepStrategy
-from halfcheck_strategies import deepspeed_setup, deepspeed_state
+from halfcheck_strategies import deepspeed_layout, deepspeed_setup, deepspeed_state
 from halfcheck_strategies.deepspeed_setup import deepspeed
 
 VERSION = Version(Version(deepspeed.__version__).base_version)
@@ -136,7 +136,7 @@ class DeepSpeed(StepStrategy):
         model = self.model(job, config)
         self.parameters = job.parameters(model)
         self.engine = self.initialize(job, model, config)
-        if scaler := deepspeed_state.grad_scaler(self.engine):  # it has no config keys
+        if scaler := deepspeed_layout.grad_scaler(self.engine):  # it has no config keys
             scaling = job.scenario.scaling
             scaler.load_state_dict(
                 scaler.state_dict() | {"scale": scaling.initial, "growth_interval": scaling.interval}

@@ -13,7 +13,7 @@ from halfcheck.judge.reference.noise import Noise
 from halfcheck.judge.reference.step import TapedStep
 from halfcheck.spec.precision import HALF
 from halfcheck.trace import randomness
-from halfcheck.trace.recorder import Recorder
+from halfcheck.trace.model_recorder import ModelRecorder
 from real_models import Reverse, Swish
 
 
@@ -60,7 +60,7 @@ class Program(nn.Module):
 
 def taped(model, run=None, precision=torch.bfloat16):
     """Return the reference of one pass, and the gradients that the pass really gave."""
-    recorder = Recorder(model)
+    recorder = ModelRecorder(model)
     with recorder.recording():
         loss = (run or model)()
     tape, weights = recorder.finish(loss), {name: x.detach() for name, x in model.named_parameters()}
@@ -120,7 +120,7 @@ def test_what_depends_on_no_weight_is_a_constant():
 
 def test_recording_leaves_torch_as_it_was():
     before = torch.Tensor.register_hook, dict(vars(torch.autograd.function._SingleLevelFunction))
-    with pytest.raises(ZeroDivisionError), Recorder(nn.Linear(1, 1)).recording():
+    with pytest.raises(ZeroDivisionError), ModelRecorder(nn.Linear(1, 1)).recording():
         _ = 1 / 0
     assert (torch.Tensor.register_hook, dict(vars(torch.autograd.function._SingleLevelFunction))) == before
 

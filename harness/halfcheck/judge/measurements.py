@@ -1,8 +1,6 @@
 """The figures and notes of a verdict: all that it says besides its findings."""
 
 import math
-import statistics
-from collections import defaultdict
 from dataclasses import replace
 
 import torch
@@ -10,7 +8,8 @@ import torch
 from halfcheck.errors import NoReference
 from halfcheck.judge import checks, working
 from halfcheck.judge.facts import Facts
-from halfcheck.judge.verdict import Point, Verdict, WorstTensor
+from halfcheck.judge.sensitivity import Sensitivity
+from halfcheck.judge.verdict import Point, Verdict
 from halfcheck.spec.precision import HALF, roundoff
 from halfcheck.trace.records import MASTER
 
@@ -23,12 +22,10 @@ REROUTED = (
 class Measurements:
     def __init__(self, verdict: Verdict) -> None:
         self._verdict = verdict
-        self._sensitivities: list[float] = []
-        self._tensor_sensitivities: dict[str, list[float]] = defaultdict(list)
+        self._sensitivity = Sensitivity()
         self._due = self._swallowed = 0
         self._saw_update = False
-        self.judged: dict[str, bool] = {}
-        """For each parameter, whether some step's budget was smaller than its gradient."""
+        self.judged = self._sensitivity.judged
 
     def add_step(self, facts: Facts) -> None:
         point = Point(facts.number, facts.after.loss, facts.true.loss, facts.before.first.scale, facts.skipped)
@@ -41,15 +38,8 @@ class Measurements:
             if checks.was_applied(facts):
                 self._verdict.leave_open("the gradient of the steps that ran on stale weights")
             return
-        fit = facts.diagnosis.settled
-        point.budget_used = fit.used
-        if not facts.diagnosis.findings and math.isfinite(fit.sensitivity):
-            self._sensitivities.append(fit.sensitivity)
-        for name, judged in zip(facts.updates, fit.judged, strict=True):
-            self.judged[name] = self.judged.get(name, False) or bool(judged) or name not in facts.true.gradients
-        for name, sensitivity in zip(facts.updates, fit.tensor_sensitivities, strict=True):
-            if not facts.diagnosis.findings and math.isfinite(sensitivity):
-                self._tensor_sensitivities[name].append(float(sensitivity))
+        point.budget_used = facts.diagnosis.settled.used
+        self._sensitivity.add(facts.diagnosis, facts.true.gradients)
         if facts.true.rerouted and REROUTED not in self._verdict.notes:
             self._verdict.notes.append(REROUTED)
         if not facts.applied_before:
@@ -80,14 +70,9 @@ class Measurements:
         self._verdict.notes.append(f"{facts.drift}; the fp32 loss fell from {fp32[0]:.3g} to {fp32[-1]:.3g}")
 
     def conclude(self) -> None:
-        self._verdict.not_judged = [name for name, judged in self.judged.items() if not judged]
-        self._verdict.sensitivity = statistics.median_low(self._sensitivities) if self._sensitivities else None
+        self._sensitivity.conclude(self._verdict)
         self._verdict.blind = not self._saw_update
         self._verdict.swallowed = self._swallowed / self._due if self._due else None
-        typical = {name: statistics.median_low(each) for name, each in self._tensor_sensitivities.items()}
-        if judged := [name for name in typical if self.judged[name]]:
-            worst = max(judged, key=typical.__getitem__)
-            self._verdict.worst_tensor = WorstTensor(worst, typical[worst])
 
 
 def _cost_of_rounded_buffers(facts: Facts, judged: dict[str, bool]) -> list[str]:

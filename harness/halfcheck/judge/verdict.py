@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 DIFFERENCES = ("skipped_differs", "scale_differs", "lrs_differs", "masters_differ", "moments_differ", "counts_differ")
 # What each check can find. The tests hold a broken strategy against every one of these.
-SIGNATURES = {
+SIGNATURES: dict[str, tuple[str, ...]] = {
     "run": (
         *("raised", "died", "hung", "mismatch", "miscounted", "incomplete_record"),
         *("diverged", "nothing_judged", "no_reference"),
@@ -35,6 +35,13 @@ SIGNATURES = {
     "resume": DIFFERENCES,
     "drift": ("drifted",),
 }
+# Those that only `halfcheck run` finds. The tests hold a wrong script against each.
+IN_SCRIPTS = {
+    "gradient": ("backoff", "left_over", "no_gradient", "wrong_mean", "cleared"),
+    "update": ("replaced_weights", "swallowed", "not_orthogonal"),
+    "skip": ("always_skipped",),
+}
+SIGNATURES |= {check: SIGNATURES[check] + names for check, names in IN_SCRIPTS.items()}
 CHECKS = tuple(SIGNATURES)
 # Mistakes whose result the judge can predict. A finding names one only if it is just what that mistake would give.
 AS_IF = {

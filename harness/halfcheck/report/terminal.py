@@ -39,8 +39,8 @@ class Closing:
         yield from self._checks(table["columns"], rows) if rows else ()
         yield from self._sensitivities([row for row in rows if "gradient" in row["checks"]])
         yield from self._workload() if report["environment"]["workload"] else ()
-        yield from self._list("Lost to rounding", overview.swallowed(report))
-        yield from self._list("Not tested", gaps.of(report))
+        yield from self.listed("Lost to rounding", overview.swallowed(report))
+        yield from self.listed("Not tested", gaps.of(report))
         for effect in effects.of(report):
             yield from ("", f"Affected by known issue {line(effect['id'])}", *self.wrap(effect["description"], "  "))
             for label, text in effect["facts"].items():
@@ -59,7 +59,7 @@ class Closing:
             break_on_hyphens=False,
         )
 
-    def _list(self, title: str, items: list[str]) -> Iterator[str]:
+    def listed(self, title: str, items: list[str]) -> Iterator[str]:
         yield from ("", f"{title}:") if items else ()
         yield from (each for item in items for each in self.wrap(item, "- "))
 

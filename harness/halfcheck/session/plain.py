@@ -15,8 +15,8 @@ from halfcheck.judge.reference.kernels import thread_count
 from halfcheck.judge.reference.step import Tapes
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
+from halfcheck.trace.model_recorder import ModelRecorder
 from halfcheck.trace.observer import floats
-from halfcheck.trace.recorder import Recorder
 from halfcheck.trace.tape import Tape
 
 Attributes = list[dict[str, Any]]  # of each module
@@ -91,7 +91,7 @@ class PlainRun:
         return tape
 
     def _record(self, batch: Any, rank: int, data: list[torch.Tensor]) -> Tape:
-        recorder, before = Recorder(self.model, data), self._buffers() if rank == 0 else {}
+        recorder, before = ModelRecorder(self.model, data), self._buffers() if rank == 0 else {}
         with torch.autocast(self.device.type, self._half, self._autocast), recorder.recording():
             loss = self.task(batch)
         tape = recorder.finish(loss)

@@ -7,7 +7,7 @@ pass. So a function goes on the tape as one call, which the replay makes again i
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.autograd.function import _SingleLevelFunction
@@ -16,10 +16,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from halfcheck.spec.precision import HALF
 from halfcheck.trace import randomness
 from halfcheck.trace.modes import Deciding, Decisions
+from halfcheck.trace.recorder import Recorder
 from halfcheck.trace.tape import Operator, flat
-
-if TYPE_CHECKING:
-    from halfcheck.trace.recorder import Recorder
 
 
 @dataclass(eq=False)
@@ -38,7 +36,7 @@ class CustomFunction:
 
 
 @contextmanager
-def intercepted(recorder: "Recorder") -> Iterator[None]:
+def intercepted(recorder: Recorder) -> Iterator[None]:
     """Neither reaches a dispatch mode, so both are wrapped for as long as the recording lasts."""
     register_hook = torch.Tensor.register_hook
 
@@ -47,7 +45,7 @@ def intercepted(recorder: "Recorder") -> Iterator[None]:
         return register_hook(tensor, hook)
 
     # On the base class, which also catches `apply` methods that were bound before the recording began.
-    _SingleLevelFunction.apply = classmethod(lambda kind, *args, **kwargs: _apply(recorder, kind, args, kwargs))  # type: ignore[attr-defined]
+    _SingleLevelFunction.apply = classmethod(lambda kind, *args, **kwargs: apply(recorder, kind, args, kwargs))  # type: ignore[attr-defined]
     torch.Tensor.register_hook = recorded_hook  # type: ignore[method-assign]
     try:
         yield
@@ -56,38 +54,44 @@ def intercepted(recorder: "Recorder") -> Iterator[None]:
         torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
 
 
-def _apply(recorder: "Recorder", kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a custom function, and tape it as one call unless it runs layers of the model."""
     with recorder.paused():
         function = CustomFunction(kind, randomness.snapshot())
         call = recorder.call(function, args, kwargs)
     start, outer = len(recorder.operators), recorder.recomputing
-    values, overwritten = dict(recorder.values), dict(recorder.overwritten)
     # Like the function's own node, a recomputed block gets a gradient only if one of its inputs needs one.
     live = call.differentiable and (outer or any(getattr(x, "requires_grad", False) for x in args))
     recorder.recomputing = live and kind is not CheckpointFunction
     if live and kind is CheckpointFunction:  # with gradients on, the block's own no_grad sections show
         args = (torch.enable_grad()(args[0].__call__), *args[1:])
-    try:
-        with Deciding() as deciding:
-            result = super(_SingleLevelFunction, kind).apply(*args, **kwargs)
-    finally:
-        recorder.recomputing = outer
-    inner = recorder.operators[start:]
-    if kind.__name__.startswith("GeneratedBackwardFor"):  # a torch.library operator, which is on the tape itself
-        return result
-    if any(callable(x) and not isinstance(x, type) for x in args) or _reads_more(call, inner):
-        recorder.reentrant = True  # it runs layers of the model, as checkpointing does, and those stay on the tape
-        return result
-    if call.inputs:
-        del recorder.operators[start:]
-        recorder.values, recorder.overwritten = values, overwritten
-        dtypes = (value.dtype for operator in inner for value in operator.outputs if value)
-        function.half = next((dtype for dtype in dtypes if dtype in HALF), None)
-        function.decisions = deciding.made
-        with recorder.paused():
-            recorder.append(call, result)
-        call.written = [value for value in call.inputs if any(value in operator.written for operator in inner)]
+    with recorder.tentatively() as undo:
+        try:
+            with Deciding() as deciding:
+                result = super(_SingleLevelFunction, kind).apply(*args, **kwargs)
+        finally:
+            recorder.recomputing = outer
+        inner = recorder.operators[start:]
+        if kind.__name__.startswith("GeneratedBackwardFor"):  # a torch.library operator, which is on the tape itself
+            return result
+        if runs_layers(args) or _reads_more(call, inner):
+            recorder.reentrant = True  # as checkpointing does; the layers stay on the tape
+            return result
+        if not call.inputs:
+            return result
+        undo()
+    dtypes = (value.dtype for operator in inner for value in operator.outputs if value)
+    function.half = next((dtype for dtype in dtypes if dtype in HALF), None)
+    function.decisions = deciding.made
+    with recorder.paused():
+        recorder.append(call, result)
+    call.written = [value for value in call.inputs if any(value in operator.written for operator in inner)]
     return result
+
+
+def runs_layers(args: tuple[Any, ...]) -> bool:
+    """Tell whether a custom function is handed code to run."""
+    return any(callable(x) and not isinstance(x, type) for x in args)
 
 
 def _reads_more(call: Operator, inner: list[Operator]) -> bool:

@@ -1,29 +1,23 @@
-"""Records a forward pass on a tape."""
+"""Writes operators down as they run. Subclasses say which tensors a tape starts from."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
-from halfcheck.trace import functions
 from halfcheck.trace.modes import Mode
-from halfcheck.trace.observer import floats, total
 from halfcheck.trace.schemas import schema_of
-from halfcheck.trace.tape import Operator, Tape, Value, flat, mapped, needed
+from halfcheck.trace.tape import Operator, Value, flat, mapped
 
 aten = torch.ops.aten
 
 
 class Recorder(Mode):
-    """Tapes the operators that run inside `recording()` and depend on a weight of the model."""
+    """Tapes each operator that reads a taped tensor."""
 
-    def __init__(self, model: nn.Module, data: Sequence[torch.Tensor] = ()) -> None:
-        """What depends on the tensors in `data` is taped too, instead of being kept as a constant."""
+    def __init__(self) -> None:
         super().__init__()
         self.operators: list[Operator] = []
         self.values: dict[int, Value] = {}
@@ -33,28 +27,11 @@ class Recorder(Mode):
         self.recomputing = False
         """Gradients are off only because the backward pass will compute these operators again."""
         self.reentrant = False
-        self._model = model
         self._alive: list[torch.Tensor] = []  # so that no id or address is used twice
+        self._replaced: list[tuple[torch.Tensor, Value | None]] | None = None
         self._detached_from: dict[Value, Value] = {}
         self._hooks: dict[Value, list[Callable[..., Any]]] = defaultdict(list)
-        self._layers: dict[str, list[Value]] = defaultdict(list)
-        self._totals: list[float] = []
         self._chooses = self._paused = False
-        self._data = {self.new_value(tensor): tensor for tensor in data}
-        self._weights: dict[Value, str] = {}
-        for name, weight in model.named_parameters():
-            self._weights[self.new_value(weight)] = name
-            for hook in (weight._backward_hooks or {}).values():
-                self.add_hook(weight, hook)
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, module in self._model.named_modules():
-                stack.enter_context(module.register_forward_hook(partial(self._after_layer, name)))
-            stack.enter_context(functions.intercepted(self))
-            stack.enter_context(self)
-            yield
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -64,39 +41,33 @@ class Recorder(Mode):
         finally:
             self._paused = was
 
-    def finish(self, loss: torch.Tensor) -> Tape:
-        """Return the tape of all that was recorded so far."""
-        result = self._encode(loss)
-        if not isinstance(result, Value):  # no weight had a part in this loss
-            result = self._constant(result)
-        tape = Tape(
-            operators=[],
-            weights=self._weights,
-            data=self._data,
-            loss=result,
-            hooks={value: list(hooks) for value, hooks in self._hooks.items()},
-            buffers={},
-            layers=dict(self._layers),
-            fingerprint=hash((*self._totals, loss.item())),
-            chooses=self._chooses,
-            reentrant=self.reentrant,
-        )
-        return self.with_buffers(tape)
+    @contextmanager
+    def tentatively(self) -> Iterator[Callable[[], None]]:
+        """Yield a function that takes off the tape all that has been put on it since."""
+        start, overwritten, outer = len(self.operators), dict(self.overwritten), self._replaced
+        replaced = self._replaced = [] if outer is None else outer
+        mark = len(replaced)
 
-    def with_buffers(self, tape: Tape) -> Tape:
-        """Return the tape with the buffers as they are now, and with all operators that led to them."""
-        buffers = {name: self._encode(x) for name, x in self._model.named_buffers(remove_duplicate=False)}
-        results = [tape.loss, *(x for x in buffers.values() if isinstance(x, Value))]
-        return replace(tape, operators=needed(self.operators, results), buffers=buffers)
+        def undo() -> None:
+            del self.operators[start:]
+            self.overwritten = overwritten
+            while len(replaced) > mark:
+                tensor, earlier = replaced.pop()
+                if earlier:
+                    self.values[id(tensor)] = earlier
+                else:
+                    del self.values[id(tensor)]
+
+        try:
+            yield undo
+        finally:
+            self._replaced = outer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, schema_of(func)
         if self._paused or not schema.reads_values or not any(map(self._is_taped, flat((*args, *kwargs.values())))):
             return func(*args, **kwargs)
-        targets = flat(
-            args[position] if position < len(args) else kwargs.get(name) for position, name in schema.written
-        )
-        written = [self._writable(x) for x in targets if _is_float(x)]
+        written = [self._writable(x) for x in self._targets(func, args, kwargs) if is_float(x)]
         operator = self.call(func, args, kwargs)
         result = func(*args, **kwargs)
         self.append(operator, result, schema.draws)
@@ -121,31 +92,43 @@ class Recorder(Mode):
     def append(self, operator: Operator, result: Any, drawn: bool = False) -> None:
         """Put a call on the tape, with its results."""
         for position, output in enumerate(flat([result])):
-            operator.outputs.append(self.new_value(output) if _is_float(output) else None)
-            discrete = output is not None and not _is_float(output)
+            operator.outputs.append(self.new_value(output) if is_float(output) else None)
+            discrete = output is not None and not is_float(output)
             if isinstance(output, torch.Tensor) and (drawn or discrete):
                 operator.kept[position] = output.detach().clone()
             self._chooses |= drawn or (discrete and _is_choice(operator))
         self.operators.append(operator)
 
     def new_value(self, tensor: torch.Tensor) -> Value:
-        self._alive.append(tensor)
-        value = self.values[id(tensor)] = Value(tensor.dtype, _memory(tensor))
+        self._hold(tensor)
+        if self._replaced is not None:
+            self._replaced.append((tensor, self.values.get(id(tensor))))
+        value = self.values[id(tensor)] = Value(tensor.dtype, self._memory(tensor))
         return value
 
     def add_hook(self, tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
         if value := self.values.get(id(tensor)):
             self._hooks[value].append(hook)
 
+    def _hold(self, tensor: torch.Tensor) -> None:
+        self._alive.append(tensor)
+
+    def _memory(self, tensor: torch.Tensor) -> int:
+        return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+    def _targets(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+        """Yield the arguments that an operator writes to."""
+        return flat(args[at] if at < len(args) else kwargs.get(name) for at, name in schema_of(func).written)
+
     def _is_taped(self, x: Any) -> bool:
-        return id(x) in self.values or (bool(self.overwritten) and _is_float(x) and _memory(x) in self.overwritten)
+        return id(x) in self.values or (bool(self.overwritten) and is_float(x) and self._memory(x) in self.overwritten)
 
     def _encode(self, x: Any) -> Any:
         """Return the value that stands for a taped tensor, a copy of any other tensor, and all else as it is."""
         if not self._is_taped(x):
             return x.detach().clone() if isinstance(x, torch.Tensor) else x
         if (value := self.values.get(id(x))) is None:
-            whole, value = self.overwritten[_memory(x)], self.new_value(x)
+            whole, value = self.overwritten[self._memory(x)], self.new_value(x)
             layout = (x.shape, x.stride(), x.storage_offset())
             self.operators.append(Operator(aten.as_strided.default, (whole, *layout), {}, [whole], [value], True))
         # Autograd detaches the results that it saves, and attaches them again for a gradient inside the pass.
@@ -155,7 +138,7 @@ class Recorder(Mode):
         """Put the memory of a constant on the tape before it is written, so that all of its views follow."""
         if not self._is_taped(x):
             whole = x.new_empty(0).set_(x.untyped_storage())
-            self.overwritten[_memory(x)] = self._constant(whole.clone(), _memory(x))
+            self.overwritten[self._memory(x)] = self._constant(whole.clone(), self._memory(x))
         return self._encode(x)
 
     def _constant(self, x: torch.Tensor, memory: int = 0) -> Value:
@@ -163,22 +146,9 @@ class Recorder(Mode):
         self.operators.append(Operator(aten.clone.default, (x,), {}, [], [value], True))
         return value
 
-    def _after_layer(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
-        if torch._C._current_graph_task_id() >= 0:  # checkpointing runs the layer again in a backward pass
-            return
-        tensors = floats(output)
-        with self.paused():
-            self._totals += map(total, tensors)
-        if module._parameters:
-            self._layers[name] += (self.values[id(x)] for x in tensors if id(x) in self.values)
 
-
-def _is_float(x: Any) -> bool:
+def is_float(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def _is_choice(operator: Operator) -> bool:

@@ -28,6 +28,7 @@ def possible_causes(case: Case, scale: float, next_scale: float) -> list[Cause]:
     clipping = case.scenario.clip_norm is not None
     possible = [
         (next_scale > scale, Cause("growth", "on the step where the scale grew", scale / next_scale)),
+        (next_scale < scale, Cause("backoff", "on the step where the scale was lowered", scale / next_scale)),
         (scale != 1, Cause("unscaled_loss", "as if the loss had never been scaled", 1 / scale)),
         (
             scale != 1 and clipping,

@@ -14,8 +14,9 @@ import torch
 from halfcheck.errors import NoReference
 from halfcheck.judge.optimizers.rule import Recovered, chunks
 from halfcheck.judge.reference import noise
-from halfcheck.judge.reference.interface import Reference, Result, Tensors
+from halfcheck.judge.reference.interface import Gradients, Result, Tensors
 from halfcheck.spec.case import Case
+from halfcheck.spec.precision import HALF
 
 CLIP_EPS = 1e-6  # what torch and DeepSpeed add to the norm before they divide by it
 # Without kinks, the largest of 64 samples is some 2.4 standard deviations. The largest of 8 falls below
@@ -78,7 +79,7 @@ class Comparison:
     def __init__(
         self,
         case: Case,
-        reference: Reference,
+        reference: Gradients,
         step: int,
         true: Result,
         applied: dict[str, Recovered],
@@ -100,7 +101,7 @@ class Comparison:
         self._from_half = [(at, x.gradient, x.slacks) for at, x in enumerate(applied.values()) if x.slacks is not None]
         self._samples: list[tuple[float, Products]] = []  # each with the margin that it still needs
         self._kinked, self._drawn = true.kinked, 0
-        self._may_underflow = case.dtype == torch.float16 and not exact
+        self._kernels_untried = case.dtype in HALF and not exact
         self.buffer_noise = dict.fromkeys(true.buffers, 0.0)
         self.floor = noise.SCALAR_ROUNDINGS * noise.unit(case.dtype)
         while not (exact or self._samples):
@@ -118,9 +119,9 @@ class Comparison:
             if not (self._exact or final or drawn >= noise.MOST_SAMPLES):
                 self._progress(f"step {self._step}: over budget, noise sample {drawn + 1} of {noise.MOST_SAMPLES}")
                 self._draw()
-            elif self._may_underflow:  # it comes last, since most CPUs are slow at fp16 attention
-                self._may_underflow = False
-                self._add(noise.Noise(f"{self._case.seed} {self._step} attention", real_attention=True))
+            elif self._kernels_untried:  # it comes last, since most CPUs are slow at fp16 attention
+                self._kernels_untried = False
+                self._add(noise.Noise(f"{self._case.seed} {self._step} attention", real_kernels=True))
             else:
                 return False
         return True
@@ -182,7 +183,7 @@ class Comparison:
             return
         margin = noise.MARGIN / errors.amplitude
         self._samples.append((margin, self._products(self._clamp(sample.gradients))))
-        for name, value in sample.buffers.items():
+        for name, value in () if errors.real_kernels else sample.buffers.items():  # those leave the buffers alone
             if value.is_floating_point():
                 distance = margin * (value - self._buffers[name]).norm().item()
                 self.buffer_noise[name] = max(self.buffer_noise[name], distance)

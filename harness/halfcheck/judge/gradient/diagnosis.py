@@ -11,7 +11,7 @@ import numpy as np
 from halfcheck.judge.gradient.causes import Cause, explanations, possible_causes
 from halfcheck.judge.gradient.comparison import HOPELESS, Comparison, Fit, Hypothesis
 from halfcheck.judge.optimizers.rule import Recovered
-from halfcheck.judge.reference.interface import Reference, Result
+from halfcheck.judge.reference.interface import Gradients, Result
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.case import Case
 
@@ -25,7 +25,7 @@ class Diagnosis:
         self,
         case: Case,
         exact: bool,
-        reference: Reference,
+        reference: Gradients,
         step: int,
         true: Result,
         applied: dict[str, Recovered],

@@ -84,7 +84,7 @@ class Peaks:
         return 0.0 if self.forward > limit else limit / self.backward if self.backward else math.inf
 
 
-class Reference(Protocol):
+class Gradients(Protocol):
     """One step in fp32, at given weights. Asking it something changes none of its answers."""
 
     def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
@@ -92,6 +92,10 @@ class Reference(Protocol):
 
         With `kept`, all other micro-batches of each rank count as lost.
         """
+
+
+class Reference(Gradients, Protocol):
+    """One step of a case."""
 
     def peaks(self) -> Peaks:
         """Return the largest magnitudes that the step meets."""

@@ -28,7 +28,7 @@ def run_as_taped(operator: Operator, args: list[Any], kwargs: dict[str, Any], st
         return operator.function(*positional, **dict(zip(kwargs, mapped(swap, kwargs.values()), strict=True)))
 
     results = _Kernel.apply(call, [dtype for _, dtype in floats], stretch, threads, *(x for x, _ in floats))
-    return args[0].copy_(results[0]) if operator.written else results
+    return args[0].copy_(results[0]) if any(x is operator.args[0] for x in operator.written) else results
 
 
 class _Kernel(torch.autograd.Function):
@@ -42,7 +42,9 @@ class _Kernel(torch.autograd.Function):
         with torch.enable_grad(), thread_count(threads):
             results = list(flat([call(ctx.inputs)]))
         ctx.result = results[0]  # the others are statistics and indices
-        return tuple(x.detach().float() if _is_float(x) else x for x in results)
+        outputs = tuple(x.detach().float() if _is_float(x) else x for x in results)
+        ctx.mark_non_differentiable(*filter(torch.is_tensor, outputs[1:]))
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor, *_: Any) -> Any:

@@ -37,8 +37,8 @@ class Noise:
 
     seed: str
     amplitude: float = 1.0
-    real_attention: bool = False
-    """Fused attention runs in half, so that the gradient of its scores underflows where it really would."""
+    real_kernels: bool = False
+    """Kernels that keep intermediate results in half run for real, as they were taped."""
 
 
 class Rounding:
@@ -50,7 +50,7 @@ class Rounding:
     def __init__(self, noise: Noise, precision: torch.dtype) -> None:
         self.dtypes = {*HALF, precision}
         """Values of these dtypes are rounded. Beside half precision, fp32's errors do not count."""
-        self.real_attention = noise.real_attention
+        self.real_kernels = noise.real_kernels
         self._random = random.Random(noise.seed)
         self._amplitude = noise.amplitude
 

@@ -30,6 +30,9 @@ ACCUMULATING = (
     *("embedding", "_embedding_bag", "gather", "index_add", "index_put", "index_select", "scatter_add", "convolution"),
     *("native_layer_norm", "native_group_norm", "upsample", "_upsample", "grid_sampler", "col2im", "im2col"),
 )
+# These keep intermediate results in half. The gradient of attention's scores can underflow there. Unless its tensors
+# share one layout, BatchNorm rounds the mean of its gradient, which shifts all elements of a channel alike.
+ROUNDING_INSIDE = {"_scaled_dot_product_flash_attention_for_cpu", "native_batch_norm"}
 # These level off at 1, which half holds exactly, and their derivatives depend on that. So they round on
 # the true grid; their inputs already differ from sample to sample.
 SATURATING = {"tanh", "sigmoid", "erf", "_softmax", "_safe_softmax"}
@@ -49,7 +52,7 @@ class Traits:
     saturates: bool = False
     kinked: bool = False
     accumulates: bool = False
-    attends: bool = False
+    rounds_inside: bool = False
 
 
 def traits_of(function: Any) -> Traits:
@@ -67,7 +70,7 @@ def _traits(function: Any) -> Traits:
         saturates=name in SATURATING,
         kinked=name.startswith(KINKS),
         accumulates=(name == "index" or name.startswith(ACCUMULATING)) and not name.endswith(("backward", "renorm")),
-        attends=name == "_scaled_dot_product_flash_attention_for_cpu",
+        rounds_inside=name in ROUNDING_INSIDE,
     )
 
 

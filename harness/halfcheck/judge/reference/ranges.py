@@ -39,7 +39,8 @@ class _Largest(Mode):
         return result
 
 
-def peaks(tapes: Iterable[Tape], weights: Tensors) -> Peaks:
+def peaks(tapes: Iterable[Tape], weights: Tensors, factor: float = 1.0) -> Peaks:
+    """Return the peaks of these passes, each with its loss times `factor`."""
     forward, backward = _Largest(), _Largest()
     sums: dict[str, float] = defaultdict(float)  # a framework may add ranks and micro-batches before it divides
 
@@ -50,7 +51,7 @@ def peaks(tapes: Iterable[Tape], weights: Tensors) -> Peaks:
     for tape in tapes:
         replay = Replay(tape, weights, watch=watch)
         with backward:
-            replay.backward(PROBE_SCALE)
+            replay.backward(PROBE_SCALE * factor)
         for name, gradient in take_gradients(weights):
             sums[name] += gradient.abs().max().item()
     return Peaks(forward.value, max([backward.value, *sums.values()]) / PROBE_SCALE)

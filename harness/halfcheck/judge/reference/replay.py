@@ -51,7 +51,7 @@ class Replay:
 
     def _run(self, operator: Operator) -> None:
         traits = operators.traits_of(operator.function)
-        wanted = self._noise and (traits.accumulates or (traits.attends and self._noise.real_attention))
+        wanted = self._noise and (traits.accumulates or (traits.rounds_inside and self._noise.real_kernels))
         real = wanted and operator.outputs[0] and operator.outputs[0].dtype in HALF
         if real:  # the kernel does its own rounding
             traits = operators.Traits(rounds=False, rounds_gradient=False)

@@ -41,7 +41,7 @@ class TapedStep:
 
         for rank, tapes in enumerate(self._tapes_under(rounding)):
             for tape in tapes if kept is None else [tapes[index] for index in kept]:
-                with _replaying():
+                with replaying():
                     replay = Replay(tape, weights, rounding)
                     replay.backward(scale / micro_batches)
                 result.loss += replay.loss.item() / (micro_batches * ranks)
@@ -54,11 +54,11 @@ class TapedStep:
         return result
 
     def peaks(self) -> Peaks:
-        with _replaying():
+        with replaying():
             return ranges.peaks(self._all(), self._leaves())
 
     def layers(self, scale: float) -> list[Layer]:
-        with _replaying():
+        with replaying():
             return ranges.layers(self._all(), self._leaves(), scale / len(self.tapes[0]))
 
     def _all(self) -> Iterator[Tape]:
@@ -83,10 +83,12 @@ class TapedStep:
 
 
 @contextmanager
-def _replaying() -> Iterator[None]:
+def replaying(kernels: Collection[str] = ()) -> Iterator[None]:
+    """Turn any error into `NoReference`. `kernels` names the functions on the tape that are not torch's."""
     try:
         yield
     except NoReference:
         raise
     except Exception as error:  # the tape holds the workload's own functions, which may raise anything
-        raise NoReference(f"its fp32 replay raised {type(error).__name__}: {error}") from error
+        suspects = f", which calls {', '.join(sorted(kernels))}," if kernels else ""
+        raise NoReference(f"its fp32 replay{suspects} raised {type(error).__name__}: {error}") from error

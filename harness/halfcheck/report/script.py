@@ -1,0 +1,43 @@
+"""How the verdict on a script reads in a terminal."""
+
+from collections.abc import Iterator
+
+from halfcheck.report.document import Report
+from halfcheck.report.faults import counted, line, percent, some
+from halfcheck.report.terminal import Closing
+from halfcheck.session.outcome import Outcome, StoredFinding
+
+
+def lines(report: Report, width: int, ending: str) -> Iterator[str]:
+    """`ending` is a sentence on how the script ended."""
+    closing, (case,) = Closing(report, width, False), report["cases"]
+    if notes := report["environment"]["notes"]:
+        yield from ("", "What halfcheck saw:")
+    for label, _, text in (note.partition(": ") for note in notes):
+        yield from closing.wrap(text, f"  {label:14}")
+    unjudged = [f"the gradient of {some(case['not_judged'], 3)}, which rounding noise swallows"]
+    yield from closing.listed("Stated, and no fault", case["notes"])
+    yield from closing.listed("Not judged", case["not_tested"] + unjudged * bool(case["not_judged"]))
+    kinds: dict[tuple[str, ...], list[StoredFinding]] = {}
+    for finding in case["findings"]:
+        kinds.setdefault((finding["check"], *finding["signature"]), []).append(finding)
+    for first, *again in kinds.values():
+        more = f" Again on {counted(len(again), 'later step')}." * bool(again)
+        yield from ("", *closing.wrap(first["text"].partition("\n")[0] + more, "FAULT "))
+        for name in dict.fromkeys(first["known"]):
+            yield from closing.wrap(f"This is the known issue {name}. {case['known'][name]}", " " * 6)
+            yield from closing.wrap(f"Workaround: {report['known_issues'][name]['workaround']}", " " * 6)
+    yield from ("", *closing.wrap(ending))
+    verdict, _, details = _verdict(case, len(kinds)).partition("\n")
+    yield from (*map(line, details.splitlines()), *closing.wrap(verdict))
+
+
+def _verdict(case: Outcome, faults: int) -> str:
+    steps = counted(len(case["series"].get("step", ())), "step")
+    if case["status"] == "failed":
+        return f"Failed: {counted(faults, 'fault')} in {steps}."
+    if case["status"] == "skipped":
+        return f"No {(case['reason'] or '').removeprefix('no ')}"
+    if case["sensitivity"] is None:
+        return f"Passed: {steps} judged."
+    return f"Passed: {steps} judged. A gradient that is off by {percent(case['sensitivity'])} would have shown."

@@ -1,0 +1,1 @@
+"""`halfcheck run`: starts a user's script, has its steps judged, and stops it."""

@@ -1,0 +1,25 @@
+"""What a framework promises about the weight of each loss in a step."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Promise:
+    """How the loss that a framework is handed should count in its rank's gradient. Ranks are then averaged."""
+
+    by: str
+    """The framework's name, as a user would write it."""
+    weight: float | None = None
+    """The factor on the loss. None: one over the number of backward passes in the step."""
+    over_tokens: bool = False
+    """A loss that is a mean over targets counts by its share of all the targets in the step."""
+    count: float | None = None
+    """The number of targets in the step, if the framework hands it to the loss to divide by."""
+    rows: int = 0
+    """The rows of this micro-batch. The count may include one target of each that the loss shifts out."""
+    across_ranks: bool = False
+    """The targets are counted over all ranks."""
+    any_caller: bool = False
+    """It also holds for a backward pass that the script starts itself, and gives way to any promise within it."""
+    hint: str = ""
+    """A sentence on the likely cause, for when the promise is broken."""

@@ -1,0 +1,150 @@
+"""Follows each gradient from the backward passes that made it to the step that uses it.
+
+It goes by the values in `.grad`, so it sees a change however the script made it.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from halfcheck.spec.precision import HALF
+from halfcheck.trace.events import Clip
+from halfcheck.watch.passes import TapedPass
+from halfcheck.watch.tensors import is_empty, local, norm, same, wide
+
+
+@dataclass(eq=False)
+class Account:
+    """The history of one tensor's gradient since it was last cleared or used."""
+
+    seen: torch.Tensor | None = None
+    """The gradient as it was at the last look."""
+    passes: list[TapedPass] = field(default_factory=list)
+    total: torch.Tensor | None = None
+    """The gradient straight after the last of those passes."""
+    foreign: torch.Tensor | float = 0.0
+    """The part of that total which the passes did not make."""
+    divisor: float = 1.0
+    """What a scaler has since divided it by."""
+    unscaled: bool = False
+    clips: list[Clip] = field(default_factory=list)
+    edit: tuple[float, float] | None = None
+    """The norm before and after the script changed it by hand."""
+    left_over: str | None = None
+    """The place of a backward pass whose gradient was used in a step, and never cleared."""
+    used_by: set[int] = field(default_factory=set)
+    cleared: list[TapedPass] = field(default_factory=list)
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        """What the passes have added up to, unscaled as the script did it."""
+        return None if self.total is None else (wide(self.total) - self.foreign) / self.divisor
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.accounts: dict[torch.Tensor, Account] = {}
+        self.working: dict[torch.Tensor, torch.Tensor] = {}
+        """For each master that the script keeps by hand, the half weight in which its gradient arises."""
+        self.computed: dict[torch.Tensor, tuple[TapedPass, torch.Tensor]] = {}
+        """What `autograd.grad` last returned for each tensor, which the script may go on to put into `.grad`."""
+
+    def pair(self, masters: list[torch.Tensor], weights: list[Any]) -> None:
+        """Match each master to a weight that is its rounded value and, among equal ones, has the likest gradient."""
+        for master in (each for each in masters if each not in self.working):
+            copies = [x for x in weights if x.dtype in HALF and same(local(master).to(x.dtype), local(x))]
+            if copies := [x for x in copies if x.grad is not None]:
+                own = _flat_gradient(master)
+                self.working[master] = max(copies, key=lambda x: float(F.cosine_similarity(own, _flat_gradient(x), 0)))
+                self.accounts.pop(master, None)
+
+    def look(self, optimizers: Iterable[list[torch.Tensor]]) -> None:
+        """Note what the script itself has done to the gradients of these optimizers' tensors."""
+        for tensors in optimizers:
+            accounts = {tensor: self.accounts.setdefault(tensor, Account()) for tensor in tensors}
+            filled = [tensor for tensor, account in accounts.items() if not is_empty(account.seen)]
+            # Clearing does not show on a gradient that was zero, or of which this rank holds no part.
+            all_cleared = bool(filled) and all(is_empty(self._gradient(tensor)) for tensor in filled)
+            for tensor, account in accounts.items():
+                now = self._gradient(tensor)
+                if is_empty(now) and (all_cleared or not same(now, account.seen)):
+                    lost = [] if account.used_by else account.cleared + account.passes
+                    self.accounts[tensor] = Account(_copy(now), cleared=lost)
+                elif not same(now, account.seen) and not self._adopt(tensor, now):
+                    before = account.edit[0] if account.edit else 0.0 if account.seen is None else norm(account.seen)
+                    account.edit, account.seen = (before, 0.0 if now is None else norm(now)), _copy(now)
+
+    def before_pass(self) -> None:
+        for tensor, account in self.accounts.items():
+            start = 0.0 if is_empty(account.seen) or account.seen is None else wide(account.seen)
+            if account.used_by:
+                kept = torch.is_tensor(start) and not account.edit and account.passes
+                left_over = account.passes[-1].place if kept else account.left_over if torch.is_tensor(start) else None
+                self.accounts[tensor] = Account(account.seen, foreign=start, left_over=left_over, edit=account.edit)
+            elif not same(account.seen, account.total):
+                account.foreign = account.foreign + start - (0.0 if account.total is None else wide(account.total))
+
+    def after_pass(self, taped: TapedPass, reached: Iterable[torch.Tensor]) -> None:
+        for tensor in reached:
+            self.accounts[tensor].passes.append(taped)
+        for tensor, account in self.accounts.items():
+            account.seen = account.total = _copy(self._gradient(tensor))
+
+    def after_unscaling(self, tensors: Iterable[torch.Tensor]) -> None:
+        for account, before, after in self._changes():
+            account.divisor *= ratio if 0 < (ratio := norm(before) / (norm(after) or math.nan)) < math.inf else 1
+        for tensor in tensors:
+            self.accounts.get(tensor, Account()).unscaled = tensor not in self.working
+
+    def after_clipping(self, clip: Clip) -> bool:
+        """Tell whether there was any gradient left to clip."""
+        waiting = [account for account in self.accounts.values() if account.passes and not account.used_by]
+        cut = [account for account, _, _ in self._changes() if account in waiting]
+        clip.cut = bool(cut)
+        clip.scaled = any(x.passes[-1].loss.scale != 1 and not (x.unscaled or x.edit) for x in cut)
+        for account in cut or waiting:
+            account.clips.append(clip)
+        return bool(waiting)
+
+    def after_step(self, optimizer: int, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if account := self.accounts.get(tensor):
+                account.seen = _copy(self._gradient(tensor))  # some optimizers work in the gradient's memory
+                account.used_by.add(optimizer)
+                account.edit = None
+
+    def _adopt(self, tensor: torch.Tensor, now: torch.Tensor | None) -> bool:
+        """Tell whether the script has stored or added a computed gradient, and if so count that as a pass."""
+        account, (taped, gradient) = self.accounts[tensor], self.computed.pop(tensor, (None, None))
+        if taped is None or gradient is None:
+            return False
+        if same(now, gradient):
+            account = self.accounts[tensor] = Account()
+        elif account.used_by or account.edit or account.seen is None or not same(now, account.seen + gradient):
+            return False
+        account.passes.append(taped)
+        account.seen = account.total = _copy(now)
+        return True
+
+    def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        gradient = self.working.get(tensor, tensor).grad
+        return None if gradient is None else local(gradient)
+
+    def _changes(self) -> Iterator[tuple[Account, torch.Tensor, torch.Tensor]]:
+        for tensor, account in self.accounts.items():
+            before, after = account.seen, self._gradient(tensor)
+            if before is not None and after is not None and not same(before, after):
+                account.seen = after.clone()
+                yield account, before, after
+
+
+def _flat_gradient(tensor: Any) -> torch.Tensor:
+    return local(tensor.grad).double().flatten()
+
+
+def _copy(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else gradient.clone()

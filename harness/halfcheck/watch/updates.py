@@ -1,0 +1,132 @@
+"""Holds an optimizer's update against the gradient that it was given, on the tensors of one rank."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from halfcheck.judge.optimizers import rule_for
+from halfcheck.judge.optimizers.rounding import ROUNDINGS
+from halfcheck.spec.precision import HALF, is_finite, roundoff
+from halfcheck.spec.scenario import Optim
+from halfcheck.trace.events import Updates
+from halfcheck.trace.records import MASTER
+from halfcheck.watch.tensors import local, norm, wide
+
+FP32_ERROR = ROUNDINGS * roundoff(torch.float32)
+BY_SHAPE = ("Adafactor", "Muon")  # their update of a shard is not a part of their update of the whole weight
+NOT_REPEATABLE = ("LBFGS", "SparseAdam")
+
+
+@dataclass
+class Receipt:
+    """What an optimizer had for one tensor as it began its update."""
+
+    master: torch.Tensor
+    weight: torch.Tensor
+    gradient: torch.Tensor
+    state: dict[str, Any]
+    group: dict[str, Any]
+    settings: Optim | None
+    peak_lr: float | None
+
+
+def copy_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: local(value).clone() if torch.is_tensor(value) else value for key, value in state.items()}
+
+
+def settings_of(optimizer: Optimizer, group: dict[str, Any]) -> Optim | None:
+    """Return the settings of a group, if torch's SGD, Adam or AdamW updates it."""
+    owner = _owner(optimizer)
+    if owner not in (SGD, Adam, AdamW):
+        return None
+    kernel: Any = next((key for key in ("fused", "foreach") if group.get(key)), "default")
+    shared = {"lr": float(group["lr"]), "weight_decay": float(group["weight_decay"]), "maximize": group["maximize"]}
+    if owner is SGD:
+        own = {key: group[key] for key in ("momentum", "dampening", "nesterov")}
+        return Optim(kind="sgd", kernel=kernel, **shared, **own)
+    kind: Any = "adamw" if owner is AdamW or group.get("decoupled_weight_decay") else "adam"
+    betas = (float(group["betas"][0]), float(group["betas"][1]))
+    return Optim(kind=kind, kernel=kernel, betas=betas, eps=group["eps"], amsgrad=group["amsgrad"], **shared)
+
+
+def check(
+    optimizer: Optimizer,
+    step: Callable[..., Any],
+    receipt: Receipt,
+    state: Mapping[str, Any],
+    name: str,
+    found: Updates,
+) -> None:
+    """Add to `found` what shows in this tensor, now that `step` has updated it and left this `state`."""
+    after, owner = local(receipt.master), _owner(optimizer)
+    if not (after.numel() and after.is_floating_point() and is_finite(after) and is_finite(receipt.gradient)):
+        return
+    sharded = hasattr(receipt.master, "_local_tensor") and owner.__name__ in BY_SHAPE
+    repeatable = owner.__module__.startswith("torch.optim") and owner.__name__ not in NOT_REPEATABLE and not sharded
+    half = after.dtype in HALF
+    if half and repeatable and receipt.peak_lr and receipt.weight.any():  # a weight of zeros swallows nothing yet
+        move = _in_fp32(optimizer, step, receipt, receipt.peak_lr) - receipt.weight
+        lost = (receipt.weight + move).to(after.dtype) == receipt.weight
+        found.due[name] = (move.abs().sum().item(), move[lost].abs().sum().item())
+    if receipt.settings:
+        wrong = _by_rule(receipt, receipt.settings, after, state)
+    elif repeatable and not half:
+        expected = _in_fp32(optimizer, step, receipt, receipt.group["lr"])
+        error, allowed = norm(after - expected), FP32_ERROR * (norm(expected) + norm(expected - receipt.weight))
+        wrong = [("wrong_master", _off(MASTER, error, allowed))] * (error > allowed)
+    else:
+        found.not_judged.add(f"{type(optimizer).__name__}{' on half weights' * (half and repeatable)}")
+        return
+    found.judged = True
+    found.wrong += [(signature, name, message) for signature, message in wrong]
+
+
+def _by_rule(receipt: Receipt, settings: Optim, after: torch.Tensor, state: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Read the update backwards, which depends on none of torch's kernels."""
+    rule = rule_for(settings)
+    old, new = (
+        {MASTER: weight.cpu()} | {key: local(slots[key]).cpu() for key in rule.slots if slots.get(key) is not None}
+        for weight, slots in ((receipt.weight, receipt.state), (after, state))
+    )
+    if missing := [key for key in rule.slots if key not in new]:
+        return [("wrong_moment", f"it had a gradient, yet the optimizer made no {missing[0]} for it")]
+    recovered = rule.recover(settings.lr, max(int(state.get("step", 1)), 1), old, new)
+    wrong = [("wrong_master" if key == MASTER else "wrong_moment", _off(key, *x)) for key, x in recovered.wrong.items()]
+    errors = (recovered.gradient - receipt.gradient.cpu().reshape(-1)).abs()
+    allowed = FP32_ERROR * norm(receipt.gradient)
+    if recovered.slacks is not None:
+        errors = (errors - recovered.slacks).clamp(min=0)
+    else:
+        allowed += recovered.slack
+    if norm(errors) > allowed:
+        message = f"the update is not that of the gradient which the optimizer was given: off by {norm(errors):.3g}"
+        wrong.append(("wrong_master", f"{message}, where rounding explains {allowed:.3g}"))
+    return wrong
+
+
+def _in_fp32(optimizer: Optimizer, step: Callable[..., Any], receipt: Receipt, lr: Any) -> torch.Tensor:
+    """Return the weight that an fp32 copy of the optimizer gives."""
+    weight = wide(receipt.weight).clone()
+    weight.grad = wide(receipt.gradient).clone()
+    state = {key: wide(x).clone() if torch.is_tensor(x) else x for key, x in receipt.state.items()}
+    twin = object.__new__(type(optimizer))
+    vars(twin).update({key: x for key, x in vars(optimizer).items() if key not in ("grad_scale", "found_inf")})
+    twin.param_groups = [receipt.group | {"params": [weight], "lr": lr}]
+    twin.state = defaultdict(dict, {weight: state})
+    step(twin)
+    return weight
+
+
+def _owner(optimizer: Optimizer) -> type:
+    """Return the class whose `step` the optimizer has. Torch wraps that anew in each subclass."""
+    steps = [(kind, getattr(vars(kind).get("step"), "__qualname__", None)) for kind in type(optimizer).__mro__]
+    own = next(kind for kind, name in steps if name == f"{kind.__qualname__}.step")
+    return AdamW if own is Adam and isinstance(optimizer, AdamW) else own
+
+
+def _off(slot: str, error: float, allowed: float) -> str:
+    return f"its {slot} is off by {error:.3g} from the fp32 optimizer's; rounding explains {allowed:.3g}"

@@ -1,0 +1,187 @@
+"""What `halfcheck run` knows about DeepSpeed."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.runtime.lr_schedules import WarmupLR
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+from halfcheck import Engine, Framework, LossScaler, Optim, Promise, ScalerState, Watch
+from halfcheck_strategies import deepspeed_layout as layout
+
+
+class DeepSpeed(Framework):
+    packages = ("deepspeed",)
+    plumbing = (
+        "deepspeed.utils",
+        *(f"deepspeed.runtime.{x}" for x in ("base_optimizer", "bf16_optimizer", "engine", "fp16", "utils", "zero")),
+    )
+
+    def attach(self, watch: Watch, module: Any) -> None:
+        self._watch = watch
+        self._engines: dict[Any, Scaler | None] = {}
+        self._loaded: dict[Any, list[str]] = {}
+        self._wrapped: set[type] = set()
+        self._peaks: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
+
+        def backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+            divides = args[1] if len(args) > 1 else kwargs.get("scale_wrt_gas", True)
+            with watch.promising(_mean(engine) if divides else Promise(by="DeepSpeed", weight=1)):
+                return original(engine, loss, *args, **kwargs)
+
+        def step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+            with watch.stepping(layout.inner_optimizer(engine), lambda: not engine.was_step_applied()):
+                return original(engine, *args, **kwargs)
+
+        watch.wrap(module.DeepSpeedEngine, "load_checkpoint", self._load)
+        watch.wrap(module.DeepSpeedEngine, "__init__", self._start)
+        watch.wrap(module.DeepSpeedEngine, "backward", backward)
+        watch.wrap(module.DeepSpeedEngine, "_take_model_step", step)
+        watch.wrap(WarmupLR, "__init__", self._schedule)
+
+    def engine(self, optimizer: torch.optim.Optimizer) -> Engine | None:
+        engine = next((each for each in self._engines if layout.inner_optimizer(each) is optimizer), None)
+        if engine is None:
+            return None
+        scaler = self._engines[engine]
+        return Engine(
+            masters=layout.masters(engine),
+            promise=_mean(engine),
+            scaler=layout.grad_scaler(engine) or scaler,
+            clip_norm=None if scaler and scaler.is_hastened else engine.gradient_clipping() or None,
+            grad_norm=lambda: None if (norm := engine.get_global_grad_norm()) is None else float(norm),
+            loaded=engine in self._loaded,
+            not_loaded=self._loaded.get(engine, []),
+            peak_rates=self._peaks.get(optimizer, []),
+        )
+
+    def settings(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optim | None:
+        if type(optimizer) not in (FusedAdam, DeepSpeedCPUAdam) or not group["bias_correction"]:
+            return None
+        kind: Any = "adamw" if getattr(optimizer, "adam_w_mode", getattr(optimizer, "adamw_mode", None)) else "adam"
+        return Optim(kind=kind, kernel="own", **{key: group[key] for key in ("lr", "betas", "eps", "weight_decay")})
+
+    def state(self, optimizer: torch.optim.Optimizer, master: torch.Tensor) -> Mapping[str, Any] | None:
+        return layout.slots(optimizer, master) if isinstance(optimizer, FusedAdam) else None
+
+    def orthogonalizes(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
+        return type(optimizer).__module__.startswith("deepspeed.") and bool(group.get("use_muon"))
+
+    def _start(self, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
+        watch, model = self._watch, kwargs["model"] if "model" in kwargs else args[1]
+        buffers = {name: x for name, x in model.named_buffers() if x.dtype == torch.float32}
+        original(engine, *args, **kwargs)
+        if engine.optimizer is None or not isinstance(layout.inner_optimizer(engine), torch.optim.Optimizer):
+            return  # as for a frozen teacher
+        if beyond := next(_beyond_data_parallelism(engine), None):
+            watch.cannot_follow(f"DeepSpeed is set up for {beyond}, and only plain ZeRO stages are followed")
+        watch.saw(*_names(engine))
+        for name, now in model.named_buffers():
+            if name in buffers and not torch.equal(buffers[name].to(now.device), now.float()):
+                watch.rounded(name, now)
+        self._engines[engine] = Scaler(engine) if engine.fp16_enabled() else None
+        # Fabric steps the wrapper without the engine.
+        if engine.optimizer is not layout.inner_optimizer(engine) and type(engine.optimizer) not in self._wrapped:
+            self._wrapped.add(type(engine.optimizer))
+            watch.wrap(type(engine.optimizer), "step", self._step_wrapper)
+
+    def _load(self, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        result, self._loaded[engine] = original(engine, *args, **kwargs), []
+        # ZeRO-3 has no working weights of its own, from which a load that did nothing would show.
+        if result[0] and engine in self._engines and engine.zero_optimization_stage() == 3:
+            self._loaded[engine] = list(_not_loaded(engine, Path(result[0]).parent))
+        return result
+
+    def _step_wrapper(self, original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._watch.stepping(wrapper.optimizer):
+            return original(wrapper, *args, **kwargs)
+
+    def _schedule(
+        self, original: Callable[..., Any], scheduler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        rates = [group["lr"] for group in optimizer.param_groups]
+        original(scheduler, optimizer, *args, **kwargs)
+        # Without a peak of its own, it is to take each group's rate from the optimizer. Older releases had a default.
+        given = len(args) > 1 or kwargs.get("warmup_max_lr") is not None
+        if not given and not any(scheduler.min_lrs) and scheduler.max_lrs[0] == rates[0]:
+            self._peaks[scheduler.optimizer] = rates
+
+
+class Scaler(LossScaler):
+    """The scaler of fp16 mode."""
+
+    def __init__(self, engine: Any) -> None:
+        self.is_hastened = False
+        self._engine = engine
+
+    def read(self) -> ScalerState:
+        scaler = layout.loss_scaler(self._engine)
+        if not self._engine.dynamic_loss_scale():
+            return ScalerState(name="DeepSpeed", scale=scaler.cur_scale, identity=id(scaler))
+        return ScalerState(
+            name="DeepSpeed",
+            scale=scaler.cur_scale,
+            interval=scaler.scale_window,
+            clean=(scaler.cur_iter - scaler.last_overflow_iter - 2) % scaler.scale_window,
+            growth=scaler.scale_factor,
+            backoff=1 / scaler.scale_factor,
+            patience=getattr(scaler, "cur_hysteresis", 1),
+            floor=getattr(scaler, "min_scale", None) or scaler.min_loss_scale,
+            identity=id(scaler),
+        )
+
+    @contextmanager
+    def hastened(self) -> Iterator[None]:
+        scaler, wrapper = layout.loss_scaler(self._engine), self._engine.optimizer
+        before = scaler.scale_window, wrapper.clip_grad, False
+        scaler.scale_window, wrapper.clip_grad, self.is_hastened = 1, 0.0, True
+        try:
+            yield
+        finally:
+            scaler.scale_window, wrapper.clip_grad, self.is_hastened = before
+
+
+def _not_loaded(engine: Any, folder: Path) -> Iterator[str]:
+    """Yield the weights whose masters are not those in a ZeRO checkpoint, not even when rounded."""
+    if engine.load_universal_checkpoint() or not any(folder.glob("*_optim_states.pt")):
+        return
+    with redirect_stdout(None):
+        saved = get_fp32_state_dict_from_zero_checkpoint(folder.parent, folder.name, lazy_mode=True)
+    names = {weight: name for name, weight in engine.module.named_parameters() if name in saved}
+    for master, pieces in layout.masters(engine).items():
+        for piece in (each for each in pieces if each.weight in names):
+            wanted = saved[names[piece.weight]].contiguous().reshape(-1)[piece.start : piece.start + piece.length]
+            if not torch.equal(*(x.to("cpu", piece.weight.dtype) for x in (piece.of(master.detach()), wanted))):  # type: ignore[attr-defined]
+                yield names[piece.weight]
+
+
+def _mean(engine: Any) -> Promise:
+    return Promise(by="DeepSpeed", weight=1 / engine.gradient_accumulation_steps())
+
+
+def _names(engine: Any) -> tuple[str, str, str | None]:
+    """Return the name that the suite has for such an engine, the words for it, and its half precision."""
+    stage, offload = int(engine.zero_optimization_stage()), bool(engine.zero_use_cpu_optimizer())
+    words = (f"DeepSpeed ZeRO-{stage}" if stage else "DeepSpeed at stage 0") + " with offload" * offload
+    if getattr(engine, "torch_autocast_enabled", bool)():
+        return "deepspeed_autocast" + f"_zero{stage}" * (stage != 2), f"{words} in torch_autocast mode", None
+    precision = "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else None
+    return f"deepspeed_zero{stage}" + "_offload" * offload, words, precision
+
+
+def _beyond_data_parallelism(engine: Any) -> Iterator[str]:
+    zero = engine._config.zero_config
+    settings = {
+        "model, pipeline or sequence parallelism": engine.mpu is not None,
+        "expert parallelism": engine.has_moe_layers,
+        "NVMe offload": getattr(engine.optimizer, "swap_optimizer", False),
+        "ZenFlow": getattr(engine, "zenflow", False),
+        "MiCS": getattr(zero, "mics_shard_size", -1) > 0,
+        "quantized communication": zero.zero_quantized_weights or zero.zero_quantized_gradients,
+    }
+    return (name for name, is_on in settings.items() if is_on)

@@ -1,0 +1,53 @@
+"""What `halfcheck run` knows about Lightning's Trainer and Fabric, under either of their package names."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from halfcheck import Framework, Promise, Watch
+
+PACKAGES = ("lightning", "pytorch-lightning")
+PRECISIONS = {"16": "fp16", "bf16": "bf16"}
+
+
+class Trainer(Framework):
+    packages = PACKAGES
+    plumbing = tuple(
+        f"{package}.{part}"
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for part in ("core", "loops", "overrides", "plugins", "strategies")
+    )
+
+    def attach(self, watch: Watch, module: Any) -> None:
+        loops = importlib.import_module(f"{module.__name__}.loops")
+
+        # Not Trainer.fit, which ranks that are spawned never call.
+        def fit(original: Callable[..., Any], loop: Any) -> Any:
+            name = "lightning" if loop.trainer.lightning_module.automatic_optimization else "lightning_manual"
+            watch.saw(name, "Lightning's Trainer", _precision(loop.trainer.precision_plugin))
+            return original(loop)
+
+        def optimize(original: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
+            # It documents that an epoch's short last window is divided by the full count too.
+            with watch.promising(Promise(by="Lightning", weight=1 / loop.trainer.accumulate_grad_batches)):
+                return original(loop, *args, **kwargs)
+
+        watch.wrap(loops._FitLoop, "run", fit)
+        watch.wrap(loops._AutomaticOptimization, "run", optimize)
+
+
+class Fabric(Framework):
+    packages = PACKAGES
+    plumbing = ("lightning.fabric", "lightning_fabric")
+
+    def attach(self, watch: Watch, module: Any) -> None:
+        def setup(original: Callable[..., Any], fabric: Any, *args: Any, **kwargs: Any) -> Any:
+            watch.saw("fabric", "Fabric", _precision(fabric.strategy.precision))
+            return original(fabric, *args, **kwargs)
+
+        watch.wrap(module.Fabric, "setup", setup)
+        watch.wrap(module.Fabric, "setup_module", setup)
+
+
+def _precision(plugin: Any) -> str | None:
+    return PRECISIONS.get(str(plugin.precision).partition("-")[0])
