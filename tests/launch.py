@@ -69,7 +69,8 @@ def run_script(folder, *arguments, command=HALFCHECK, env=None):
         line, cwd=folder, env=ours | (env or {}), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
     result = finish(process, folder)
-    return Result(result.code, " ".join(result.output.split()), {"script": case for case in result.cases.values()})
+    cases = dict(zip(["script"], result.cases.values(), strict=False))
+    return Result(result.code, " ".join(result.output.split()), cases)
 
 
 def signatures(result):

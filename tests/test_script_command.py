@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from halfcheck.report import files, markdown
+from halfcheck.report import markdown
 from launch import HALFCHECK, ROOT, SCRIPTS, TORCHRUN, run_script, signatures
 
 NIGHTLY = pytest.mark.nightly
@@ -63,13 +63,14 @@ def test_the_script_runs_as_under_python_and_is_stopped_for_good(tmp_path):
     assert re.findall("<.*?>", result.output) == re.findall("<.*?>", plain.stdout)[:3]
 
 
-def test_the_readme_example_and_its_reports(tmp_path):
+def test_the_readme_example_and_its_reports(tmp_path, capsys):
     results = {}
     for name, words in {"old": [], "new": ["--clip-first"]}.items():
         (tmp_path / name).mkdir()
         results[name] = run_script(tmp_path / name, ROOT / "examples" / "train.py", *words)
     assert (results["old"].code, results["new"].code) == (0, 1), results
-    assert "clipped_while_scaled" in markdown.render(files.read(tmp_path / "new" / "report"))
+    assert markdown.main([str(tmp_path / "new" / "report")]) == 0
+    assert "while it is still scaled" in capsys.readouterr().out
     compared = subprocess.run([*HALFCHECK, "compare", "old/report", "new/report"], cwd=tmp_path, capture_output=True)
     assert (compared.returncode, b"clipped_while_scaled" in compared.stdout) == (1, True)
 
