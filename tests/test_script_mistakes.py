@@ -21,6 +21,7 @@ MISTAKES = {
     "late_clearing": {"cleared"},
     "left_over": {"left_over"},
     "new_scaler": {"not_lowered"},
+    "own_clipping": {"clipped_while_scaled"},
     "own_masters": {"stale_weights"},
     "replaced_head": {"replaced_weights"},
     "shard_norm": {"wrong_norm"},
@@ -29,6 +30,7 @@ MISTAKES = {
     "undivided": {"accumulation_summed"},
     "unguarded_step": {"not_skipped"},
     "unscaled_term": {"unscaled_loss"},
+    "unscaled_twice": {"unscaled_loss"},
 }
 ONLY_ON = {"drifting_ranks": 2, "shard_norm": 2, "two_players": 1}  # this many ranks
 EVERY_COMMIT = {

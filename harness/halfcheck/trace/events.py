@@ -1,5 +1,6 @@
 """What passes between the ranks of a watched script and the process that judges them."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -78,6 +79,20 @@ class Clip:
     cut: bool = False
     scale_was_read: bool = False
     """The script had asked for the scale, so the limit may allow for it."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change that the script made to gradients by hand, told by their norm."""
+
+    before: float
+    after: float
+    scaled: bool
+    """No scaler had unscaled them yet."""
+
+    @property
+    def factor(self) -> float:
+        return self.after / self.before if self.before else math.inf
 
 
 @dataclass(frozen=True)
@@ -172,9 +187,10 @@ class StepRecord:
     """The weights whose gradient was not cleared, each with the place of the backward pass that made it."""
     discarded: list[str] = field(default_factory=list)
     """The places of the micro-batches whose gradient was cleared before any optimizer had used it."""
-    edit: float | None = None
-    """If the script changed the gradients by hand, the factor by which that changed their norm."""
+    edit: Edit | None = None
     unscaled: bool = False
+    scale_was_read: bool = False
+    """The script asked for the scale between its last backward pass and this step."""
 
     scaler: ScalerState | None = None
     next_scale: float | None = None

@@ -45,6 +45,7 @@ def backward(watcher: Watcher, original: Callable[..., Any], tensors: Any, *args
                 tracked.passes.append(taped)
             reached |= dict.fromkeys(() if engine else tensors)
         watcher.ledger.after_pass(taped, reached)
+        watcher.scale_read_since.discard("pass")
         recorder.prune()
     return result
 

@@ -12,7 +12,7 @@ from halfcheck.trace.observer import digest
 from halfcheck.trace.records import MASTER
 from halfcheck.watch.names import Names
 from halfcheck.watch.recorder import Leaf
-from halfcheck.watch.tensors import local, same
+from halfcheck.watch.tensors import is_empty, local, same
 
 Held = dict[torch.Tensor, list[Piece]]
 
@@ -81,7 +81,7 @@ class Snapshot:
     def _state_digests(self) -> dict[tuple[str, torch.Tensor], int]:
         """State that is all zeros counts as none, since optimizers create theirs at different times."""
         kept = ((kind, tensor, value) for kind, tensor, value in self._tensors() if kind not in (MASTER, "step"))
-        return {(kind, tensor): digest(value) for kind, tensor, value in kept if value.any()}
+        return {(kind, tensor): digest(value) for kind, tensor, value in kept if not is_empty(value)}
 
     def _step_counts(self) -> dict[torch.Tensor, int]:
         counts = {tensor: self._state(tensor).get("step") for tensor in self._held}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from halfcheck.spec.precision import HALF
-from halfcheck.trace.events import Clip
+from halfcheck.trace.events import Clip, Edit
 from halfcheck.watch.passes import TapedPass
 from halfcheck.watch.tensors import is_empty, local, norm, same, wide
 
@@ -32,8 +32,7 @@ class Account:
     """What a scaler has since divided it by."""
     unscaled: bool = False
     clips: list[Clip] = field(default_factory=list)
-    edit: tuple[float, float] | None = None
-    """The norm before and after the script changed it by hand."""
+    edit: Edit | None = None
     left_over: str | None = None
     """The place of a backward pass whose gradient was used in a step, and never cleared."""
     used_by: set[int] = field(default_factory=set)
@@ -43,6 +42,12 @@ class Account:
     def gradient(self) -> torch.Tensor | None:
         """What the passes have added up to, unscaled as the script did it."""
         return None if self.total is None else (wide(self.total) - self.foreign) / self.divisor
+
+    def note_edit(self, now: torch.Tensor | None) -> None:
+        before, after = (0.0 if each is None else norm(each) for each in (self.seen, now))
+        if self.edit and self.edit.after:  # a scaler or a clip may have come between the two
+            before = before / self.edit.factor if self.edit.before else 0.0
+        self.edit, self.seen = Edit(before, after, not self.unscaled), now
 
 
 class Ledger:
@@ -75,15 +80,16 @@ class Ledger:
                     lost = [] if account.used_by else account.cleared + account.passes
                     self.accounts[tensor] = Account(_copy(now), cleared=lost)
                 elif not same(now, account.seen) and not self._adopt(tensor, now):
-                    before = account.edit[0] if account.edit else 0.0 if account.seen is None else norm(account.seen)
-                    account.edit, account.seen = (before, 0.0 if now is None else norm(now)), _copy(now)
+                    account.note_edit(_copy(now))
 
     def before_pass(self) -> None:
         for tensor, account in self.accounts.items():
-            start = 0.0 if is_empty(account.seen) or account.seen is None else wide(account.seen)
+            empty = is_empty(account.seen)
+            start = 0.0 if empty or account.seen is None else wide(account.seen)
             if account.used_by:
-                kept = torch.is_tensor(start) and not account.edit and account.passes
-                left_over = account.passes[-1].place if kept else account.left_over if torch.is_tensor(start) else None
+                place = account.passes[-1].place if account.passes else account.left_over
+                # A script that scales down the last step's gradient means to keep some of it.
+                left_over = None if empty or account.edit else place
                 self.accounts[tensor] = Account(account.seen, foreign=start, left_over=left_over, edit=account.edit)
             elif not same(account.seen, account.total):
                 account.foreign = account.foreign + start - (0.0 if account.total is None else wide(account.total))

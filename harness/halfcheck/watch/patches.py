@@ -203,5 +203,6 @@ class _Scalers:
             reader.last_scale, reader.set_by_hand = scaler.get_scale(), reader.set_by_hand or new_scale is not None
 
     def _get_scale(self, original: Call, scaler: Any) -> float:
-        self._watcher.scale_was_read |= not places.within(places.caller(), places.LIBRARIES)
+        if not places.within(places.caller(), places.LIBRARIES):
+            self._watcher.scale_read_since |= {"step", "pass"}
         return original(scaler)

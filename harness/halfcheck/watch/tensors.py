@@ -17,7 +17,9 @@ def same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
 
 
 def is_empty(gradient: torch.Tensor | None) -> bool:
-    return gradient is None or not gradient.any()
+    if gradient is None or not gradient.numel():
+        return True
+    return not any(gradient.aminmax()) if gradient.is_floating_point() else not gradient.any()  # the first is faster
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:

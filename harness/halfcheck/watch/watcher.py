@@ -40,7 +40,9 @@ class Watcher:
         self.recorder = ScriptRecorder(self.frameworks.pieces, self.setup)
         self.ledger, self.names, self.usage, self.link = Ledger(), Names(), Usage(), Link()
         self.is_plumbing = self.frameworks.is_plumbing
-        self.busy = self.recording = self.reentrant = self.scale_was_read = self._clipping = False
+        self.busy = self.recording = self.reentrant = self._clipping = False
+        self.scale_read_since: set[str] = set()
+        """This holds "step" and "pass" if the script has asked for the loss scale since the last of each."""
         self.promise: Promise | None = None
         self.step: Step | None = None
         self.last_scaler: torch.amp.GradScaler | None = None
@@ -173,8 +175,8 @@ class Watcher:
         with setting(self, _clipping=True):
             norm = clip()
         with self.aside():
-            total = None if norm is None else float(getattr(norm, "_local_tensor", norm))
-            record = Clip(places.place(), float(limit), by_value, total, scale_was_read=self.scale_was_read)
+            total = None if norm is None or hasattr(norm, "placements") else float(norm)  # a DTensor's is global
+            record = Clip(places.place(), float(limit), by_value, total, scale_was_read="step" in self.scale_read_since)
             if not self.ledger.after_clipping(record) and not self.step:
                 self.setup.idle_clips.add(record.place)
         return norm
@@ -217,5 +219,5 @@ class Watcher:
         tracked.passes, tracked.sites, tracked.last_step = [], {x.site for x in passes}, self.recorder.steps
         self.ledger.after_step(id(tracked), () if step.engine else step.held)
         self.recorder.end_step()
-        self.scale_was_read = False
+        self.scale_read_since.clear()
         self._empty_steps *= step.window.is_empty

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from halfcheck.trace.events import Clip
+from halfcheck.trace.events import Clip, Edit
 from halfcheck.watch.held import Held, weights_in
 from halfcheck.watch.ledger import Account, Ledger
 from halfcheck.watch.passes import TapedPass
@@ -22,12 +22,13 @@ class Window:
     left_over: dict[Hashable, str] = field(default_factory=dict)
     cleared: list[TapedPass] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)
-    edit: float | None = None
+    edit: Edit | None = None
     unscaled: bool = False
 
     @property
     def is_empty(self) -> bool:
-        return not (self.passes or self.cleared or self.unseen or self.left_over)
+        from_other_ranks = not all(map(is_empty, self.gradients.values()))
+        return not (self.passes or self.cleared or self.unseen or self.left_over or from_other_ranks)
 
     def lost_micro_batches(self, weights: set[Hashable]) -> list[TapedPass]:
         """Return the cleared passes that were made just as those which count, and that nothing else has used."""
@@ -56,12 +57,12 @@ def from_ledger(ledger: Ledger, held: Held, optimizer: int, all_held: set[Hashab
         window.clips += (each for each in account.clips if each not in window.clips)
         window.unscaled |= account.unscaled
         if tensor in ledger.working and account.seen is not None and tensor.grad is not None:
-            edits.append((norm(account.seen), norm(local(tensor.grad))))
+            edits.append(Edit(norm(account.seen), norm(local(tensor.grad)), False))
         elif account.edit and account.passes:
             edits.append(account.edit)
     if edits:
-        before, after = (math.hypot(*each) for each in zip(*edits, strict=True))
-        window.edit = after / before if before else math.inf
+        before, after = math.hypot(*(x.before for x in edits)), math.hypot(*(x.after for x in edits))
+        window.edit = Edit(before, after, all(x.scaled for x in edits))
     own = set(weights_in(held))
     # A generator's pass also fills its discriminator's gradients, and those have to be cleared.
     for spent, weights in window.passes.items():

@@ -15,7 +15,7 @@ from halfcheck.judge.optimizers.rounding import Arithmetic, Bias, Move
 from halfcheck.spec.scenario import Optim
 from halfcheck.trace.records import MASTER
 
-CHUNK = 2**16  # elements at a time, so that the float64 copies stay small
+CHUNK = 2**15  # elements at a time: the float64 copies stay small, and torch starts no threads for them
 
 Slots = dict[str, torch.Tensor]
 Arrays = dict[str, np.ndarray]

@@ -1,5 +1,6 @@
 """Says what a script was seen to do: its setup, its author's choices, and what was not judged."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -28,7 +29,8 @@ def _of_optimizer(steps: Steps) -> Iterator[tuple[str, str]]:
     yield "precision", _precision(own)
     counts = Counter(len(record.passes) for record in own)
     yield "accumulation", "none" if max(counts) < 2 else f"{' or '.join(map(str, counts))} backward passes a step"
-    yield "clipping", some(dict.fromkeys(_clip(clip) for record in own for clip in record.clips)) or "none"
+    clips = (_clip(clip) for record in own for clip in record.clips if clip.limit < math.inf)  # others only measure
+    yield "clipping", some(dict.fromkeys(clips)) or "none"
     rates = some(dict.fromkeys(f"{group.lr:.3g}" for group in last.groups if group.lr is not None))
     size = sum(shape.numel() for shape in last.shapes.values())
     yield "optimizer", f"{last.kind} from {last.created_at}, {size:,} parameters{rates and ', learning rate '}{rates}"
@@ -92,7 +94,7 @@ def gaps(optimizers: list[Steps], last: StepRecord, provoking: bool) -> Iterator
             yield "the direction of Muon's update; its size was judged"
         if unseen := sorted(set().union(*(record.unseen for record in records))):
             yield f"the gradient of {some(unseen)}, which the optimizer does not get from a backward pass"
-        if edits := [record.edit for record in records if record.edit is not None and not record.skipped]:
+        if edits := [record.edit.factor for record in records if record.edit and not record.skipped]:
             factors = " to ".join(dict.fromkeys(f"{each:.3g}" for each in (min(edits), max(edits))))
             yield f"the script's own changes to the gradients, which multiply their norm by {factors}"
         if whole_run.swallowed(steps) is not None and whole_run.still_warming_up(steps):

@@ -48,6 +48,7 @@ STEP: tuple[tuple[str | None, Callable[[Facts], Iterable[Finding]], Callable[[Fa
     ("ranks", state.ranks_agree, has_ranks),
     (None, loop.gradients_were_cleared, always),
     (None, loop.scale_is_taken_out, always),
+    (None, loop.scale_is_taken_out_once, always),
     (None, loop.whole_loss_is_scaled, always),
     (None, loop.mean_is_taken_once, always),
     (None, loop.clipping_comes_after_unscaling, always),
@@ -70,6 +71,7 @@ WHOLE_RUN = (
     whole_run.optimizer_holds_the_model,
     whole_run.gradients_reach_the_weights,
     whole_run.gradients_are_used,
+    whole_run.own_clipping_comes_after_unscaling,
     whole_run.updates_survive_rounding,
     whole_run.some_step_is_taken,
 )

@@ -25,13 +25,22 @@ def scale_is_taken_out(facts: Facts) -> Iterator[Finding]:
     record = facts.first
     scaled = [each for each in record.passes if each.loss.scale != 1]
     # Halfway, in orders of magnitude, between a script that divides by the scale itself and one that does not.
-    by_hand = record.edit is not None and not record.edit > facts.scale**-0.5
+    by_hand = record.edit is not None and not record.edit.factor > facts.scale**-0.5
     if scaled and not (record.managed or record.unscaled or record.skipped or by_hand):
         message = (
             f"the loss at {scaled[0].place} is scaled by {facts.scale:g}, and the step at {record.place} bypasses the "
             "scaler, so the gradient is never unscaled. Call scaler.step(optimizer), and then scaler.update()"
         )
         yield facts.finding("gradient", "not_unscaled", message, ratio=facts.scale)
+
+
+def scale_is_taken_out_once(facts: Facts) -> Iterator[Finding]:
+    record = facts.first
+    # A script that has not asked for the scale may divide by a count that happens to equal it.
+    suspect = record.unscaled and record.scale_was_read and facts.scale != 1
+    if suspect and record.edit and math.isclose(record.edit.factor * facts.scale, 1, rel_tol=SAME_FACTOR):
+        message = f"the script divides the gradients by the loss scale, and so does the scaler at {facts.first.place}"
+        yield facts.finding("gradient", "unscaled_loss", message, ratio=1 / facts.scale)
 
 
 def whole_loss_is_scaled(facts: Facts) -> Iterator[Finding]:

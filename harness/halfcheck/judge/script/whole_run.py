@@ -1,13 +1,16 @@
 """The faults that no single step proves, since a script may do the same for a while on purpose."""
 
+import math
 from collections.abc import Iterator
 
 from halfcheck.judge.script.facts import some
+from halfcheck.judge.script.loop import LOWEST_USUAL_LIMIT
 from halfcheck.judge.verdict import Finding
 from halfcheck.trace.events import Span, StepRecord
 
 Steps = list[list[StepRecord]]  # of one optimizer, by step and rank
 MOSTLY = 0.5
+FEWEST_EDITS = 3  # from which a pattern is read
 
 
 def ranks_stay_together(steps: Steps) -> Iterator[Finding]:
@@ -59,6 +62,22 @@ def gradients_are_used(steps: Steps) -> Iterator[Finding]:
             "Call zero_grad() once for each step, before its first backward pass"
         )
         yield Finding("gradient", ("accumulation_lost" if first.passes else "cleared",), None, message)
+
+
+def own_clipping_comes_after_unscaling(steps: Steps) -> Iterator[Finding]:
+    """Clipping by hand shows as a change that evens out the norm, at a level far too low for scaled gradients."""
+    taken = [records[0] for records in steps if not records[0].skipped]
+    edits = [x.edit for x in taken if x.edit and x.edit.scaled and x.unscaled and x.scaler and x.edit.after]
+    if len(edits) < max(len(taken), FEWEST_EDITS) or not (scaler := taken[0].scaler):
+        return
+    before, after = ([math.log(getattr(edit, when) or 1) for edit in edits] for when in ("before", "after"))
+    low = all(edit.after < min(edit.before, LOWEST_USUAL_LIMIT * scaler.scale) for edit in edits)
+    if low and max(after) - min(after) < MOSTLY * (max(before) - min(before)):
+        message = (
+            f"before the step at {taken[0].place}, the script cuts the gradients to a norm of {edits[0].after:.3g} "
+            f"while they are still scaled by {scaler.scale:g}. Call scaler.unscale_(optimizer) first"
+        )
+        yield Finding("gradient", ("clipped_while_scaled",), None, message)
 
 
 def updates_survive_rounding(steps: Steps) -> Iterator[Finding]:
