@@ -6,6 +6,7 @@ import pytest
 from halfcheck import Optim, Policy
 from halfcheck.errors import BadInput
 from halfcheck.judge.verdict import Finding, Verdict
+from halfcheck.run.outcome import KNOWN_ISSUES
 from halfcheck.session import issue_files, known_issues, outcome
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Group
@@ -141,5 +142,5 @@ def test_each_built_in_issue_has_its_section_and_its_script(name):
 
 
 def test_each_built_in_issue_has_a_workaround_and_matches_no_scenario_by_name():
-    for issue in issue_files.load(issue_files.BUILT_IN):
+    for issue in (each for file in KNOWN_ISSUES for each in issue_files.load(file)):
         assert issue.workaround and issue.scenarios == ("*",), issue.id
