@@ -173,7 +173,7 @@ def test_a_script_may_shape_its_own_gradient(tmp_path, parts):
 def test_provoking_can_be_turned_off(tmp_path):
     result = run_script(tmp_path, "--no-provoke", SCRIPTS / "unguarded_step.py", "wrong")
     assert (result.code, "provoked" in result.output) == (0, False)
-    assert "an overflow, since --no-provoke was given" in result.output
+    assert "a step that overflows, since --no-provoke was given" in result.output
 
 
 @pytest.mark.parametrize(

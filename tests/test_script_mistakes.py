@@ -19,11 +19,15 @@ MISTAKES = {
     "large_inputs": {"always_skipped"},
     "lasting_autocast": {"stale_weights"},
     "late_clearing": {"cleared"},
+    "late_generator": {"left_over"},
     "left_over": {"left_over"},
+    "loss_as_number": {"no_gradient"},
     "new_scaler": {"not_lowered"},
     "own_clipping": {"clipped_while_scaled"},
     "own_masters": {"stale_weights"},
+    "own_scale": {"clipped_while_scaled"},
     "replaced_head": {"replaced_weights"},
+    "rewrapped_loss": {"no_gradient"},
     "shard_norm": {"wrong_norm"},
     "shared_scaler": {"growth", "backoff"},
     "two_players": {"left_over"},
@@ -32,7 +36,8 @@ MISTAKES = {
     "unscaled_term": {"unscaled_loss"},
     "unscaled_twice": {"unscaled_loss"},
 }
-ONLY_ON = {"drifting_ranks": 2, "shard_norm": 2, "two_players": 1}  # this many ranks
+ONLY_ON = {"drifting_ranks": 2, "shard_norm": 2}  # this many ranks
+ONLY_ON |= dict.fromkeys(("late_generator", "loss_as_number", "rewrapped_loss", "two_players"), 1)
 EVERY_COMMIT = {
     *("bypassed_scaler", "checkpointed_block", "clip_order", "drifting_ranks"),
     *("half_weights", "left_over", "replaced_head", "shared_scaler", "undivided"),

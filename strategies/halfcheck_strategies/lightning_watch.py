@@ -22,17 +22,17 @@ class Trainer(Framework):
         loops = importlib.import_module(f"{module.__name__}.loops")
 
         # Not Trainer.fit, which ranks that are spawned never call.
-        def fit(original: Callable[..., Any], loop: Any) -> Any:
-            name = "lightning" if loop.trainer.lightning_module.automatic_optimization else "lightning_manual"
-            watch.saw(name, "Lightning's Trainer", _precision(loop.trainer.precision_plugin))
-            return original(loop)
+        def run(original: Callable[..., Any], trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+            name = "lightning" if model.automatic_optimization else "lightning_manual"
+            watch.saw(name, "Lightning's Trainer", _precision(trainer.precision_plugin))
+            return original(trainer, model, *args, **kwargs)
 
         def optimize(original: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
             # It documents that an epoch's short last window is divided by the full count too.
             with watch.promising(Promise(by="Lightning", weight=1 / loop.trainer.accumulate_grad_batches)):
                 return original(loop, *args, **kwargs)
 
-        watch.wrap(loops._FitLoop, "run", fit)
+        watch.wrap(module.Trainer, "_run", run)
         watch.wrap(loops._AutomaticOptimization, "run", optimize)
 
 

@@ -14,6 +14,6 @@ for index, (x, y) in enumerate(batches()):
     with fabric.no_backward_sync(model, enabled=index % 2 == 0):
         fabric.backward(torch.nn.functional.cross_entropy(model(x), y) / 2)
     if index % 2:
-        fabric.clip_gradients(model, optimizer, max_norm=0.5, error_if_nonfinite=False)
+        fabric.clip_gradients(model, optimizer, max_norm=0.5)
         optimizer.step()
         optimizer.zero_grad()

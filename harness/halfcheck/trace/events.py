@@ -77,6 +77,7 @@ class Clip:
     scaled: bool = False
     """The gradients still held the loss scale."""
     cut: bool = False
+    """It changed gradients which were still as the backward passes had left them."""
     scale_was_read: bool = False
     """The script had asked for the scale, so the limit may allow for it."""
 
@@ -100,6 +101,9 @@ class Group:
     names: list[str]
     lr: float | None
     peak_lr: float | None
+    """The highest rate that it is known to reach."""
+    first_lr: float | None
+    """The rate that it was made with."""
     settings: Optim | None
     orthogonalizes: bool
 
@@ -128,8 +132,8 @@ class Setup:
     not_seen: set[str] = field(default_factory=set)
     rounded: set[str] = field(default_factory=set)
     """The buffers that a framework rounded, and with which the model goes on to compute in fp32."""
-    idle_clips: set[str] = field(default_factory=set)
-    """The places where the script clips while there is no gradient that a step has yet to use."""
+    remarks: set[str] = field(default_factory=set)
+    """What could be a mistake, but is the author's to decide."""
     reduced_in: set[str] = field(default_factory=set)
     """The half dtypes in which ranks exchanged tensors."""
 
@@ -146,8 +150,10 @@ class Weights:
     """The optimizer holds these, and no model that runs does."""
     unheld: set[str] = field(default_factory=set)
     """These get a gradient, and no optimizer holds them."""
-    waiting: int = 0
-    """This many optimizers have weights with a gradient, and have not stepped yet."""
+    waiting: list[str] = field(default_factory=list)
+    """Where each optimizer was made that has not stepped yet."""
+    last_pass: str | None = None
+    """The place of the last backward pass."""
 
 
 @dataclass(kw_only=True)

@@ -110,7 +110,9 @@ def cut_tape(watcher: Watcher, roots: list[torch.Tensor], seeds: list[Any], inpu
             watcher.doubt(f"the backward pass at {place} is given a gradient, which may hold the loss scale")
         site, steps = places.site(), recorder.steps
         taped = TapedPass(tape, leaves, others, size, loss, promise, place, site, watcher.reentrant, steps)
-        watcher.usage.add(taped, taped.detached(recorder.origins, flowing), watcher.all_held())
+        cuts = (recorder.cut_off[value] for value in flowing if value in recorder.cut_off)
+        detached = [*taped.detached(recorder.origins, flowing), *((leaf, at) for each, at in cuts for leaf in each)]
+        watcher.usage.add(taped, detached, watcher.all_held())
         _note_limits(watcher, taped)
     return taped
 

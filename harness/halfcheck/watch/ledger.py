@@ -44,6 +44,9 @@ class Account:
         return None if self.total is None else (wide(self.total) - self.foreign) / self.divisor
 
     def note_edit(self, now: torch.Tensor | None) -> None:
+        if (limit := _clamped_at(self.seen, now)) is not None and self.passes and not self.used_by:
+            scaled = self.passes[-1].loss.scale != 1 and not (self.unscaled or self.edit)
+            self.clips.append(Clip(f"a line after {self.passes[-1].place}", limit, True, None, scaled, True, True))
         before, after = (0.0 if each is None else norm(each) for each in (self.seen, now))
         if self.edit and self.edit.after:  # a scaler or a clip may have come between the two
             before = before / self.edit.factor if self.edit.before else 0.0
@@ -110,7 +113,7 @@ class Ledger:
         """Tell whether there was any gradient left to clip."""
         waiting = [account for account in self.accounts.values() if account.passes and not account.used_by]
         cut = [account for account, _, _ in self._changes() if account in waiting]
-        clip.cut = bool(cut)
+        clip.cut = any(not account.edit for account in cut)
         clip.scaled = any(x.passes[-1].loss.scale != 1 and not (x.unscaled or x.edit) for x in cut)
         for account in cut or waiting:
             account.clips.append(clip)
@@ -146,6 +149,14 @@ class Ledger:
             if before is not None and after is not None and not same(before, after):
                 account.seen = after.clone()
                 yield account, before, after
+
+
+def _clamped_at(before: torch.Tensor | None, after: torch.Tensor | None) -> float | None:
+    """Return the limit, if the one gradient is the other clipped by value."""
+    if before is None or after is None or before.numel() < 2 or not after.is_floating_point():
+        return None
+    limit = after.abs().max().item()
+    return limit if same(before.clamp(-limit, limit), after) and before.isfinite().all() else None
 
 
 def _flat_gradient(tensor: Any) -> torch.Tensor:

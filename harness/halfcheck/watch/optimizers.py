@@ -19,6 +19,7 @@ from halfcheck.watch.tensors import same
 class Tracked:
     created_at: str
     first_rates: list[float | None]
+    last_rates: list[float | None] = field(default_factory=list)
     number: int | None = None
     last_step: int = -1
     """The number of steps, of any optimizer, before this one's last."""
@@ -32,8 +33,14 @@ class Tracked:
 
     def peak_lr(self, index: int, group: dict[str, Any]) -> float | None:
         """Return the highest learning rate that a group is known to reach."""
-        rates = [rate(group, key) for key in ("lr", "initial_lr", "max_lr")] + self.first_rates[index : index + 1]
+        rates = [rate(group, key) for key in ("lr", "initial_lr", "max_lr")]
+        # A warm-up by hand rises to the rate that the optimizer was made with.
+        if not any((last or 0) >= (rates[0] or 0) > 0 for last in self.last_rates[index : index + 1]):
+            rates.append(self.first_lr(index))
         return max((each for each in rates if each is not None), default=None)
+
+    def first_lr(self, index: int) -> float | None:
+        return self.first_rates[index] if index < len(self.first_rates) else None
 
 
 def rate(group: dict[str, Any], key: str = "lr") -> float | None:
@@ -52,10 +59,12 @@ class Usage:
     def __init__(self) -> None:
         self.reached: dict[Hashable, Any] = {}
         """The shape of each weight that a loss had a gradient for."""
+        self.last_pass: str | None = None
         self._detached: dict[Hashable, tuple[Leaf, str]] = {}
         self._set_by_hand: set[Hashable] = set()
 
     def add(self, taped: TapedPass, detached: Iterable[tuple[Leaf, str]], held: set[Hashable]) -> None:
+        self.last_pass = taped.place
         for leaf in taped.leaves.values():
             is_weight = isinstance(leaf.tensor, nn.Parameter)
             self.reached |= {piece.weight: piece.shape for piece in leaf.pieces if is_weight or piece.weight in held}
@@ -65,7 +74,7 @@ class Usage:
                     self._set_by_hand.add(weight)  # as a moving average is
 
     def record(
-        self, own: dict[Hashable, Any], unseen: set[Hashable], held: set[Hashable], waiting: int, names: Names
+        self, own: dict[Hashable, Any], unseen: set[Hashable], held: set[Hashable], waiting: list[str], names: Names
     ) -> Weights:
         """Describe the usage so far.
 
@@ -87,4 +96,5 @@ class Usage:
             replaced={names[weight] for weight in orphans + apart * copied},
             unheld={names[weight] for weight in unheld},
             waiting=waiting,
+            last_pass=self.last_pass,
         )

@@ -109,6 +109,12 @@ def _watched_step(watcher: Watcher, step: Call) -> Call:
 
 
 def _clip_norm(watcher: Watcher, original: Call, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("error_if_nonfinite") and watcher.overflow_is_due():
+        kwargs["error_if_nonfinite"] = False
+        watcher.setup.remarks.add(
+            f"the clipping at {places.place()} raises on an overflow, which a dynamic scale is bound to meet. "
+            "It was let through on the provoked one; pass error_if_nonfinite=False to get past the real ones"
+        )
     return watcher.clipping(max_norm, partial(original, parameters, max_norm, *args, **kwargs))
 
 

@@ -22,8 +22,8 @@ def user_frames() -> Iterator[FrameType]:
     """Yield the frames of the user's own code, innermost first."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package, file = _module(frame).partition(".")[0], frame.f_code.co_filename
-        library = package in LIBRARIES or "-packages" in file or file.startswith((os.path.dirname(os.__file__), "<"))
-        if package == "__main__" or not library:
+        library = package in LIBRARIES or "-packages" in file or file.startswith(os.path.dirname(os.__file__))
+        if (package == "__main__" or not library) and not file.startswith("<"):
             yield frame
 
 

@@ -41,6 +41,9 @@ class ScriptRecorder(Recorder):
         """The values that have a history which was not taped, each with its last operator and its place."""
         self.origins: dict[Operator, str] = {}
         """The module that made each product or quotient, and the place of each detach."""
+        self.cut_off: dict[Value, tuple[list[Leaf], str]] = {}
+        """For a value that was made from another outside the graph, the leaves behind that one, and the place."""
+        self._numbers_read: dict[float, Value] = {}
         self.rounded: dict[int, str] = {}
         self.steps = 0
         self.in_function = self.in_plumbing = self.in_backward = self.scaling = False
@@ -68,7 +71,7 @@ class ScriptRecorder(Recorder):
             count = len(self.operators)
             result = super().__torch_dispatch__(func, types, args, kwargs)
             if len(self.operators) > count and self.operators[-1].function is func:
-                self._note_origin(self.operators[-1])
+                self._note_origin(self.operators[-1], result)
         if self.rounded and not self._paused and getattr(result, "dtype", None) == torch.float32:
             self._setup.rounded.update(filter(None, (self.rounded.get(self._memory(x)) for x in tensors)))
         return result
@@ -116,12 +119,13 @@ class ScriptRecorder(Recorder):
     def prune(self) -> None:
         """Let go of the operators that no tensor of the script depends on any more."""
         memory = set(self._storages.values())
+        self._numbers_read.clear()
         self.overwritten = {key: value for key, value in self.overwritten.items() if key in memory}
         alive = {*self.values.values(), *self.overwritten.values()}
         alive |= {self._detached_from[value] for value in alive if value in self._detached_from}
         self.operators = needed(self.operators, alive)
         alive.update(flat(operator.inputs for operator in self.operators))
-        tables: list[dict[Value, Any]] = [self.leaves, self.foreign, self._hooks, self._detached_from]
+        tables: list[dict[Value, Any]] = [self.leaves, self.foreign, self.cut_off, self._hooks, self._detached_from]
         for table in tables:
             for value in table.keys() - alive:
                 del table[value]
@@ -139,17 +143,28 @@ class ScriptRecorder(Recorder):
     def _add_leaf(self, x: torch.Tensor) -> None:
         if x.is_cuda:  # it may still be on its way from other ranks, on another stream
             torch.cuda.synchronize(x.device)
-        value = self.new_value(x)
+        source, value = self.values.get(id(x)), self.new_value(x)
+        self._note_cut(None if source in self.leaves else source, value)
         self.leaves[value] = Leaf(x, x.detach().clone(), self._pieces(x), self.steps)
         self._leaf_memory.add(value.memory)
 
-    def _note_origin(self, operator: Operator) -> None:
-        if operator.function is aten.detach.default and self.in_plumbing:
+    def _note_origin(self, operator: Operator, result: Any) -> None:
+        if operator.function is aten._local_scalar_dense.default and isinstance(result, float) and result % 1:
+            self._numbers_read[result] = operator.inputs[0]
+        elif operator.function.overloadpacket in (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub):
+            for source in (self._numbers_read.get(x) for x in operator.args if isinstance(x, float)):
+                self._note_cut(source, self.values.get(id(result)))
+        elif operator.function is aten.detach.default and self.in_plumbing:
             operator.function = aten.alias.default  # the framework's function hands the gradient on
         elif operator.function is aten.detach.default:
             self.origins[operator] = places.place()
         elif operator.function.overloadpacket in (aten.mul, aten.mul_, aten.div, aten.div_):
             self.origins[operator] = SCALER if self.scaling else places.caller()
+
+    def _note_cut(self, source: Value | None, value: Value | None) -> None:
+        if source and value:
+            behind = flat(operator.inputs for operator in needed(self.operators, [source]))
+            self.cut_off[value] = [self.leaves[each] for each in behind if each in self.leaves], places.place()
 
     def _note_exchange(self, args: Any) -> None:
         tensors = (x for x in flat(args) if isinstance(x, torch.Tensor))

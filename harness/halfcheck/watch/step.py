@@ -148,6 +148,7 @@ class Step:
                 [self._watcher.names[weight] for weight in weights],
                 rate(group),
                 self.tracked.peak_lr(index, group),
+                self.tracked.first_lr(index),
                 self._frameworks.settings(self._optimizer, group),
                 self._frameworks.orthogonalizes(self._optimizer, group),
             )

@@ -98,11 +98,14 @@ class Watcher:
     def all_held(self) -> set[Hashable]:
         return {weight for _, _, held in self.optimizers() for weight in weights_in(held)}
 
-    def waiting(self) -> int:
-        """Return the number of optimizers that have yet to step, and alone hold a weight that has had a gradient."""
+    def waiting(self) -> list[str]:
+        """Return where the optimizers were made that have yet to step, and alone hold a weight of some model."""
         weights = {tracked: weights_in(held) for tracked, _, held in self.optimizers()}
-        due = self.usage.reached.keys() - {x for each in weights if each.number is not None for x in weights[each]}
-        return sum(not due.isdisjoint(each) for each in weights.values())
+        stepped = {weight for tracked, own in weights.items() if tracked.number is not None for weight in own}
+        due = {tracked: [x for x in own if x not in stepped] for tracked, own in weights.items()}
+        self.names.learn(weight for own in due.values() for weight in own)
+        known = self.names.homes.keys() | self.usage.reached.keys()
+        return [tracked.created_at for tracked, own in due.items() if not known.isdisjoint(own)]
 
     def reader(self, scaler: Any) -> Any:
         """Return the `LossScaler` for a GradScaler, and any other as it is."""
@@ -178,8 +181,11 @@ class Watcher:
             total = None if norm is None or hasattr(norm, "placements") else float(norm)  # a DTensor's is global
             record = Clip(places.place(), float(limit), by_value, total, scale_was_read="step" in self.scale_read_since)
             if not self.ledger.after_clipping(record) and not self.step:
-                self.setup.idle_clips.add(record.place)
+                self.setup.remarks.add(f"the clipping at {record.place} found no gradient that a step had yet to use")
         return norm
+
+    def overflow_is_due(self) -> bool:
+        return any(tracked.provoke == "overflow" for tracked in self._tracked.values())
 
     def rounded(self, name: str, buffer: torch.Tensor) -> None:
         self.recorder.note_rounded(name, buffer)
@@ -204,10 +210,10 @@ class Watcher:
         tracked, passes = step.tracked, step.window.passes
         if step.window.is_empty:
             self._empty_steps += 1
-            if self._empty_steps > MOST_EMPTY_STEPS:
-                self.cannot_follow(f"the optimizer steps at {places.place()}, but no backward pass reaches its weights")
-            # With an optimizer that holds only replaced weights, every step is like this.
-            if not self.usage.reached.keys() - self.all_held() or not self.usage.reached.keys().isdisjoint(step.shapes):
+            if self._empty_steps > MOST_EMPTY_STEPS and not self.usage.last_pass:
+                self.cannot_follow(f"the optimizer steps at {places.place()}, without any backward pass")
+            # Every step is like this if the optimizer's weights have been replaced, or are cut off from the loss.
+            if not (self.usage.last_pass and self.usage.reached.keys().isdisjoint(step.shapes)):
                 return
         if tracked.number is None:
             tracked.number, self._stepped = self._stepped, self._stepped + 1
@@ -220,4 +226,4 @@ class Watcher:
         self.ledger.after_step(id(tracked), () if step.engine else step.held)
         self.recorder.end_step()
         self.scale_read_since.clear()
-        self._empty_steps *= step.window.is_empty
+        tracked.last_rates = [group.lr for group in record.groups]

@@ -34,6 +34,7 @@ class Window:
         """Return the cleared passes that were made just as those which count, and that nothing else has used."""
         kept = {(each.site, frozenset(each.leaves)) for each in self.passes}
         unused = (each for each in self.cleared if each.used_in is None and each.reached <= weights)
+        unused = (each for each in unused if each not in self.passes)  # it was dropped for some weights only
         return [each for each in unused if not kept or (each.site, frozenset(each.leaves)) in kept]
 
 

@@ -65,27 +65,38 @@ def _clip(clip: Clip) -> str:
     return f"by {'value' if clip.by_value else 'norm'} at {clip.limit:g}{clip.place and f' ({clip.place})'}"
 
 
-def choices(optimizers: list[Steps], last: list[StepRecord]) -> Iterator[str]:
-    """Yield what could be a mistake, but is the author's to decide."""
+def choices(optimizers: list[Steps], last: list[StepRecord], faults: set[str]) -> Iterator[str]:
+    """Yield what could be a mistake, but is the author's to decide. `faults` has the signatures that were found."""
     reached = set().union(*(record.weights.reached for record in last))
-    if unheld := sorted(last[0].weights.unheld):
+    explained = faults & {"replaced_weights", "no_gradient"}
+    if (unheld := sorted(last[0].weights.unheld)) and not explained:
         yield f"only some of the weights are trained: no optimizer holds {some(unheld)}"
     for steps in optimizers:
         record = steps[-1][0]
-        if idle := [name for name in record.shapes if name not in reached]:
-            yield f"unused, or used only without a gradient, in the judged steps: {some(idle)}"
-        if (share := whole_run.swallowed(steps)) is not None:
-            yield f"without fp32 masters, rounding swallows {share:.0%} of the update of {record.kind}"
+        if (idle := [name for name in record.shapes if name not in reached]) and not explained:
+            yield f"no gradient for {some(idle)}: unused in these steps, or used under no_grad or in evaluation mode"
+        if (share := whole_run.swallowed(steps)) is not None and "swallowed" not in faults:
+            rate = whole_run.peak_lr(steps)
+            yield f"without fp32 masters, rounding swallows {share:.0%} of the update at a learning rate of {rate:g}"
         if skipped := [str(at) for at, each in enumerate(steps, 1) if each[0].skipped and not each[0].provoked]:
             yield f"overflows made the script skip step {some(skipped, 8)}"
-    for place in sorted(last[0].setup.idle_clips):
-        yield f"the clipping at {place} has found no gradient that a step had yet to use"
+        yield from _other_window(steps)
+    yield from sorted(last[0].setup.remarks)
+
+
+def _other_window(steps: Steps) -> Iterator[str]:
+    passes = max((records[0].passes for records in steps), key=len)
+    promise = passes[-1].promise if passes else None
+    if promise and promise.weight and len(passes) != (count := round(1 / promise.weight)) and count > 1:
+        yield f"{promise.by} divides each loss by {count}, though a step has {len(passes)} micro-batches"
+    elif promise and len(passes) > 1 and math.isclose(passes[-1].loss.own_weight * len(passes), 1):
+        yield f"the script weighs its loss by 1/{len(passes)}, and {promise.by} divides by that count as well"
 
 
 def gaps(optimizers: list[Steps], last: StepRecord, provoking: bool) -> Iterator[str]:
     yield from sorted(last.setup.not_seen)
-    if last.weights.waiting:
-        yield "an optimizer whose weights get a gradient, but which did not step"
+    for place in last.weights.waiting:
+        yield f"the optimizer from {place}, which did not step; raise --steps if it begins later"
     for steps in optimizers:
         records, own = [record for each in steps for record in each], steps[-1][0]
         for kind in sorted(set().union(*(record.updates.not_judged for record in records))):
@@ -97,11 +108,11 @@ def gaps(optimizers: list[Steps], last: StepRecord, provoking: bool) -> Iterator
         if edits := [record.edit.factor for record in records if record.edit and not record.skipped]:
             factors = " to ".join(dict.fromkeys(f"{each:.3g}" for each in (min(edits), max(edits))))
             yield f"the script's own changes to the gradients, which multiply their norm by {factors}"
-        if whole_run.swallowed(steps) is not None and whole_run.still_warming_up(steps):
-            yield "whether half weights swallow the updates once the learning rate has stopped rising"
+        if whole_run.swallowed(steps) is not None and whole_run.rate_may_rise(steps):
+            yield "whether half weights swallow the updates at the rate which the script goes on to reach"
     scaled = [records for steps in optimizers for records in steps if records[0].scaler and records[0].scaler.interval]
     grew = any(records[0].provoked == "growth" and not records[0].skipped for records in scaled)
-    overflowed = any(records[0].skipped for records in scaled)
-    missing = ["a step on which the scale grows"] * (not grew) + ["an overflow"] * (not overflowed)
+    overflowed = any(x.skipped or any(each.poisoned for each in x.passes) for records in scaled for x in records)
+    missing = ["a step on which the scale grows"] * (not grew) + ["a step that overflows"] * (not overflowed)
     if scaled and missing:
-        yield " and ".join(missing) + ("" if provoking else ", since --no-provoke was given")
+        yield f"{' and '.join(missing)}, since {'none could be brought on' if provoking else '--no-provoke was given'}"

@@ -76,7 +76,10 @@ def _missing(facts: Facts, finding: Finding) -> Finding | None:
         return None
     last = facts.first.passes[-1]
     message = f"the loss depends on {some(empty)}, but the backward pass at {last.place} gives no gradient there"
-    message += f". {REENTRANT}" * last.reentrant
+    if last.reentrant:
+        message += f". {REENTRANT}"
+    elif facts.first.managed and not facts.applied:
+        message += f". The step at {facts.first.place} bypasses the engine, which has the gradients: step that instead"
     return replace(finding, signature=("no_gradient",), message=message, parameter=empty[0])
 
 

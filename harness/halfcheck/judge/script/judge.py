@@ -52,6 +52,7 @@ STEP: tuple[tuple[str | None, Callable[[Facts], Iterable[Finding]], Callable[[Fa
     (None, loop.whole_loss_is_scaled, always),
     (None, loop.mean_is_taken_once, always),
     (None, loop.clipping_comes_after_unscaling, always),
+    (None, loop.clipping_comes_after_own_unscaling, always),
     (None, loop.clipping_takes_the_whole_norm, has_ranks),
     ("skip", scaler.skips_are_right, lambda facts: ranks_are_in_step(facts) and not was_applied(facts)),
     (None, state.state_is_finite, always),
@@ -126,9 +127,10 @@ class Judge:
                 own.weights.reached |= latest.weights.reached
             for check in WHOLE_RUN:
                 self._keep(check(steps))
+        self._keep(() if verdict.findings else whole_run.any_weight_has_a_gradient(optimizers))
         self._sensitivity.conclude(verdict)
         verdict.swallowed = max(filter(None, map(whole_run.swallowed, optimizers)), default=None)
-        verdict.notes += description.choices(optimizers, last)
+        verdict.notes += description.choices(optimizers, last, {name for x in verdict.findings for name in x.signature})
         verdict.not_tested += dict.fromkeys(description.gaps(optimizers, last[0], provoking))
         records = [record for each in self.history for record in each]
         if all(record.skipped for record in records):

@@ -80,6 +80,19 @@ def clipping_comes_after_unscaling(facts: Facts) -> Iterator[Finding]:
             yield facts.finding("gradient", "clipped_while_scaled", message)
 
 
+def clipping_comes_after_own_unscaling(facts: Facts) -> Iterator[Finding]:
+    """A loss weight that the script takes out of the gradients again is a loss scale."""
+    record = facts.first
+    scale = record.passes[-1].loss.own_weight if record.passes else 1.0
+    if record.edit and math.isclose(record.edit.factor * scale, 1, rel_tol=SAME_FACTOR):
+        for clip in (each for each in record.clips if each.cut and each.limit < LOWEST_USUAL_LIMIT * scale):
+            message = (
+                f"the gradient is clipped at {clip.place} while it is still scaled by {scale:g}, so the limit of "
+                f"{clip.limit:g} acts as {clip.limit / scale:.3g}. Divide by the scale first"
+            )
+            yield facts.finding("gradient", "clipped_while_scaled", message)
+
+
 def clipping_takes_the_whole_norm(facts: Facts) -> Iterator[Finding]:
     first = facts.first
     sharded = any(record.gradients.keys() != first.gradients.keys() for record in facts.records)

@@ -33,24 +33,35 @@ def name(records: list[StepRecord]) -> str:
 
 def describe(records: list[StepRecord]) -> str:
     """Say what the script descends on."""
-    record = records[0]
-    passes, last = record.passes, record.passes[-1]
-    weights = [w * each.loss.own_weight for w, each in zip(promised(records)[0], passes, strict=True)]
-    kinds = {kind for each in passes for kind in each.loss.reductions}
-    loss = "a summed loss" if kinds == {"sum"} else "a mean loss" if kinds == {"mean"} else "the loss"
-    loss = f"a loss of {terms} terms" if (terms := len(last.loss.reductions)) > 1 else loss
-    count, alike = len(passes), all(math.isclose(each, weights[0], rel_tol=SAME_FACTOR) for each in weights)
+    passes, last = records[0].passes, records[0].passes[-1]
+    kinds, terms = {kind for each in passes for kind in each.loss.reductions}, len(last.loss.reductions)
+    loss = {"sum": "a summed loss", "mean": "a mean loss"}.get(str(*kinds) if len(kinds) == 1 else "", "the loss")
+    loss = f"a loss of {terms} terms" if terms > 1 else loss
+    own = [each.loss.own_weight for each in passes]
+    weights, count = promised(records)[0], len(passes)
+    if not last.promise or not _is_mean(weights):  # then the script's factor is a part of how the passes add up
+        weights, own = [weight * each for weight, each in zip(weights, own, strict=True)], [1.0]
     if name(records) == OVER_TARGETS:
         words = OVER_TARGETS
-    elif alike and count > 1 and math.isclose(weights[0] * count, 1, rel_tol=SAME_FACTOR):
+    elif count > 1 and _is_mean(weights):
         uneven = len({each.loss.targets for each in passes}) > 1 and kinds == {"mean"}
         words = f"the mean of {loss} over {count} micro-batches" + ", a mean of means over unequal targets" * uneven
     else:
-        words = loss if count == 1 else f"the sum of {loss} over {count} backward passes"
-        shown = dict.fromkeys(f"{each:.4g}" for each in weights)
-        words += "" if list(shown) == ["1"] else f", with a loss weight of {', '.join(list(shown)[:4])}"
-    words += ", averaged over the ranks" * (len(records) > 1)
-    return f"{words}, as {last.promise.by} promises" if last.promise else f"{words}: the script's own choice"
+        words = (loss if count == 1 else f"the sum of {loss} over {count} backward passes") + _weighted(weights)
+    apart = any(x != records[0].digests.get(span, x) for record in records for span, x in record.digests.items())
+    words += ", averaged over the ranks" * (len(records) > 1 and not apart)
+    if last.promise and (name(records) == OVER_TARGETS or _is_mean(weights)):
+        return f"{words}, as {last.promise.by} promises{_weighted(own)}"
+    return f"{words}: the script's own choice"
+
+
+def _is_mean(weights: list[float]) -> bool:
+    return all(math.isclose(weight * len(weights), 1, rel_tol=SAME_FACTOR) for weight in weights)
+
+
+def _weighted(weights: list[float]) -> str:
+    shown = list(dict.fromkeys(f"{each:.4g}" for each in weights))
+    return "" if shown == ["1"] else f", with a loss weight of {', '.join(shown[:4])}"
 
 
 def _promised(one: Pass, record: StepRecord, records: list[StepRecord]) -> float:

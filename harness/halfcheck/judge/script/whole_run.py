@@ -26,8 +26,8 @@ def ranks_stay_together(steps: Steps) -> Iterator[Finding]:
         passes = steps[number - 1][0].passes
         why = (
             f"they step at {steps[0][0].place} on different gradients. The last backward pass"
-            f"{f', at {passes[-1].place},' if passes else ''} has to be averaged over the ranks: call the wrapped "
-            "model, outside no_sync()"
+            f"{f', at {passes[-1].place},' if passes else ''} has to be averaged over the ranks: wrap the model in "
+            "DDP, and call the wrapper outside no_sync()"
         )
     yield Finding("ranks", ("masters_differ",), number, f"the ranks drift apart: {why}", rank, name)
 
@@ -46,10 +46,22 @@ def gradients_reach_the_weights(steps: Steps) -> Iterator[Finding]:
     last, reached = steps[-1][0], set().union(*(record.weights.reached for record in steps[-1]))
     if cut := [name for name in last.shapes if name in last.weights.detached and name not in reached]:
         message = (
-            f"the loss depends on {some(cut)}, which the optimizer holds, but the detach at "
-            f"{last.weights.detached[cut[0]]} lets no gradient through. Remove it, or freeze what is not to train"
+            f"the loss depends on {some(cut)}, which the optimizer holds, but the graph is cut at "
+            f"{last.weights.detached[cut[0]]}, so no gradient gets there. To freeze weights, even for a while, use "
+            "requires_grad_(False) or torch.no_grad()"
         )
         yield Finding("gradient", ("no_gradient",), None, message, parameter=cut[0])
+
+
+def any_weight_has_a_gradient(optimizers: list[Steps]) -> Iterator[Finding]:
+    """One optimizer may be idle on purpose, but not all of them."""
+    records = [record for steps in optimizers for each in steps for record in each]
+    if not any(record.passes or record.unseen or record.weights.reached & record.shapes.keys() for record in records):
+        message = (
+            f"the backward pass at {records[-1].weights.last_pass} reaches none of the weights that the optimizer from "
+            f"{records[-1].created_at} holds: the loss has been cut off from them, or they are frozen"
+        )
+        yield Finding("gradient", ("no_gradient",), None, message)
 
 
 def gradients_are_used(steps: Steps) -> Iterator[Finding]:
@@ -82,12 +94,11 @@ def own_clipping_comes_after_unscaling(steps: Steps) -> Iterator[Finding]:
 
 def updates_survive_rounding(steps: Steps) -> Iterator[Finding]:
     share, last = swallowed(steps), steps[-1][0]
-    if share is not None and share > MOSTLY and not still_warming_up(steps):
+    if share is not None and share > MOSTLY and not rate_may_rise(steps):
         dtypes = " and ".join(sorted(last.master_dtypes - {"fp32"}))
-        peak = max(group.peak_lr or 0 for group in last.groups)
         message = (
             f"the optimizer from {last.created_at} updates {dtypes} weights, and rounding swallows {share:.0%} of "
-            f"their update, even at the learning rate's peak of {peak:g}. Keep the trained weights in fp32"
+            f"their update, even at the learning rate's peak of {peak_lr(steps):g}. Keep the trained weights in fp32"
         )
         yield Finding("update", ("swallowed",), None, message, parameter=next(iter(last.updates.due), None))
 
@@ -97,15 +108,22 @@ def swallowed(steps: Steps) -> float | None:
     records = [record for records in steps for record in records]
     # A weight that starts at zero, as LoRA's second matrix does, takes every update until it has grown.
     grown = next((set(record.updates.due) for record in records if not record.skipped), set())
-    sizes = [size for record in records for name, size in record.updates.due.items() if name in grown]
+    # On the first step it does not show yet whether the rate is rising.
+    later = records[len(steps[0]) :] or records
+    sizes = [size for record in later for name, size in record.updates.due.items() if name in grown]
     due = sum(each[0] for each in sizes)
     return sum(each[1] for each in sizes) / due if due else None
 
 
-def still_warming_up(steps: Steps) -> bool:
-    """Tell whether a learning rate is rising beyond any peak that is known."""
-    peaks = [[group.peak_lr or 0 for group in records[0].groups] for records in steps[-2:]]
-    return any(now > before for before, now in zip(peaks[0], peaks[-1], strict=False))
+def rate_may_rise(steps: Steps) -> bool:
+    """Tell whether a learning rate is rising beyond any known peak, or is held below the one that it began with."""
+    groups = zip(steps[-2:][0][0].groups, steps[-1][0].groups, strict=False)
+    rates = ((before.peak_lr or 0, now.peak_lr or 0, now.first_lr or 0) for before, now in groups)
+    return any(before < now or now < first for before, now, first in rates)
+
+
+def peak_lr(steps: Steps) -> float:
+    return max(group.peak_lr or 0 for group in steps[-1][0].groups)
 
 
 def some_step_is_taken(steps: Steps) -> Iterator[Finding]:
