@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ from halfcheck.errors import BadInput
 from halfcheck.isolation import devices
 from halfcheck.isolation.blame import Log
 from halfcheck.isolation.messages import Exited, Finished, Located, Raised
-from rig import Rig
+from rig import TESTS, Rig
 
 LEAKY = [*launch.strategies("faulty.py", "Healthy", "Leaky", "Witness", "HealthyToo"), *launch.only("sgd")]
 
@@ -37,7 +38,13 @@ def test_o1_and_zero3_change_nothing_for_those_after_them(rig):
     for name, scenario in (("apex_o1", "transformer"), ("deepspeed_zero3", "half_init")):
         assert rig.verdict(name, scenario).findings == []
     assert [rig.verdict(name, "transformer") for name in others] == before
-    assert not {"deepspeed", "lightning", "accelerate"} & sys.modules.keys()
+
+
+def test_the_judge_imports_no_framework():
+    # In a new process, since other tests import frameworks into this one.
+    code = "import sys, rig\nwith rig.Rig(1) as own: own.verdict('deepspeed_zero3', 'half_init')\nprint(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=TESTS, capture_output=True, text=True, check=True)
+    assert {"halfcheck", "deepspeed", "lightning", "accelerate"} & set(done.stdout.split()) == {"halfcheck"}
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])

@@ -17,6 +17,7 @@ RIGHT = {
     "with_deepspeed.py 2 autocast": "bf16 compute, fp32 weights",
     "with_deepspeed.py 3": "ZeRO-3",
     "with_deepspeed.py 3 offload": "as DeepSpeed promises",
+    "with_deepspeed.py 3 offload kernel": "DeepSpeedCPUAdam",
     "with_lightning.py": "as Lightning promises",
     "with_fabric.py": "a growth of the scale on step 5 and an overflow on step 6",
     "with_accelerate.py": "3 backward passes a step",

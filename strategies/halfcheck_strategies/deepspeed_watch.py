@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ class DeepSpeed(Framework):
         scaler = self._engines[engine]
         return Engine(
             masters=layout.masters(engine),
-            promise=_mean(engine),
+            promise=replace(_mean(engine), hint="The backward pass was not started by engine.backward"),
             scaler=layout.grad_scaler(engine) or scaler,
             clip_norm=None if scaler and scaler.is_hastened else engine.gradient_clipping() or None,
             grad_norm=lambda: None if (norm := engine.get_global_grad_norm()) is None else float(norm),
@@ -68,6 +69,9 @@ class DeepSpeed(Framework):
 
     def state(self, optimizer: torch.optim.Optimizer, master: torch.Tensor) -> Mapping[str, Any] | None:
         return layout.slots(optimizer, master) if isinstance(optimizer, FusedAdam) else None
+
+    def gradient_factor(self, optimizer: torch.optim.Optimizer, kwargs: dict[str, Any]) -> float | None:
+        return kwargs.get("grad_scale") if isinstance(optimizer, DeepSpeedCPUAdam) else None
 
     def orthogonalizes(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
         return type(optimizer).__module__.startswith("deepspeed.") and bool(group.get("use_muon"))

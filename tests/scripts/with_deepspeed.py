@@ -1,4 +1,4 @@
-"""Trains under DeepSpeed in bf16. The words are the stage, and any of `offload`, `fp16` and `autocast`."""
+"""Trains under DeepSpeed in bf16. The words are the stage, and any of `offload`, `kernel`, `fp16` and `autocast`."""
 
 import torch
 from common import WORDS, batches, network, start_deepspeed
@@ -22,6 +22,11 @@ model = network()
 groups = [{"params": list(model[:4].parameters())}, {"params": list(model[4].parameters()), "lr": 0.02}]
 # At stage 0, a known fault starts Adam's count at 1.
 optimizer = torch.optim.AdamW(groups) if stage or "adam" in WORDS else torch.optim.SGD(groups, 0.1, 0.9)
+if "kernel" in WORDS:
+    from halfcheck_strategies.deepspeed_setup import build
+
+    build("CPUAdamBuilder")  # into the cache that the suite keeps
+    optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups)
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 for x, y in batches():
     engine.backward(torch.nn.functional.cross_entropy(engine(x.to(dtype)).float(), y))

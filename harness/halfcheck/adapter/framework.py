@@ -125,6 +125,10 @@ class Framework:
         """Give the state of one of the framework's own optimizers, if it is not kept as torch would."""
         return None
 
+    def gradient_factor(self, optimizer: torch.optim.Optimizer, kwargs: dict[str, Any]) -> float | None:
+        """Give the factor that one of its optimizers puts on the gradients in a `step` with these arguments."""
+        return None
+
     def orthogonalizes(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
         """Tell whether the framework promises Muon's update for this group."""
         return False

@@ -34,6 +34,10 @@ class Frameworks:
         own = self._first("state", optimizer, master) or optimizer.state.get(master)
         return own if isinstance(own, Mapping) else {}
 
+    def gradient_factor(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> float:
+        factors = (each.gradient_factor(optimizer, kwargs) for each in self.loaded)
+        return next((factor for factor in factors if factor is not None), 1.0)
+
     def orthogonalizes(self, optimizer: Optimizer, group: dict[str, Any]) -> bool:
         return bool(self._first("orthogonalizes", optimizer, group))
 

@@ -153,10 +153,11 @@ class Ledger:
 
 def _clamped_at(before: torch.Tensor | None, after: torch.Tensor | None) -> float | None:
     """Return the limit, if the one gradient is the other clipped by value."""
-    if before is None or after is None or before.numel() < 2 or not after.is_floating_point():
+    if before is None or after is None or is_empty(before) or not after.is_floating_point():
         return None
-    limit = after.abs().max().item()
-    return limit if same(before.clamp(-limit, limit), after) and before.isfinite().all() else None
+    limit, sizes = after.abs().max().item(), before[before != 0].abs()
+    # Where all elements are alike in size, as in the bias of two classes, any division would look the same.
+    return limit if 2 * sizes.min() < sizes.max() < math.inf and same(before.clamp(-limit, limit), after) else None
 
 
 def _flat_gradient(tensor: Any) -> torch.Tensor:

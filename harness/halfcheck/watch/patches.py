@@ -86,7 +86,7 @@ def _watched_step(watcher: Watcher, step: Call) -> Call:
 
             def receive() -> None:
                 with watcher.aside():
-                    receipts[:] = current.receive(optimizer, kwargs.get("grad_scale") or 1.0)
+                    receipts[:] = current.receive(optimizer, kwargs)
                 current.innermost = receipts
 
             def then_receive(closure: Call) -> Any:

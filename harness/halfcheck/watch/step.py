@@ -45,24 +45,25 @@ class Step:
         self._groups = [(group, dict(group)) for group in optimizer.param_groups]
         self._collect()
 
-    def receive(self, optimizer: Optimizer, own_scale: float) -> list[updates.Receipt]:
-        """Note what an optimizer is given, just before it updates. `own_scale` is what it will divide that by."""
+    def receive(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> list[updates.Receipt]:
+        """Note what an optimizer is given, just before its `step` with these arguments updates the weights."""
         self._collect()
         self._found_inf |= bool(getattr(optimizer, "found_inf", None))
         fused_scale = getattr(optimizer, "grad_scale", None)
-        scale, receipts = own_scale * (1.0 if fused_scale is None else float(fused_scale)), []
+        factor, receipts = self._frameworks.gradient_factor(optimizer, kwargs), []
+        factor /= 1.0 if fused_scale is None else float(fused_scale)
         self.window.unscaled |= fused_scale is not None
         for group in optimizer.param_groups:
             settings, own = self._frameworks.settings(optimizer, group), dict(group)
             index = next((at for at, (each, _) in enumerate(self._groups) if each is group), len(self._groups))
             for tensor in (each for each in group["params"] if each.grad is not None and each in self.held):
-                gradient, peak = wide(local(tensor.grad)) / scale, self.tracked.peak_lr(index, group)
+                gradient, peak = wide(local(tensor.grad)) * factor, self.tracked.peak_lr(index, group)
                 state = updates.copy_of(self._frameworks.state(optimizer, tensor))
                 receipts.append(updates.Receipt(tensor, local(tensor).clone(), gradient, state, own, settings, peak))
                 if self.engine:
                     self.window.gradients[tensor] = gradient
                 elif (unclipped := self.window.gradients.get(tensor)) is not None:
-                    self.window.gradients[tensor] = unclipped / scale
+                    self.window.gradients[tensor] = unclipped * factor
         return receipts
 
     def updated(self, optimizer: Optimizer, step: Callable[..., Any], receipts: list[updates.Receipt]) -> None:

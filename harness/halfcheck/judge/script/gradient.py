@@ -31,7 +31,7 @@ def gradient_is_true(facts: Facts) -> Iterator[Finding]:
         better = _broken_promise(facts, finding) or _missing(facts, finding) or _left_over(facts, finding)
         if not better and finding.signature == (UNEXPLAINED,):
             _require_a_faithful_tape(facts)
-        yield better or replace(finding, message=f"{finding.message}{_norm(facts)}, in the step at {facts.first.place}")
+        yield better or replace(finding, message=finding.message + _circumstances(facts))
 
 
 def _findings(facts: Facts, diagnosis: Diagnosis) -> list[Finding]:
@@ -41,8 +41,12 @@ def _findings(facts: Facts, diagnosis: Diagnosis) -> list[Finding]:
     return diagnosis.findings or (diagnosis.of_norm(reported or 0) if telling else [])
 
 
-def _norm(facts: Facts) -> str:
-    return "; every element is finite, but the norm overflows fp32" if facts.norm_overflows else ""
+def _circumstances(facts: Facts) -> str:
+    promise = facts.first.passes[-1].promise
+    words = f", in the step at {facts.first.place}"
+    words += "; every element is finite, but the norm overflows fp32" * facts.norm_overflows
+    # An engine's own promise holds for the passes that the script starts itself.
+    return f"{words}. {promise.hint}" if facts.first.managed and promise and promise.weight and promise.hint else words
 
 
 def _broken_promise(facts: Facts, finding: Finding) -> Finding | None:
