@@ -3,8 +3,9 @@
 from typing import TypedDict
 
 from halfcheck.report.document import Report
-from halfcheck.report.faults import counted, line, some
+from halfcheck.report.faults import counted, line
 from halfcheck.session.outcome import Outcome, StoredFinding
+from halfcheck.words import some
 
 
 class Effect(TypedDict):

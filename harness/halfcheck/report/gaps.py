@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from halfcheck.report.document import Report
-from halfcheck.report.faults import counted, gist, some
+from halfcheck.report.faults import counted, gist
 from halfcheck.spec.policy import FEATURES, SCALER_FEATURES
+from halfcheck.words import some
 
 NOUNS = {
     "clip_norm": "clipping by norm",
@@ -35,7 +36,7 @@ def of(report: Report) -> list[str]:
     found += _undeclared(report)
     ran = Counter(case["strategy"] for case in cases if case["status"] != "skipped")
     if idle := [name for name in report["strategies"] if not ran[name]]:
-        found.append(f"no case ran on {some(idle)}")
+        found.append(f"no case ran on {some(idle, 6)}")
     if environment["not_installed"]:
         found.append(f"not installed: {', '.join(environment['not_installed'])}")
     return [what[:1].upper() + what[1:] for what in found]
@@ -57,4 +58,4 @@ def _undeclared(report: Report) -> Iterator[str]:
     for what, names in lacking.items():
         together[tuple(names)].append(what)
     for strategies, features in together.items():
-        yield f"not declared by {some(list(strategies))}: {'; '.join(features)}"
+        yield f"not declared by {some(strategies, 6)}: {'; '.join(features)}"

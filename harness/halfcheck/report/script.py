@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from halfcheck.report.document import Report
-from halfcheck.report.faults import counted, line, percent, some
+from halfcheck.report.faults import counted, line, percent
 from halfcheck.report.terminal import Closing
 from halfcheck.session.outcome import Outcome, StoredFinding
+from halfcheck.words import some
 
 
 def lines(report: Report, width: int, ending: str) -> Iterator[str]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from halfcheck.report import effects, gaps, overview
 from halfcheck.report.document import Report
-from halfcheck.report.faults import line, percent, some
+from halfcheck.report.faults import line, percent
 from halfcheck.session.outcome import Outcome
+from halfcheck.words import some
 
 SHOWN = 6  # findings of one case, and layers of one kind
 CELLS = {"passed": "ok", "known": "known", "failed": "FAIL"}
@@ -121,5 +122,5 @@ def _details(case: Outcome) -> Iterator[str]:
     if worst := case.get("worst_tensor"):
         yield f"{percent(worst['sensitivity'])} on its worst tensor, {worst['name']}"
     if case["not_judged"]:
-        yield f"not judged, as noise swallows their gradient: {some(case['not_judged'])}"
+        yield f"not judged, as noise swallows their gradient: {some(case['not_judged'], 6)}"
     yield from case["notes"][:SHOWN]

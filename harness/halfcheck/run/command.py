@@ -46,7 +46,8 @@ def main(arguments: list[str], first: list[str]) -> int:
     target, *rest = _checked(options, seat)
     command = [*["-m"] * options.module, target, *first, *rest]
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) == signal.SIG_DFL:  # and not ignored, as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         if seat.rank:
             launchers.follow(seat, command, options.timeout)

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from halfcheck.judge.script import objective, whole_run
-from halfcheck.judge.script.facts import precision_of, some
+from halfcheck.judge.script.facts import precision_of
 from halfcheck.judge.script.whole_run import Steps
 from halfcheck.trace.events import Clip, StepRecord
+from halfcheck.words import some
 
 
 def setup(optimizers: list[Steps], last: StepRecord) -> dict[str, str]:

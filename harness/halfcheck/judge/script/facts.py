@@ -170,8 +170,3 @@ class Facts:
                     whole = wholes.setdefault(name, torch.zeros(self.first.shapes[name]))
                     whole.view(-1)[start : start + length] += piece.real / holders[name, start, length]
         return wholes
-
-
-def some(names: Iterable[str], shown: int = 3) -> str:
-    names = list(names)
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

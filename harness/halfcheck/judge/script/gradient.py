@@ -11,9 +11,10 @@ from halfcheck.errors import NoReference
 from halfcheck.judge.gradient.comparison import Hypothesis
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED, Diagnosis
 from halfcheck.judge.script import objective
-from halfcheck.judge.script.facts import Facts, some
+from halfcheck.judge.script.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.trace.events import Ask
+from halfcheck.words import some
 
 REENTRANT = (
     "Reentrant checkpointing gives a block no gradient unless one of its inputs needs one: "

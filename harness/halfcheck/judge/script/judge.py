@@ -56,7 +56,7 @@ STEP: tuple[tuple[str | None, Callable[[Facts], Iterable[Finding]], Callable[[Fa
     (None, loop.clipping_takes_the_whole_norm, has_ranks),
     ("skip", scaler.skips_are_right, lambda facts: ranks_are_in_step(facts) and not was_applied(facts)),
     (None, state.state_is_finite, always),
-    ("precision", state.precision_is_as_asked, always),
+    ("precision", state.buffers_keep_their_bits, always),
     ("cast", state.weights_are_current, always),
     (None, state.checkpoint_was_loaded, always),
     (None, state.nothing_came_before, always),
@@ -127,6 +127,7 @@ class Judge:
                 own.weights.reached |= latest.weights.reached
             for check in WHOLE_RUN:
                 self._keep(check(steps))
+        self._keep(whole_run.precision_is_as_asked(self.history))
         self._keep(() if verdict.findings else whole_run.any_weight_has_a_gradient(optimizers))
         self._sensitivity.conclude(verdict)
         verdict.swallowed = max(filter(None, map(whole_run.swallowed, optimizers)), default=None)

@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from halfcheck.judge.script.facts import Facts, precision_of
+from halfcheck.judge.script.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.precision import roundoff
 from halfcheck.trace.events import StepRecord
@@ -32,14 +32,8 @@ def ranks_agree(facts: Facts) -> Iterator[Finding]:
             yield facts.finding("ranks", "lrs_differs", message, rank=record.rank)
 
 
-def precision_is_as_asked(facts: Facts) -> Iterator[Finding]:
-    first = facts.first
-    used = {name for records in (*facts.history, facts.records) for name in records[0].computed_in}
-    for asked, who in first.setup.asked.items():
-        if asked not in used and first.passes:
-            message = f"{who} is asked for {asked}, but the layers compute in {precision_of(used)} on {first.device}"
-            yield facts.finding("precision", "compute_dtype", message)
-    for name in sorted(first.setup.rounded):
+def buffers_keep_their_bits(facts: Facts) -> Iterator[Finding]:
+    for name in sorted(facts.first.setup.rounded):
         message = "the framework rounded this buffer to half precision, and the model computes with it in fp32"
         yield facts.finding("precision", "buffer_rounded", message, name)
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from halfcheck.judge.script.facts import some
+from halfcheck.judge.script.facts import precision_of
 from halfcheck.judge.script.loop import LOWEST_USUAL_LIMIT
 from halfcheck.judge.verdict import Finding
 from halfcheck.trace.events import Span, StepRecord
+from halfcheck.words import some
 
 Steps = list[list[StepRecord]]  # of one optimizer, by step and rank
 MOSTLY = 0.5
@@ -51,6 +52,14 @@ def gradients_reach_the_weights(steps: Steps) -> Iterator[Finding]:
             "requires_grad_(False) or torch.no_grad()"
         )
         yield Finding("gradient", ("no_gradient",), None, message, parameter=cut[0])
+
+
+def precision_is_as_asked(history: Steps) -> Iterator[Finding]:
+    last, used = history[-1][0], {name for records in history for name in records[0].computed_in}
+    for asked, who in last.setup.asked.items() if used else ():
+        if asked not in used:
+            message = f"{who} is asked for {asked}, but the layers compute in {precision_of(used)} on {last.device}"
+            yield Finding("precision", ("compute_dtype",), None, message)
 
 
 def any_weight_has_a_gradient(optimizers: list[Steps]) -> Iterator[Finding]:

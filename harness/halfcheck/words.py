@@ -1,0 +1,9 @@
+"""Phrases that messages share."""
+
+from collections.abc import Iterable
+
+
+def some(names: Iterable[str], shown: int = 3) -> str:
+    """Return the first few names, and say how many more there are."""
+    names = list(names)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
