@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -193,12 +194,13 @@ def test_under_torchrun_there_is_one_verdict(tmp_path, launcher, words):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_ending_halfcheck_ends_the_script(tmp_path, number):
     script = write(tmp_path, inside="open('waiting', 'w'), time.sleep(600)")
-    process = subprocess.Popen([*HALFCHECK, "run", script], cwd=tmp_path, env=os.environ | ENV)
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    process = subprocess.Popen([*HALFCHECK, "run", script], cwd=tmp_path, env=os.environ | ENV, preexec_fn=heed)
     while not (tmp_path / "waiting").exists() and process.poll() is None:
         time.sleep(0.1)
     started = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
-    assert process.wait() not in (0, 1)
+    assert process.wait(60) in (2, -signal.SIGKILL)
     psutil.wait_procs(started, timeout=5)
     assert started and not left_behind(tmp_path)
 
