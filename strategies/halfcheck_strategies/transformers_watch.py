@@ -9,8 +9,13 @@ COUNT_IGNORED = "The Trainer leaves the dividing to the model, which ignores num
 OWN_LOSS = "The Trainer leaves the dividing to your own loss function, which ignores num_items_in_batch"
 
 
-class Trainer(Framework):
+class Models(Framework):
+    """These packages decide how a model computes and which dtype its adapters have, also without the Trainer."""
+
     packages = ("transformers", "peft")
+
+
+class Trainer(Framework):
     plumbing = ("transformers.trainer",)
 
     def attach(self, watch: Watch, module: Any) -> None:
