@@ -6,7 +6,7 @@ from pathlib import Path
 from halfcheck.session.declaration import Declaration
 from halfcheck.session.options import Options
 from halfcheck.session.session import Session
-from halfcheck.spec.policy import FEATURES, Policy
+from halfcheck.spec.policy import ALL_FEATURES, Policy
 
 ROOT = Path(__file__).parents[1]
 INTRO = """\
@@ -53,7 +53,7 @@ def page(declarations: list[Declaration]) -> str:
     lines = [INTRO, *(row(each, shims) for each in declarations), "", "## CPU shims", ""]
     lines += [f"{number}. {shim[0].upper()}{shim[1:]}." for number, shim in enumerate(shims, 1)]
     lines += ["", "## Features", "", "| Feature | The strategy | Who has it |", "|---|---|---|"]
-    for feature, meaning in FEATURES.items():
+    for feature, meaning in ALL_FEATURES.items():
         have = [each for each in declarations if any(feature in policy.features for policy in each.policies.values())]
         lack = [each for each in declarations if each not in have]
         names = ", ".join(f"`{each.source.name}`" for each in min(have, lack, key=len))

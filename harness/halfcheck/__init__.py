@@ -10,7 +10,7 @@ from halfcheck.adapter.task import Workload
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.policy import Policy, ScalerPolicy
-from halfcheck.spec.scenario import Optim, Scaling, Scenario
+from halfcheck.spec.scenario import Group, Optim, Scaling, Scenario
 from halfcheck.trace.events import ScalerState
 from halfcheck.trace.state import State
 
@@ -18,6 +18,7 @@ __all__ = [
     "BadInput",
     "Engine",
     "Framework",
+    "Group",
     "Job",
     "LossScaler",
     "Optim",

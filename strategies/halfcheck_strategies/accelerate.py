@@ -1,67 +1,125 @@
-"""Hugging Face Accelerate over DDP."""
+"""Hugging Face Accelerate over DDP and over FSDP2."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 import accelerate
-from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs
+import torch
+from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin, GradScalerKwargs
+from torch.utils.data import DataLoader
 
-from halfcheck import Job, Policy, State, StepStrategy
-from halfcheck_strategies import scaled
+from halfcheck import Job, Policy, Scenario, State, StepStrategy
+from halfcheck_strategies import accelerate_common as common
+from halfcheck_strategies import fsdp, offers, scaled
+
+BY_HAND = Scenario("accumulate_by_hand", "several backward calls for one step, without `accumulate`", offers.SGD,
+                   steps=2, accumulation=3, options=(("calling", "accumulate_by_hand"),))  # fmt: skip
+SETTINGS = {"sync_each_batch": {"sync_each_batch": True}, "no_dataloader_sync": {"sync_with_dataloader": False}}
 
 
 class Accelerate(StepStrategy):
-    packages = ("accelerate",)
-    cpu_shims = ("Accelerate is given autocast and a GradScaler, without which its fp16 is fp32 on a CPU",)
+    packages: tuple[str, ...] = ("accelerate",)
+    cpu_shims: tuple[str, ...] = (common.FP16_SHIM,)
+    practices: tuple[str, ...] = (*scaled.UNDER_DDP, "two_optimizers")
+    later_optimizers: Sequence[Any] = ()
+    turns: Iterator[Any] = repeat(None)
 
     def policy(self, precision: str) -> Policy:
-        return Policy(scaler=scaled.scaler_policy(precision), scheduler_per_rank=True, features=scaled.FEATURES)
+        scaler = scaled.scaler_policy(precision)
+        policy = Policy(scaler=scaler, scheduler_per_rank=True, short_window="full", features=scaled.FEATURES)
+        return offers.practices(self, policy, *self.practices)
+
+    def scenarios(self) -> Sequence[Scenario]:
+        return offers.scenarios(self, BY_HAND, *offers.settings(SETTINGS))
 
     def warm_up(self, device: str) -> None:
         scaled.warm_up_torch()
 
-    def setup(self, job: Job) -> None:
+    def make_accelerator(self, job: Job, **arguments: Any) -> Any:
+        handlers = [
+            GradScalerKwargs(**scaled.scaler_settings(job)),
+            DistributedDataParallelKwargs(**scaled.ddp_settings(job)),
+        ]
         on_cpu = job.device.type == "cpu"
-        self.accelerator = accelerate.Accelerator(
-            cpu=on_cpu,
-            mixed_precision=job.precision,
-            gradient_accumulation_steps=job.scenario.accumulation,
-            kwargs_handlers=[
-                GradScalerKwargs(**scaled.scaler_settings(job)),
-                DistributedDataParallelKwargs(**scaled.ddp_settings(job)),
-            ],
+        accelerator = accelerate.Accelerator(**{"cpu": on_cpu, "kwargs_handlers": handlers} | arguments)
+        if on_cpu:
+            common.give_scaler(accelerator, job)
+        return accelerator
+
+    def setup(self, job: Job) -> None:
+        scenario = job.scenario
+        steps = 1 if scenario.option("calling") else scenario.accumulation
+        accumulation = GradientAccumulationPlugin(num_steps=steps, **offers.chosen(scenario))
+        self.accelerator = self.make_accelerator(
+            job, mixed_precision=job.precision, gradient_accumulation_plugin=accumulation
         )
-        if on_cpu and job.precision == "fp16":
-            self.accelerator.native_amp = True
-            self.accelerator.scaler = scaled.grad_scaler(job)
         model = job.model()
-        self.parameters = job.parameters(model)
-        self.inner = job.optimizer(self.parameters)
-        prepared = self.accelerator.prepare(model, self.inner, job.scheduler(self.inner))
-        self.model, self.optimizer, self.scheduler = prepared
+        self.inner, *later = job.optimizers(job.parameters(model))
+        prepared = self.accelerator.prepare(model, self.inner, job.scheduler(self.inner), *later)
+        self.model, self.optimizer, self.scheduler, *self.later_optimizers = prepared
+        self.parameters = job.parameters(self.model)
         self.norm: float | None = None
+        if scenario.epoch:  # Accelerate learns of an epoch's end from the loader that it has prepared
+            rows: Any = range(scenario.epoch * job.world_size)
+            self.turns = chain.from_iterable(repeat(self.accelerator.prepare_data_loader(DataLoader(rows))))
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        return self.model(batch)
 
     def step(self, batches: list[Any]) -> None:
-        accelerator, scenario = self.accelerator, self.job.scenario
-        for batch in batches:
+        accelerator = self.accelerator
+        if self.job.scenario.option("calling"):
+            for batch in batches:
+                accelerator.backward(self.forward(batch) / len(batches))
+            return self.update()
+        for batch, _ in zip(batches, self.turns, strict=False):
             with accelerator.accumulate(self.model):
-                accelerator.backward(self.model(batch))
-                if accelerator.sync_gradients and scenario.clip_norm is not None:
-                    self.norm = float(accelerator.clip_grad_norm_(self.model.parameters(), scenario.clip_norm))
-                if accelerator.sync_gradients and scenario.clip_value is not None:
-                    accelerator.clip_grad_value_(self.model.parameters(), scenario.clip_value)
-                self.optimizer.step()
-                if self.scheduler:
-                    self.scheduler.step()
-                self.optimizer.zero_grad()
+                accelerator.backward(self.forward(batch))
+                self.update()
+
+    def update(self) -> None:
+        accelerator, scenario = self.accelerator, self.job.scenario
+        if accelerator.sync_gradients and scenario.clip_norm is not None:
+            self.norm = accelerator.clip_grad_norm_(self.model.parameters(), scenario.clip_norm)
+        if accelerator.sync_gradients and scenario.clip_value is not None:
+            accelerator.clip_grad_value_(self.model.parameters(), scenario.clip_value)
+        for optimizer in (self.optimizer, *self.later_optimizers):
+            optimizer.step()
+            optimizer.zero_grad()
+        if self.scheduler:
+            self.scheduler.step()
+
+    def evaluate(self, batch: Any) -> None:
+        with scaled.evaluating(self.model):
+            self.forward(batch)
 
     def state(self) -> State:
-        scaler, skipped = self.accelerator.scaler, self.accelerator.optimizer_step_was_skipped
-        scale = scaler.get_scale() if scaler else None
-        return State.of(self.parameters, self.inner, scale=scale, skipped=skipped, grad_norm=self.norm)
+        optimizers = [self.inner, *self.later_optimizers]
+        return State.of(self.parameters, optimizers, grad_norm=self.norm, **common.reported(self.accelerator))
 
     def save(self, folder: Path) -> None:
         self.accelerator.save_state(str(folder))
 
     def load(self, folder: Path) -> None:
         self.accelerator.load_state(str(folder))
+
+
+class Fsdp2(Accelerate):
+    cpu_shims = (common.FP16_SHIM, common.SHARDING_SHIM)
+    practices = ("epochs", "shaped_optimizer", "other_ranks")
+
+    def policy(self, precision: str) -> Policy:
+        return replace(super().policy(precision), weights="half")
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        return common.fsdp2_refuses(scenario)
+
+    def make_accelerator(self, job: Job, **arguments: Any) -> Any:
+        common.configure_fsdp2(job)
+        return super().make_accelerator(job, cpu=False, **arguments)
+
+    def state(self) -> State:
+        return fsdp.fsdp2_state(self.parameters, self.inner, grad_norm=self.norm, **common.reported(self.accelerator))

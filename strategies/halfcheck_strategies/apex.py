@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from halfcheck import Job, Policy, ScalerPolicy, Scaling, State
-from halfcheck_strategies import apex_patches, checkpoints, scaled
+from halfcheck_strategies import apex_patches, checkpoints, offers, scaled
 
 CEILING = 2.0**24
 FEATURES = scaled.FEATURES | {"static_scale", "floor", "scaler_pickle"}
@@ -44,7 +44,8 @@ class Apex(checkpoints.InOneFile):
 
     def policy(self, precision: str) -> Policy:
         scaler = ScalerPolicy(ceiling=CEILING) if precision == "fp16" else None
-        return Policy(scaler=scaler, skips_without_scaler=True, features=FEATURES)
+        policy = Policy(scaler=scaler, skips_without_scaler=True, features=FEATURES)
+        return offers.practices(self, policy, *scaled.UNDER_DDP, "load_weights")
 
     def warm_up(self, device: str) -> None:
         scaled.warm_up_torch()
@@ -84,6 +85,10 @@ class Apex(checkpoints.InOneFile):
         self.zero_grad()
         if self.job.scenario.scaling.pickled:
             self.scaler = pickle.loads(pickle.dumps(self.scaler))
+
+    def evaluate(self, batch: Any) -> None:
+        with scaled.evaluating(self.model):
+            self.forward(batch)
 
     def backward(self, batches: list[Any]) -> None:
         for batch in batches:

@@ -22,4 +22,5 @@ class InOneFile(StepStrategy):
     def load(self, folder: Path) -> None:
         parts = self.parts()
         for name, state in torch.load(folder / "state.pt", map_location="cpu", weights_only=False).items():
-            parts[name].load_state_dict(state)
+            if self.job.scenario.load != "weights" or name in ("model", "masters"):
+                parts[name].load_state_dict(state)

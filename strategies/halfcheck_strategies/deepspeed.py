@@ -1,6 +1,7 @@
 """The DeepSpeed engine: every ZeRO stage, offload, and torch_autocast mode."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,17 @@ from packaging.version import Version
 from torch import nn
 
 from halfcheck import Job, Policy, ScalerPolicy, Scenario, State, StepStrategy
-from halfcheck_strategies import deepspeed_layout, deepspeed_setup, deepspeed_state
-from halfcheck_strategies.deepspeed_setup import deepspeed
+from halfcheck_strategies import (
+    deepspeed_checkpoints,
+    deepspeed_layout,
+    deepspeed_scenarios,
+    deepspeed_setup,
+    deepspeed_state,
+    offers,
+    scaled,
+)
+from halfcheck_strategies.deepspeed_setup import VERSION, deepspeed
 
-VERSION = Version(Version(deepspeed.__version__).base_version)
 BUCKET = 2**16  # elements; the default of 5e8 would have every rank allocate a gigabyte
 
 
@@ -37,10 +45,24 @@ class DeepSpeed(StepStrategy):
         return f"deepspeed_zero{self.stage}"
 
     def policy(self, precision: str) -> Policy:
+        practices = ["epochs", "side_loss", "load_weights"]
+        # ZeRO steps flat partitions, and every rank has to reduce the same gradients in the same order.
+        practices += ["export", "other_ranks"] if self.stage else ["idle_ranks", "shaped_optimizer"]
+        return offers.practices(self, self.engine_policy(precision), *practices)
+
+    def policy_in(self, scenario: Scenario, precision: str) -> Policy:
+        return keeping_buffers(self.policy(precision), scenario)
+
+    def scenarios(self) -> Sequence[Scenario]:
+        has_muon = not (self.offload or self.fp32_accumulation)
+        return offers.scenarios(self, *deepspeed_scenarios.offered(self.stage, has_muon))
+
+    def engine_policy(self, precision: str) -> Policy:
+        """Return what the engine promises, whoever drives it."""
         features = {"clip_norm", "scheduler", "resume"}
         if self.autocast:
             scaler = ScalerPolicy() if precision == "fp16" else None
-            return Policy(scaler=scaler, skips_without_scaler=False, features=frozenset(features))
+            return Policy(scaler=scaler, short_window="full", features=frozenset(features))
         features |= {"static_scale", "floor"}
         features |= {"hysteresis"} if self.stage or Version("0.20.2") <= VERSION else set()
         features |= {"half_init"} if self.stage == 3 else set()
@@ -54,6 +76,7 @@ class DeepSpeed(StepStrategy):
             created_in_half=True,
             scaler=scaler if precision == "fp16" else None,
             skips_without_scaler=True,
+            short_window="full",
             # DeepSpeed's CPU kernel for Adam keeps a running product of the betas, and rebuilds it by pow.
             bitwise_resume=not self.offload and self.stage > 0,
             features=frozenset(features),
@@ -63,7 +86,7 @@ class DeepSpeed(StepStrategy):
         deepspeed_setup.warm_up(device)
 
     def prepare(self, scenario: Scenario, device: str) -> None:
-        if scenario.optimizer.kernel == "own":
+        if scenario.optimizer.kernel == "own" and scenario.optimizer.kind != "muon":
             deepspeed_setup.build("CPUAdamBuilder" if self.offload else "FusedAdamBuilder")
 
     def config(self, job: Job) -> dict[str, Any]:
@@ -87,6 +110,8 @@ class DeepSpeed(StepStrategy):
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
+        if job.resuming and scenario.load == "other_ranks":
+            config["checkpoint"] = {"load_universal": True}
         if self.autocast:
             return config | {"torch_autocast": {"enabled": True, "dtype": str(job.dtype).removeprefix("torch.")}}
         config["data_types"] = {"grad_accum_dtype": "fp32"} if self.fp32_accumulation else {}
@@ -126,13 +151,16 @@ class DeepSpeed(StepStrategy):
         return model
 
     def initialize(self, job: Job, model: nn.Module, config: dict[str, Any]) -> Any:
+        if "optimizer" in config:
+            torch.compiler.set_stance("force_eager")  # compiling Muon's update would take a minute in every case
+            return deepspeed.initialize(model=model, model_parameters=[*self.parameters.values()], config=config)[0]
         optimizer = self.optimizer(job, self.parameters)
-        scheduler = job.scheduler(optimizer)
+        scheduler = None if "scheduler" in config else job.scheduler(optimizer)
         return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
 
     def setup(self, job: Job) -> None:
         deepspeed_setup.start(job)
-        config = self.config(job)
+        config = deepspeed_scenarios.with_own(job.scenario, self.config(job))
         model = self.model(job, config)
         self.parameters = job.parameters(model)
         self.engine = self.initialize(job, model, config)
@@ -142,19 +170,60 @@ class DeepSpeed(StepStrategy):
                 scaler.state_dict() | {"scale": scaling.initial, "growth_interval": scaling.interval}
             )
 
+    def forward(self, batch: Any) -> torch.Tensor:
+        job, batch = self.job, batch if self.autocast else self.job.to_half(batch)
+        loss = self.engine(batch)
+        if "side_loss" not in job.scenario.needs:
+            return loss
+        with torch.autocast(job.device.type, job.dtype, self.autocast):
+            return loss + job.side_loss(batch)
+
     def step(self, batches: list[Any]) -> None:
-        for batch in batches:
-            self.engine.backward(self.engine(batch if self.autocast else self.job.to_half(batch)))
-            self.engine.step()
+        engine, calling = self.engine, self.job.scenario.option("calling")
+        by_hand = calling in ("several_backwards", "accumulate_by_hand")
+        for index, batch in enumerate(batches, 1):
+            if calling == "accumulate_by_hand" or self.job.scenario.epoch:
+                engine.set_gradient_accumulation_boundary(index == len(batches))
+            loss = self.forward(batch)
+            if calling == "plain_backward":
+                engine.scale(loss).backward()
+            else:
+                engine.backward(loss / len(batches) if by_hand else loss)
+            if index == len(batches) or not by_hand:
+                engine.step()
+
+    def evaluate(self, batch: Any) -> None:
+        with scaled.evaluating(self.engine):
+            self.forward(batch)
 
     def state(self) -> State:
-        return deepspeed_state.read(self.engine, self.parameters, skipped=not self.engine.was_step_applied())
+        job = self.job
+        state = deepspeed_state.read(self.engine, self.parameters, skipped=not self.engine.was_step_applied())
+        if job.resuming and job.scenario.load == "other_ranks":
+            return replace(state, exported=deepspeed_checkpoints.read_by_helper(self.parameters))
+        return with_export(state, job)
 
     def save(self, folder: Path) -> None:
-        self.engine.save_checkpoint(str(folder))
+        universal = self.job.scenario.load == "other_ranks"
+        self.engine.save_checkpoint(str(folder), client_state=deepspeed_checkpoints.CLIENT_STATE if universal else {})
 
     def load(self, folder: Path) -> None:
-        self.engine.load_checkpoint(str(folder))
+        scenario = self.job.scenario
+        if scenario.load == "other_ranks":
+            deepspeed_checkpoints.load_universal(self.engine, folder)
+        elif scenario.option("module_only"):
+            self.engine.load_checkpoint(str(folder), load_module_only=True)
+        else:
+            self.engine.load_checkpoint(str(folder), load_optimizer_states=scenario.load != "weights")
+
+
+def keeping_buffers(policy: Policy, scenario: Scenario) -> Policy:
+    """DeepSpeed leaves buffers in fp32. One scenario holds it to that, so that older releases fail only there."""
+    return replace(policy, buffers="kept") if scenario.workload == "waves" else policy
+
+
+def with_export(state: State, job: Job) -> State:
+    return replace(state, exported=deepspeed_checkpoints.exported(job.checkpoint)) if job.should_export else state
 
 
 def load_weights(job: Job, model: nn.Module) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
+from packaging.version import Version
 
 if not torch.cuda.device_count():
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -19,6 +20,7 @@ from halfcheck import Job, Unavailable
 from halfcheck.cache import cache_folder
 from halfcheck_strategies import scaled
 
+VERSION = Version(Version(deepspeed.__version__).base_version)
 CPU_SHIMS = ("DeepSpeed is told that this CPU has fp16", "DeepSpeed's shared-memory all-reduce is not built")
 LATE_IMPORTS = (
     "deepspeed.comm.mori",

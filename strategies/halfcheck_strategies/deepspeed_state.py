@@ -35,7 +35,7 @@ def _whole(inner: Any, masters: layout.Masters) -> Found:
     for master, pieces in masters.items():
         for piece in pieces:
             slots = layout.slots(inner, master).items()
-            own = {key: piece.of(x).view(piece.shape) if _is_moment(key, x) else x for key, x in slots}
+            own = {key: piece.of(x).view(piece.shape) if _is_like(x, master) else x for key, x in slots}
             found[piece.weight] = (piece.of(master).view(piece.shape), own)
     return found
 
@@ -44,7 +44,8 @@ def _gathered(inner: Any, masters: layout.Masters, device: torch.device) -> Foun
     """Each rank writes its pieces into one table of zeros, so that a single all-reduce gathers it all."""
     # ZeRO steps all of its flat partitions together, so they share their keys and their count.
     slots: dict[str, Any] = next((state for state in inner.state.values() if state), {})
-    moments = sorted(key for key, value in slots.items() if _is_moment(key, value))
+    # Muon's momentum has a layout of its own, and the judge does not read it.
+    moments = sorted(key for key, value in slots.items() if _is_moment(key, value) and not _is_muon(inner))
     pieces = [(master, piece) for master, own in masters.items() for piece in own]
     sizes = [piece.shape.numel() for _, piece in pieces]
     table = torch.zeros(1 + len(moments), sum(sizes), dtype=pieces[0][0].dtype, device=device)
@@ -61,4 +62,12 @@ def _gathered(inner: Any, masters: layout.Masters, device: torch.device) -> Foun
 
 
 def _is_moment(key: str, value: Any) -> bool:
-    return key != "step" and torch.is_tensor(value)
+    return key != "step" and torch.is_tensor(value) and value.dim() > 0
+
+
+def _is_like(value: Any, master: torch.Tensor) -> bool:
+    return torch.is_tensor(value) and value.dim() > 0 and value.numel() == master.numel()
+
+
+def _is_muon(inner: Any) -> bool:
+    return any(group.get("use_muon") for group in inner.param_groups)

@@ -1,5 +1,6 @@
 """Lightning Fabric under DDP."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,18 @@ from lightning.fabric.strategies import DDPStrategy
 
 from halfcheck import Job, Policy, State, StepStrategy
 from halfcheck_strategies import lightning_common as common
-from halfcheck_strategies import scaled
+from halfcheck_strategies import offers, scaled
 
 
 class Amp(StepStrategy):
     packages: tuple[str, ...] = ("lightning",)
     cpu_shims: tuple[str, ...] = (common.FP16_SHIM,)
+    later_optimizers: Sequence[Any] = ()
 
     def policy(self, precision: str) -> Policy:
         features = scaled.FEATURES | {"half_init"}
-        return Policy(scaler=scaled.scaler_policy(precision), scheduler_on_skip="advances", features=features)
+        policy = Policy(scaler=scaled.scaler_policy(precision), scheduler_on_skip="advances", features=features)
+        return offers.practices(self, policy, *scaled.UNDER_DDP, "two_optimizers", "load_weights")
 
     def warm_up(self, device: str) -> None:
         scaled.warm_up_torch()
@@ -41,9 +44,9 @@ class Amp(StepStrategy):
         else:
             model = job.model()
         self.parameters = job.parameters(model)
-        self.inner = job.optimizer(self.parameters)
+        self.inner, *later = job.optimizers(self.parameters)
         self.scheduler = job.scheduler(self.inner)
-        self.model, self.optimizer = self.fabric.setup(model, self.inner)
+        self.model, self.optimizer, *self.later_optimizers = self.fabric.setup(model, self.inner, *later)
         self.norm: Any = None
 
     def step(self, batches: list[Any]) -> None:
@@ -57,14 +60,19 @@ class Amp(StepStrategy):
             )
         if scenario.clip_value is not None:
             fabric.clip_gradients(self.model, self.optimizer, clip_val=scenario.clip_value)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in (self.optimizer, *self.later_optimizers):
+            optimizer.step()
+            optimizer.zero_grad()
         if self.scheduler:
             self.scheduler.step()
 
+    def evaluate(self, batch: Any) -> None:
+        with scaled.evaluating(self.model):
+            self.model(batch)
+
     def state(self) -> State:
         scale = self.scaler.get_scale() if self.scaler else None
-        return State.of(self.parameters, self.inner, scale=scale, grad_norm=self.norm)
+        return State.of(self.parameters, [self.inner, *self.later_optimizers], scale=scale, grad_norm=self.norm)
 
     def parts(self) -> dict[str, Any]:
         """Fabric saves what it is handed, and no more."""
@@ -80,4 +88,5 @@ class Amp(StepStrategy):
         self.fabric.save(folder / "last.ckpt", self.parts())
 
     def load(self, folder: Path) -> None:
-        self.fabric.load(folder / "last.ckpt", self.parts())
+        parts = {"model": self.model} if self.job.scenario.load == "weights" else self.parts()
+        self.fabric.load(folder / "last.ckpt", parts)

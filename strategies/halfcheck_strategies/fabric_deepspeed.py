@@ -1,5 +1,7 @@
-"""Lightning Fabric over DeepSpeed, which accumulates and clips as its config says."""
+"""Lightning Fabric over DeepSpeed, which clips as its config says."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -7,9 +9,11 @@ from lightning.fabric.accelerators import CPUAccelerator
 from lightning.fabric.plugins import DeepSpeedPrecision
 from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy
 
-from halfcheck import Job, Policy, State
-from halfcheck_strategies import deepspeed, deepspeed_setup, deepspeed_state, fabric
+from halfcheck import Job, Policy, Scenario, State
+from halfcheck_strategies import deepspeed, deepspeed_scenarios, deepspeed_setup, deepspeed_state, fabric, offers
 from halfcheck_strategies import lightning_common as common
+
+BY_HAND = (("calling", "accumulate_by_hand"),)
 
 
 class NumberedCpus(CPUAccelerator):
@@ -29,9 +33,23 @@ class OverDeepSpeed(fabric.Amp):
         self.engine = engine
 
     def policy(self, precision: str) -> Policy:
-        policy = self.engine.policy(precision)
+        policy = self.engine.engine_policy(precision)
         features = policy.features | {"half_init"}
-        return replace(policy, created_in_half=False, scheduler_on_skip="advances", features=features)
+        policy = replace(policy, created_in_half=False, scheduler_on_skip="advances", features=features)
+        return offers.practices(self, policy, "load_weights", "export")
+
+    def policy_in(self, scenario: Scenario, precision: str) -> Policy:
+        return deepspeed.keeping_buffers(self.policy(precision), scenario)
+
+    def adapt(self, scenario: Scenario, precision: str, ranks: int) -> Scenario | None:
+        """Released scenarios keep their way to accumulate. Later ones take the documented loop."""
+        later = scenario.needs or scenario.workload in ("padded", "idle_steps", "slivers")
+        return replace(scenario, options=BY_HAND) if later else scenario
+
+    def scenarios(self) -> Sequence[Scenario]:
+        plain = Scenario("accumulate_by_hand", "Fabric's documented loop", offers.SGD, accumulation=4, options=BY_HAND)
+        clipped = replace(plain, name="accumulate_by_hand_clipped", workload="mlp", clip_norm=2**-5)
+        return offers.scenarios(self, plain, clipped)
 
     def warm_up(self, device: str) -> None:
         deepspeed_setup.warm_up(device)
@@ -39,24 +57,32 @@ class OverDeepSpeed(fabric.Amp):
     def stack(self, job: Job) -> dict[str, Any]:
         deepspeed_setup.shim(job.device.type)
         on_cpu = job.device.type == "cpu"
+        config = deepspeed_scenarios.with_own(job.scenario, self.engine.config(job))
         kind = CpuDeepSpeedStrategy if on_cpu else DeepSpeedStrategy
         return {
             "accelerator": NumberedCpus() if on_cpu else "cuda",
-            "strategy": kind(config=self.engine.config(job), **common.launched()),
+            "strategy": kind(config=config, **common.launched()),
             "plugins": [DeepSpeedPrecision(common.PRECISIONS[job.precision])],  # type: ignore[arg-type]
         }
 
     def step(self, batches: list[Any]) -> None:
-        for batch in batches:
-            self.fabric.backward(self.model(self.job.to_half(batch)))
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+        by_hand = self.job.scenario.options == BY_HAND
+        for index, batch in enumerate(batches, 1):
+            accumulating = by_hand and index < len(batches)
+            with self.fabric.no_backward_sync(self.model, enabled=accumulating) if by_hand else nullcontext():
+                self.fabric.backward(self.model(self.job.to_half(batch)) / (len(batches) if by_hand else 1))
+            if not accumulating:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
         if self.scheduler:
             self.scheduler.step()
 
+    def evaluate(self, batch: Any) -> None:
+        super().evaluate(self.job.to_half(batch))
+
     def state(self) -> State:
         engine: Any = self.fabric.strategy.model  # type: ignore[attr-defined]
-        return deepspeed_state.read(engine, self.parameters, skipped=engine.optimizer.overflow)
+        return deepspeed.with_export(deepspeed_state.read(engine, self.parameters, engine.optimizer.overflow), self.job)
 
 
 zero2 = OverDeepSpeed(deepspeed.zero2)

@@ -1,6 +1,9 @@
 """PyTorch's two FSDPs: fp32 shards, gathered in half precision for each layer."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,16 +11,30 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor
 
 from halfcheck import Job, Policy, Scenario, State
-from halfcheck_strategies import fsdp_units
+from halfcheck_strategies import fsdp_units, offers
 from halfcheck_strategies.scaled import Scaled, scaler_settings
 
 WHOLE = states.StateDictOptions(full_state_dict=True)
+FSDP1_SETTINGS: dict[str, dict[str, Any]] = {
+    "shard_grad_op": {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP},
+    "no_shard": {"sharding_strategy": ShardingStrategy.NO_SHARD},
+    "forward_prefetch": {"forward_prefetch": True},
+    "no_backward_prefetch": {"backward_prefetch": None},
+}
+FSDP2_SETTINGS = {"no_reshard": {"reshard_after_forward": False}}
+SETTINGS: dict[str, dict[str, Any]] = {"reduce_fp32": {"reduce_dtype": torch.float32}, "no_sync": {"no_sync": True}}
 
 
 def wrap_policy(job: Job) -> Any:
@@ -36,15 +53,39 @@ def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **
         masters = {name: value.detach().clone() for name, value in job.parameters(model).items()}
     slots = {name: optimizer.state.get(shard, {}) for name, shard in shards.items()}
     everyone: list[Any] = [None] * job.world_size
+    numbers = (torch.Tensor, int, float)
     dist.all_gather_object(
-        everyone, {name: {k: v.cpu() for k, v in own.items() if v is not None} for name, own in slots.items()}
+        everyone,
+        {
+            name: {k: torch.as_tensor(v).cpu() for k, v in own.items() if isinstance(v, numbers)}
+            for name, own in slots.items()
+        },
     )
     whole: dict[str, dict[str, Any]] = {name: {} for name in shards}
     for name, master in masters.items():
         for key in {key for theirs in everyone for key in theirs[name]}:
             parts = [theirs[name][key] for theirs in everyone if key in theirs[name]]
-            whole[name][key] = max(parts) if key == "step" else torch.cat([p.flatten() for p in parts]).view_as(master)
+            whole[name][key] = (
+                max(parts) if not parts[0].dim() else torch.cat([p.flatten() for p in parts]).view_as(master)
+            )
     return State(masters=masters, optimizer=whole, lrs=[group["lr"] for group in optimizer.param_groups], **reported)
+
+
+def fsdp2_state(parameters: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any) -> State:
+    def whole(value: Any) -> Any:
+        return value.full_tensor() if isinstance(value, DTensor) else value
+
+    shards = State.of(parameters, optimizer, **reported)
+    return replace(
+        shards,
+        masters={name: whole(value) for name, value in shards.masters.items()},
+        optimizer={name: {k: whole(v) for k, v in slots.items()} for name, slots in shards.optimizer.items()},
+    )
+
+
+def fsdp2_refuses(scenario: Scenario) -> str | None:
+    fused_sgd = (scenario.optimizer.kind, scenario.optimizer.kernel) == ("sgd", "fused")
+    return "DTensor has no sharding rule for fused SGD" if fused_sgd else None
 
 
 class Whole:
@@ -63,7 +104,18 @@ class Whole:
 
 class Fsdp(Scaled):
     def policy(self, precision: str) -> Policy:
-        return replace(super().policy(precision), weights="half", fp32_layers=("BatchNorm",))
+        policy = replace(super().policy(precision), weights="half", fp32_layers=("BatchNorm",))
+        return offers.practices(self, policy, "epochs", "load_weights", "export", "other_ranks")
+
+    def load(self, folder: Path) -> None:
+        if self.job.scenario.load != "weights":
+            return super().load(folder)
+        saved = torch.load(folder / "state.pt", map_location="cpu", weights_only=False)["whole"]
+        states.set_model_state_dict(self.model, saved["model_state_dict"], options=WHOLE)
+
+    def reported(self) -> dict[str, Any]:
+        exported = states.get_model_state_dict(self.model, options=WHOLE) if self.job.should_export else None
+        return super().reported() | {"exported": exported}
 
     def parts(self) -> dict[str, Any]:
         return {
@@ -73,15 +125,26 @@ class Fsdp(Scaled):
         }
 
 
+def _reduce_dtype(job: Job) -> torch.dtype:
+    return offers.chosen(job.scenario).get("reduce_dtype", job.dtype)
+
+
 class Fsdp1(Fsdp):
+    def scenarios(self) -> Sequence[Scenario]:
+        return offers.scenarios(self, *offers.settings(FSDP1_SETTINGS, "fsdp"), *offers.settings(SETTINGS))
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return self.model.no_sync() if offers.chosen(self.job.scenario).get("no_sync") and not last else nullcontext()
+
     def wrap(self, job: Job) -> nn.Module:
         casts = fsdp_units.mixes_dtypes(job)  # a layer that feeds an adapter sees its fp32 shard, and casts to that
         return FullyShardedDataParallel(
             job.model(),
             auto_wrap_policy=wrap_policy(job),
-            mixed_precision=MixedPrecision(job.dtype, job.dtype, job.dtype, cast_forward_inputs=casts),
+            mixed_precision=MixedPrecision(job.dtype, _reduce_dtype(job), job.dtype, cast_forward_inputs=casts),
             device_id=job.device,
             use_orig_params=True,
+            **offers.chosen(job.scenario, "fsdp"),
         )
 
     def make_scaler(self, job: Job) -> torch.amp.GradScaler:
@@ -95,9 +158,20 @@ class Fsdp1(Fsdp):
 
 
 class Fsdp2(Fsdp):
+    def policy(self, precision: str) -> Policy:
+        return offers.practices(self, super().policy(precision), "shaped_optimizer")
+
+    def scenarios(self) -> Sequence[Scenario]:
+        return offers.scenarios(self, *offers.settings(FSDP2_SETTINGS, "fsdp"), *offers.settings(SETTINGS))
+
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
-        fused_sgd = (scenario.optimizer.kind, scenario.optimizer.kernel) == ("sgd", "fused")
-        return "DTensor has no sharding rule for fused SGD" if fused_sgd else None
+        return fsdp2_refuses(scenario)
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        if offers.chosen(self.job.scenario).get("no_sync"):
+            self.model.set_requires_gradient_sync(last)
+        yield
 
     def wrap(self, job: Job) -> nn.Module:
         model = job.model()
@@ -105,17 +179,10 @@ class Fsdp2(Fsdp):
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):  # FSDP2 leaves its buffers in fp32
                 fully_shard(module, mesh=mesh)
+        precision = MixedPrecisionPolicy(job.dtype, _reduce_dtype(job))
         for module in [*fsdp_units.units(job), model]:
-            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(job.dtype))
+            fully_shard(module, mesh=mesh, mp_policy=precision, **offers.chosen(job.scenario, "fsdp"))
         return model
 
     def state(self) -> State:
-        def whole(value: Any) -> Any:
-            return value.full_tensor() if isinstance(value, DTensor) else value
-
-        shards = State.of(self.parameters, self.optimizer, **self.reported())
-        return replace(
-            shards,
-            masters={name: whole(value) for name, value in shards.masters.items()},
-            optimizer={name: {k: whole(v) for k, v in slots.items()} for name, slots in shards.optimizer.items()},
-        )
+        return fsdp2_state(self.parameters, self.optimizer, **self.reported())

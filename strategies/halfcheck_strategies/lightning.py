@@ -1,6 +1,8 @@
 """Lightning's Trainer, which owns the loop, under DDP."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,23 +10,25 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.utils.data import DataLoader
 
 from halfcheck import Job, Policy, Scenario, State, Strategy
 from halfcheck_strategies import lightning_common as common
-from halfcheck_strategies import scaled
+from halfcheck_strategies import offers, scaled
 
 
 class Batches:
-    """As long as the whole run, so that after a resume the Trainer's count and the data stay in step."""
+    """An epoch. Without epochs it is as long as the run, so that after a resume the Trainer's count stays right."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self._batches = (batch for batches in job.steps() for batch in batches)
 
     def __len__(self) -> int:
-        return self.job.scenario.steps * self.job.scenario.accumulation
+        return self.job.scenario.epoch or self.job.scenario.steps * self.job.scenario.accumulation
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for batches in self.job.steps() for batch in batches)
+        return islice(self._batches, len(self))
 
 
 class Module(LightningModule):
@@ -39,16 +43,19 @@ class Module(LightningModule):
             self.adapter.load_weights(self.job, self.task)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.job.optimizer(self.job.parameters(self))
+        optimizer, *later = self.job.optimizers(self.job.parameters(self))
         if scheduler := self.job.scheduler(optimizer):
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
-        return optimizer
+        return [optimizer, *later]
 
     def training_step(self, batch: Any, index: int) -> Any:
         return self.task(batch)
 
+    def validation_step(self, batch: Any, index: int) -> None:
+        self.task(batch)
+
     def ends_step(self, index: int) -> bool:
-        return (index + 1) % self.job.scenario.accumulation == 0
+        return (index + 1) % self.job.scenario.accumulation == 0 or index + 1 == self.job.scenario.epoch
 
     def on_train_start(self) -> None:
         self.job.record(lambda: self.adapter.state(self.job, self.trainer))
@@ -66,13 +73,14 @@ class ManualModule(Module):
         self.automatic_optimization = False
 
     def training_step(self, batch: Any, index: int) -> None:
-        optimizer: Any = self.optimizers()
+        optimizers: Any = self.optimizers()
         self.manual_backward(self.task(batch) / self.job.scenario.accumulation)
         if self.ends_step(index):
-            if settings := clipping(self.job.scenario):
-                self.clip_gradients(optimizer, **settings)
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+                if settings := clipping(self.job.scenario):
+                    self.clip_gradients(optimizer, **settings)
+                optimizer.step()
+                optimizer.zero_grad()
             if scheduler := self.lr_schedulers():
                 scheduler.step()  # type: ignore[union-attr]
 
@@ -90,10 +98,13 @@ class Amp(Strategy):
     packages: tuple[str, ...] = ("lightning",)
     cpu_shims: tuple[str, ...] = (common.FP16_SHIM,)
     module = Module
+    practices: tuple[str, ...] = scaled.UNDER_DDP
 
     def policy(self, precision: str) -> Policy:
         features = scaled.FEATURES | {"half_init"}
-        return Policy(scaler=scaled.scaler_policy(precision), scheduler_on_skip="advances", features=features)
+        scaler = scaled.scaler_policy(precision)
+        policy = Policy(scaler=scaler, scheduler_on_skip="advances", short_window="full", features=features)
+        return offers.practices(self, policy, *self.practices)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         fused = precision == "fp16" and scenario.optimizer.kernel == "fused"
@@ -118,14 +129,17 @@ class Amp(Strategy):
         job.load_weights(model)
 
     def state(self, job: Job, trainer: Trainer) -> State:
-        return State.of(job.parameters(trainer.lightning_module), trainer.optimizers[0], scale=scale_of(trainer))
+        return State.of(job.parameters(trainer.lightning_module), trainer.optimizers, scale=scale_of(trainer))
 
     def train(self, job: Job) -> None:
+        scenario, evaluates = job.scenario, "evaluation" in job.scenario.needs
         trainer = Trainer(
             **self.stack(job),
             **common.layout(job),
             **self.automatic(job.scenario),
-            max_epochs=1,
+            max_epochs=scenario.steps // scenario.steps_per_epoch,
+            val_check_interval=scenario.accumulation if evaluates else None,
+            limit_val_batches=int(evaluates),
             use_distributed_sampler=False,
             logger=False,
             enable_checkpointing=False,
@@ -133,7 +147,8 @@ class Amp(Strategy):
             enable_model_summary=False,
         )
         checkpoint = job.checkpoint / "last.ckpt" if job.resuming else None
-        trainer.fit(self.module(job, self), Batches(job), ckpt_path=checkpoint)
+        validation = DataLoader([job.evaluation_batch()], None, collate_fn=lambda batch: batch) if evaluates else None  # type: ignore[arg-type, var-annotated]
+        trainer.fit(self.module(job, self), Batches(job), validation, ckpt_path=checkpoint)
 
 
 def scale_of(trainer: Trainer) -> float | None:
@@ -143,6 +158,20 @@ def scale_of(trainer: Trainer) -> float | None:
 
 class Manual(Amp):
     module = ManualModule
+    practices = (*scaled.UNDER_DDP, "two_optimizers")
 
     def automatic(self, scenario: Scenario) -> dict[str, Any]:
         return {}
+
+
+class Bf16True(Amp):
+    """Lightning casts the model to bf16, and the optimizer updates those weights."""
+
+    precisions = ("bf16",)
+    cpu_shims = ()
+
+    def policy(self, precision: str) -> Policy:
+        return replace(super().policy(precision), weights="half", masters=False, created_in_half=True)
+
+    def stack(self, job: Job) -> dict[str, Any]:
+        return super().stack(job) | {"plugins": [], "precision": "bf16-true"}

@@ -9,8 +9,8 @@ from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import nn
 
-from halfcheck import Job, Policy, State
-from halfcheck_strategies import deepspeed, deepspeed_setup, deepspeed_state, lightning
+from halfcheck import Job, Policy, Scenario, State
+from halfcheck_strategies import deepspeed, deepspeed_setup, deepspeed_state, lightning, offers
 from halfcheck_strategies import lightning_common as common
 
 
@@ -30,9 +30,15 @@ class OverDeepSpeed(lightning.Amp):
         self.engine = engine
 
     def policy(self, precision: str) -> Policy:
-        policy = self.engine.policy(precision)
+        policy = self.engine.engine_policy(precision)
         features = policy.features | {"half_init"}
-        return replace(policy, created_in_half=self.engine.stage == 3, scheduler_on_skip="advances", features=features)
+        policy = replace(
+            policy, created_in_half=self.engine.stage == 3, scheduler_on_skip="advances", features=features
+        )
+        return offers.practices(self, policy, "epochs", "export")
+
+    def policy_in(self, scenario: Scenario, precision: str) -> Policy:
+        return deepspeed.keeping_buffers(self.policy(precision), scenario)
 
     def warm_up(self, device: str) -> None:
         deepspeed_setup.warm_up(device)
@@ -54,7 +60,8 @@ class OverDeepSpeed(lightning.Amp):
 
     def state(self, job: Job, trainer: Trainer) -> State:
         engine: Any = trainer.strategy.model
-        return deepspeed_state.read(engine, job.parameters(engine), skipped=not engine.was_step_applied())
+        state = deepspeed_state.read(engine, job.parameters(engine), skipped=not engine.was_step_applied())
+        return deepspeed.with_export(state, job)
 
 
 zero2 = OverDeepSpeed(deepspeed.zero2)

@@ -55,6 +55,7 @@ def whole_state_in_place(module: nn.Module, world_size: int, rank0_only: bool = 
 
 
 class Fsdp(lightning.Amp):
+    practices = ("epochs", "other_ranks")
     cpu_shims = (
         "Lightning's FSDP strategy gets a CPU accelerator that passes its test for CUDA, and names the CPU to FSDP",
         "Lightning's FSDP checkpoints gather the state without offloading it",

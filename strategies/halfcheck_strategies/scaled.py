@@ -3,16 +3,19 @@
 import importlib
 import pickle
 from abc import abstractmethod
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from halfcheck import Job, Policy, ScalerPolicy
+from halfcheck_strategies import offers
 from halfcheck_strategies.checkpoints import InOneFile
 
 FEATURES = frozenset({"clip_norm", "clip_value", "scheduler", "resume", "scaler_off"})
+UNDER_DDP = ("epochs", "idle_ranks", "shaped_optimizer", "other_ranks")
 
 
 def scaler_policy(precision: str) -> ScalerPolicy | None:
@@ -31,7 +34,15 @@ def grad_scaler(job: Job) -> torch.amp.GradScaler:
 
 def ddp_settings(job: Job) -> dict[str, Any]:
     bucket = {"bucket_cap_mb": job.scenario.bucket * 4 / 2**20} if job.scenario.bucket else {}
-    return {"find_unused_parameters": job.scenario.unused_parameters, **bucket}
+    return {"find_unused_parameters": job.scenario.unused_parameters, **bucket, **offers.chosen(job.scenario, "ddp")}
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    model.eval()
+    with torch.no_grad():
+        yield
+    model.train()
 
 
 def warm_up_torch(*more: str) -> None:
@@ -50,6 +61,7 @@ def warm_up_torch(*more: str) -> None:
 class Scaled(InOneFile):
     model: Any
     scaler: torch.amp.GradScaler
+    later_optimizers: Sequence[torch.optim.Optimizer] = ()
 
     def policy(self, precision: str) -> Policy:
         return Policy(scaler=scaler_policy(precision), scheduler_on_skip="advances", features=FEATURES)
@@ -67,7 +79,7 @@ class Scaled(InOneFile):
     def setup(self, job: Job) -> None:
         self.model = self.wrap(job)
         self.parameters = job.parameters(self.model)
-        self.optimizer = job.optimizer(self.parameters)
+        self.optimizer, *self.later_optimizers = job.optimizers(self.parameters)
         self.scheduler = job.scheduler(self.optimizer)
         self.scaler = self.make_scaler(job)
         self.norm: float | None = None
@@ -86,6 +98,10 @@ class Scaled(InOneFile):
             with self.accumulating(last=index == len(batches)):
                 self.scaler.scale(self.forward(batch) / len(batches)).backward()
 
+    def evaluate(self, batch: Any) -> None:
+        with evaluating(self.model):
+            self.forward(batch)
+
     def clip(self) -> None:
         scenario = self.job.scenario
         if scenario.clip_norm is not None:
@@ -98,9 +114,10 @@ class Scaled(InOneFile):
     def step(self, batches: list[Any]) -> None:
         self.backward(batches)
         self.clip()
-        self.scaler.step(self.optimizer)
+        for optimizer in (self.optimizer, *self.later_optimizers):
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
         self.scaler.update()
-        self.optimizer.zero_grad()
         if self.scheduler:
             self.scheduler.step()
         if self.job.scenario.scaling.pickled:

@@ -1,6 +1,7 @@
 """One rank's view of a case: what to train, and where to report."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from halfcheck.adapter.task import Task, Workload, own_name
+from halfcheck.adapter import optimizers
+from halfcheck.adapter.task import EXTRAS, Task, Workload, own_name
 from halfcheck.spec.case import Case
 from halfcheck.trace import randomness, records
 from halfcheck.trace.observer import Observer
@@ -49,6 +51,21 @@ class Job:
         """Return the model on this rank's device. `model(batch)` returns the loss."""
         return self._task.to(self.device)
 
+    def bare_model(self) -> nn.Module:
+        """Return the workload's own model, where `scenario.model_loss` is set. Call it with `**keywords(batch)`."""
+        model = self._task.hand_over()
+        self._observer.watch_passes(model)
+        return model.to(self.device)
+
+    def keywords(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {**batch["data"], EXTRAS: {"gain": batch["gain"], "seed": batch["seed"]}}
+
+    def side_loss(self, batch: dict[str, Any]) -> torch.Tensor:
+        """Return the term that the model leaves out in a scenario that needs `side_loss`. Call it after the model."""
+        term = self._task.side_loss(batch)
+        self._observer.add_to_loss(term)
+        return term
+
     def create_model(self) -> nn.Module:
         """Construct the model anew, inside a framework's init context. Follow with `load_weights`."""
         task = Task(self._construct())
@@ -63,7 +80,17 @@ class Job:
         return {own_name(name): value for name, value in model.named_parameters() if value.requires_grad}
 
     def optimizer(self, parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
-        return self.scenario.optimizer.build(parameters)
+        optimizer = optimizers.build(self.scenario.optimizer, parameters, self._task.brought_optimizer)
+        if self.scenario.optimizer.kind not in optimizers.READ_BACKWARDS:
+            optimizers.keep_received(optimizer)
+        return optimizer
+
+    def optimizers(self, parameters: dict[str, torch.Tensor]) -> list[torch.optim.Optimizer]:
+        """Return one optimizer for each parameter group in a scenario that needs `two_optimizers`, or else one."""
+        if "two_optimizers" not in self.scenario.needs:
+            return [self.optimizer(parameters)]
+        groups = self.scenario.optimizer.split(parameters)
+        return [settings.build({name: parameters[name] for name in names}) for settings, names in groups]
 
     def scheduler(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler | None:
         if not self.scenario.schedule:
@@ -74,7 +101,15 @@ class Job:
         """Yield this rank's micro-batches for each step still to take: on its device, with floats in fp32."""
         randomness.keep_draws_when_compiling()
         for step in range(self._first + 1, self.scenario.steps + 1):
-            yield tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self._data(step, self.rank))
+            yield self._batches(step)
+
+    def evaluation_batch(self) -> Any:
+        """Return a micro-batch to evaluate on after each step, in a scenario that needs `evaluation`."""
+        return self._batches(1)[0]
+
+    def _batches(self, step: int) -> list[Any]:
+        batches = tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self._data(step, self.rank))
+        return [each | {"without_side": True} for each in batches] if "side_loss" in self.scenario.needs else batches
 
     def to_half(self, batch: Any) -> Any:
         """Return the batch with its floats cast, for frameworks that leave this to the user."""
@@ -87,7 +122,15 @@ class Job:
         free_after = self.scenario.free_after
         free = free_after is not None and self._step > free_after
         observed = self._observer.take(keep_watching=free_after is None or self._step < free_after)
-        records.send(self._send, self._step, self.rank, None if free else state(), observed, self._observer.buffers())
+        found = None if free else state()
+        if found and found.exported:
+            found = replace(found, exported={own_name(name): value for name, value in found.exported.items()})
+        records.send(self._send, self._step, self.rank, found, observed, self._observer.buffers())
+
+    @property
+    def should_export(self) -> bool:
+        """Whether the state that is being recorded needs `State.exported`."""
+        return self.resuming and self._step == self._first and self.scenario.load == "export"
 
     @property
     def should_save(self) -> bool:

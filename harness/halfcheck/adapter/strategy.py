@@ -1,6 +1,7 @@
 """The interface that adapters implement. A strategy trains and records; it never asserts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,14 @@ class Strategy(ABC):
     @abstractmethod
     def train(self, job: Job) -> None:
         """Run on one rank. Call `job.record` before the first optimizer step and after each one."""
+
+    def policy_in(self, scenario: Scenario, precision: str) -> Policy:
+        """Return the promises for one scenario, where a setting of that scenario changes them."""
+        return self.policy(precision)
+
+    def scenarios(self) -> Sequence[Scenario]:
+        """Return scenarios of this framework's own, which run beside the built-in ones."""
+        return ()
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         """Say why the framework itself rejects this combination, if it does. The case is then not collected."""
@@ -65,6 +74,10 @@ class StepStrategy(Strategy):
     def state(self) -> State:
         """Return the whole state. This is called on all ranks, so it may use collectives."""
 
+    def evaluate(self, batch: Any) -> None:
+        """Run the model on this batch in eval mode and without gradients, and return to training."""
+        raise NotImplementedError("a strategy with the feature 'evaluation' needs evaluate()")
+
     def save(self, folder: Path) -> None:
         raise NotImplementedError("a strategy with the feature 'resume' needs save() and load()")
 
@@ -80,5 +93,7 @@ class StepStrategy(Strategy):
         for batches in job.steps():
             self.step(batches)
             job.record(self.state)
+            if "evaluation" in job.scenario.needs:
+                self.evaluate(job.evaluation_batch())
             if job.should_save:
                 self.save(job.checkpoint)

@@ -1,8 +1,10 @@
 """A workload, and the one module that strategies see of it."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,9 @@ from torch import nn
 
 from halfcheck.errors import BadInput
 from halfcheck.trace import randomness
+
+WRAPPERS = r"_(fsdp|checkpoint)_wrapped_module\."
+EXTRAS = "halfcheck"  # the keyword that carries a micro-batch's seed and gain to a model that was handed over
 
 
 @dataclass
@@ -23,7 +28,14 @@ class Workload:
     loss: Callable[[Any, Any], torch.Tensor]
     """Called as `loss(model, batch)`; returns a scalar."""
     optimizer: torch.optim.Optimizer | None = None
-    """A torch SGD, Adam or AdamW over the model's parameters. Only its settings are read."""
+    """A torch optimizer over the model's parameters. Only its class and its settings are read."""
+
+
+@dataclass
+class SplitWorkload(Workload):
+    """A workload whose loss has a second term, which calls a submodule directly."""
+
+    side: Callable[[Any, Any], torch.Tensor] | None = None
 
 
 class Task(nn.Module):
@@ -33,7 +45,9 @@ class Task(nn.Module):
         super().__init__()
         self.workload_model = workload.model
         self._loss = workload.loss
+        self._side = workload.side if isinstance(workload, SplitWorkload) else None
         self._generators = _own_generators(workload)
+        self.brought_optimizer = workload.optimizer
 
     @property
     def model(self) -> nn.Module:
@@ -49,7 +63,30 @@ class Task(nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"a tensor of shape {[*loss.shape]}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise BadInput(f"loss(model, batch) gave {got}; it must give a scalar tensor with a gradient")
-        return loss.float().squeeze() * batch["gain"]
+        loss = loss.float().squeeze() * batch["gain"]
+        return loss + self.side_loss(batch) if self._side and not batch.get("without_side") else loss
+
+    def side_loss(self, batch: dict[str, Any]) -> torch.Tensor:
+        assert self._side
+        return self._side(self.workload_model, batch["data"]) * batch["gain"]
+
+    def hand_over(self) -> nn.Module:
+        """Return the model alone, with hooks that seed its passes and multiply its loss as `forward` would."""
+        stack, extras = ExitStack(), {}
+
+        def before(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            extras.update(kwargs[EXTRAS])
+            stack.enter_context(randomness.seeded(extras["seed"], self._generators))
+            return args, {key: value for key, value in kwargs.items() if key != EXTRAS}
+
+        def after(_: nn.Module, __: Any, output: Any) -> None:
+            stack.close()
+            if extras["gain"] != 1:
+                output["loss"] = output["loss"] * extras["gain"]
+
+        self.model.register_forward_pre_hook(before, with_kwargs=True)
+        self.model.register_forward_hook(after)
+        return self.model
 
 
 def _own_generators(workload: Workload) -> list[Any]:
@@ -64,4 +101,4 @@ def _own_generators(workload: Workload) -> list[Any]:
 
 def own_name(wrapped: str) -> str:
     """Return a parameter's name in the workload's model, from its name under any wrappers."""
-    return wrapped.replace("_fsdp_wrapped_module.", "").split("workload_model.", 1)[-1]
+    return re.sub(WRAPPERS, "", wrapped).split("workload_model.", 1)[-1]

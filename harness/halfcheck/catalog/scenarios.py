@@ -7,26 +7,24 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from halfcheck.spec.scenario import Event, Group, Optim, Scaling, Scenario
-
-SGD = Optim(kind="sgd", lr=2**-3)
-MOMENTUM = replace(SGD, lr=2**-5, momentum=0.9)
-ADAM = Optim(kind="adam", lr=2**-7)
-ADAMW = replace(ADAM, kind="adamw", weight_decay=0.1)
-OWN_ADAM = replace(ADAMW, kernel="own")
-BIASES_APART = (Group(("*bias",), (("weight_decay", 0.0), ("lr", 2**-4))),)
-
-GROWING = Scaling(interval=2)
-DECAY = tuple(1 / (1 + position) for position in range(64))
-SCALER: dict[str, Any] = {"requires": ("scaler",)}
-ACCUMULATES: dict[str, Any] = {"subject": "accumulation"}
-# The ledger's gradient has a norm between 0.15 and 0.35 times the odd part of the ranks, and elements up to 1/16.
-TIGHT, LOOSE, TIGHT_VALUE = 2**-5, 2.0**4, 2**-5
-
-
-def inf(*steps: int) -> tuple[Event, ...]:
-    return tuple(Event(step, "inf") for step in steps)
-
+from halfcheck.catalog.practices import PRACTICES
+from halfcheck.catalog.settings import (
+    ACCUMULATES,
+    ADAM,
+    ADAMW,
+    BIASES_APART,
+    DECAY,
+    GROWING,
+    LOOSE,
+    MOMENTUM,
+    OWN_ADAM,
+    SCALER,
+    SGD,
+    TIGHT,
+    TIGHT_VALUE,
+    inf,
+)
+from halfcheck.spec.scenario import Event, Optim, Scaling, Scenario
 
 FROM_DATA = (Event(1, "tiny"), Event(3, "huge"), Event(5, "zero"))
 
@@ -211,5 +209,6 @@ SCENARIOS = (
     *RESUME,
     *MODEL_SHAPES,
     *OWN_KERNEL,
+    *PRACTICES,
     *_optimizer_grid(),
 )

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
@@ -86,7 +86,9 @@ class LocalHost:
 
     def start(self, key: str, order: Order) -> None:
         self._template = self.templates.get(key)
-        for seat in self._seats:
+        seats = [seat for seat in self._seats if seat.rank < order.world_size]
+        seats = [replace(seat, local_size=min(seat.local_size, order.world_size)) for seat in seats]
+        for seat in seats:
             ours, theirs = socket.socketpair()
             # A rank that stalls in the middle of a message must not block the supervisor for good.
             limit = struct.pack("ll", int(order.timeout) + 1, 0)
@@ -100,7 +102,7 @@ class LocalHost:
                 theirs.close()
                 os.close(their_output)
             self._children.append(Child(seat.rank, pid, Connection(ours.detach()), output))
-        for seat, child in zip(self._seats, self._children, strict=True):
+        for seat, child in zip(seats, self._children, strict=True):
             with suppress(OSError):  # it is dead already, which the template will report
                 child.channel.send((seat, self._device, f"{self._folder}/case/{seat.rank}", rank_threads()))
                 child.channel.send(order)

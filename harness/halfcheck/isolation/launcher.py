@@ -56,14 +56,15 @@ class Launcher:
         except TemplateLost as error:
             raise RunFailed("died", [], str(error)) from None
 
-    def run(self, key: str, work: Callable[[Rank], None], timeout: float) -> Messages:
-        """Only time spent waiting for the ranks counts towards `timeout`, not the reader's own."""
-        log = Log(self._world_size)
+    def run(self, key: str, work: Callable[[Rank], None], timeout: float, ranks: int | None = None) -> Messages:
+        """Run on all ranks, or on the first `ranks`. Only time spent waiting for them counts towards `timeout`."""
+        ranks = ranks or self._world_size
+        log = Log(ranks)
         with devices.turn(self._gpus):
             store = open_store(self._address)
             try:
                 for host in self._hosts:
-                    host.start(key, Order(work, self._world_size, (self._address, store.port), timeout))
+                    host.start(key, Order(work, ranks, (self._address, store.port), timeout))
                 yield from self._listen(log, timeout, lambda: log.broken or log.complete)
                 if log.complete:
                     return
@@ -115,7 +116,7 @@ class InProcess:
     def prepare(self, key: str, call: Call, doing: str) -> None:
         call()
 
-    def run(self, key: str, work: Callable[[Rank], None], timeout: float) -> Messages:
+    def run(self, key: str, work: Callable[[Rank], None], timeout: float, ranks: int | None = None) -> Messages:
         store = open_store(LOOPBACK)
         sent: list[Any] = []
         failure = None

@@ -1,19 +1,24 @@
 """Everything that is known about one step. Checks read it, and each costly fact is computed once, on demand."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
+
 from halfcheck.judge import drift, working
+from halfcheck.judge.gradient.comparison import Hypothesis
 from halfcheck.judge.gradient.diagnosis import Diagnosis
-from halfcheck.judge.optimizers import updates
+from halfcheck.judge.optimizers import RULES, updates
 from halfcheck.judge.optimizers.rounding import Bias
-from halfcheck.judge.reference.interface import Inputs, Model, Reference, References, Result
+from halfcheck.judge.reference.interface import Expected, Inputs, Model, Reference, References, Result
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.case import Case
+from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import is_finite
 from halfcheck.spec.scenario import Optim
-from halfcheck.trace.records import MOMENTS, Record, Step, first_change
+from halfcheck.trace.records import MASTER, MOMENTS, RECEIVED, Record, Step, first_change
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,10 @@ class Facts:
         return self.before.first.scale or 1.0
 
     @property
+    def window(self) -> int:
+        return self.case.scenario.window(self.number)
+
+    @property
     def applied_before(self) -> int:
         """The number of earlier steps that were not skipped."""
         return sum(not past.skipped for past in self.history[1:])
@@ -86,7 +95,35 @@ class Facts:
     @cached_property
     def may_skip(self) -> bool:
         """Some value could have overflowed in half precision."""
-        return self.must_skip or self.scale > self.reference.peaks().safe_scale(self.case.dtype)
+        return self.must_skip or self.norm_overflows or self.scale > self.reference.peaks().safe_scale(self.case.dtype)
+
+    @cached_property
+    def true_norm(self) -> float:
+        return math.hypot(*(torch.linalg.vector_norm(x, dtype=torch.float64) for x in self.true.gradients.values()))
+
+    @property
+    def norm_overflows(self) -> bool:
+        """Clipping sums squares that fp32 cannot hold. It may then drop the gradient, as torch's own does."""
+        return self.case.scenario.clip_norm is not None and self.true_norm**2 > torch.finfo(torch.float32).max / 2
+
+    @property
+    def hides_gradient(self) -> bool:
+        """A framework's own Muon may replace the gradient by its update before any optimizer sees it."""
+        optimizer = self.case.scenario.optimizer
+        return (optimizer.kind, optimizer.kernel) == ("muon", "own")
+
+    @property
+    def has_twin(self) -> bool:
+        """No rule reads this optimizer backwards, so a twin of it judges the update."""
+        return self.case.scenario.optimizer.kind not in RULES
+
+    @cached_property
+    def twin(self) -> dict[str, Expected]:
+        gradients = self.after.tensors[RECEIVED]
+        if self.hides_gradient:
+            factor = Hypothesis(self.case.scenario.clip_norm).factor(self.true_norm)
+            gradients = {name: value * factor for name, value in self.true.gradients.items()}
+        return self.references.update(self.before.tensors[MASTER], gradients, self.before.first.lrs)
 
     @cached_property
     def change(self) -> tuple[str, str] | None:
@@ -118,6 +155,8 @@ class Facts:
 
     @cached_property
     def updates(self) -> dict[str, updates.Update]:
+        if self.hides_gradient:
+            return {}
         groups, stochastic = self.groups, self.case.policy.rounding == "stochastic"
         return dict(
             updates.read(groups, self.true.gradients, self.before, self.after, self.applied_before + 1, stochastic)
@@ -136,11 +175,18 @@ class Facts:
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
+        return self._diagnose(self.reference, self.true)
+
+    def diagnosis_under(self, policy: Policy) -> Diagnosis:
+        """Judge the gradient as if the strategy had declared another objective."""
+        reference = self.references.at(replace(self.inputs, policy=policy))
+        return self._diagnose(reference, reference.run())
+
+    def _diagnose(self, reference: Reference, true: Result) -> Diagnosis:
         applied = {name: update.recovered for name, update in self.updates.items()}
         scales = self.scale, self.after.first.scale or 1.0
-        return Diagnosis(
-            self.case, self.model.exact, self.reference, self.number, self.true, applied, scales, self.progress
-        )
+        case = replace(self.case, scenario=replace(self.case.scenario, accumulation=self.window))
+        return Diagnosis(case, self.model.exact, reference, self.number, true, applied, scales, self.progress)
 
     @cached_property
     def drift(self) -> drift.Drift:

@@ -28,14 +28,14 @@ class Measurements:
         self.judged = self._sensitivity.judged
 
     def add_step(self, facts: Facts) -> None:
-        point = Point(facts.number, facts.after.loss, facts.true.loss, facts.before.first.scale, facts.skipped)
+        point = Point(facts.number, _loss(facts), facts.true.loss, facts.before.first.scale, facts.skipped)
         self._verdict.points.append(point)
         if facts.skipped and not facts.spoiled:
             self._verdict.notes.append(_overflow(facts))
         if checks.was_applied(facts):
             self._add_updates(facts)
         if not checks.has_gradient(facts):
-            if checks.was_applied(facts):
+            if checks.was_applied(facts) and not facts.hides_gradient:
                 self._verdict.leave_open("the gradient of the steps that ran on stale weights")
             return
         point.budget_used = facts.diagnosis.settled.used
@@ -51,6 +51,12 @@ class Measurements:
         updates, before, after = facts.updates, facts.before.tensors[MASTER], facts.after.tensors[MASTER]
         self._saw_update |= any(each.recovered.visible for each in updates.values())
         self._saw_update |= any(bias.due > 2 * bias.allowed for bias in facts.biases.values())
+        for name, twin in facts.twin.items() if facts.has_twin else ():
+            visible = twin.allowed < (twin.value - before[name]).norm().item()
+            self._saw_update |= visible
+            if facts.hides_gradient:
+                self.judged[name] = self.judged.get(name, False) or visible
+                self._verdict.leave_open("the size of the gradient, which the framework's Muon normalises out of sight")
         if uncovered := sorted(set().union(*(each.uncovered for each in updates.values()))):
             self._verdict.leave_open(f"optimizer state that no rule covers: {', '.join(uncovered)}")
         for (settings, names), lr in zip(facts.groups, facts.before.first.lrs, strict=True):
@@ -73,6 +79,12 @@ class Measurements:
         self._sensitivity.conclude(self._verdict)
         self._verdict.blind = not self._saw_update
         self._verdict.swallowed = self._swallowed / self._due if self._due else None
+
+
+def _loss(facts: Facts) -> float | None:
+    """Return the stack's mean loss, or the sum of losses that were each divided by the count of all targets."""
+    terms = {"batches": 1, "rank_tokens": facts.window, "tokens": facts.window * facts.case.ranks}
+    return facts.after.loss and facts.after.loss * terms[facts.case.policy.objective]
 
 
 def _cost_of_rounded_buffers(facts: Facts, judged: dict[str, bool]) -> list[str]:

@@ -1,5 +1,6 @@
 """Judges a run that was resumed from a checkpoint: bit for bit while that can hold, and otherwise step by step."""
 
+from halfcheck.judge.reference.interface import References
 from halfcheck.judge.steps import Judge
 from halfcheck.spec.case import Case
 from halfcheck.trace.records import Record, Step
@@ -9,8 +10,11 @@ FOLLOWS = {"scale_differs": "scaler", "lrs_differs": "schedule"}
 
 
 class Resumption:
-    def __init__(self, case: Case, saved: int) -> None:
-        self._saved, self._bitwise = saved, case.policy.bitwise_resume
+    def __init__(self, case: Case, saved: int, references: References | None = None) -> None:
+        """`references` are given if the resumed `case` has another number of ranks than the one that saved."""
+        self._case, self._references, self._saved = case, references, saved
+        self._apart = case.scenario.load in ("weights", "other_ranks")  # the run is not meant to repeat the first
+        self._bitwise = case.policy.bitwise_resume and not self._apart
         self._unbroken: dict[int, tuple[list[Record], Judge]] = {}
         self._judge: Judge | None = None
         self._parted = False
@@ -27,7 +31,7 @@ class Resumption:
         found = [] if self._parted else unbroken.compare(step, records)
         if found and unbroken.failed:
             return False
-        self._parted |= bool(found)
+        self._parted |= bool(found) or self._apart
         if self._bitwise and not self._parted:
             return True
         loaded = step.number == self._saved
@@ -40,6 +44,8 @@ class Resumption:
                 judge.verdict.leave_open(f"the {check} after resuming, since a known issue loses its state")
         if loaded:
             judge.load(step)
+            if self._references:
+                judge.move(self._case, self._references)
         else:
             judge.see(step, self._without)
         return not (judge.stopped and judge.failed)

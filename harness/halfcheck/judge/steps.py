@@ -76,6 +76,10 @@ class Judge:
         self._history = (*self._history[:-1], replace(self._history[-1], scale=step.first.scale))
         self._go_on_from(step)
 
+    def move(self, case: Case, references: References) -> None:
+        """Go on with another number of ranks."""
+        self._case, self._references = case, references
+
     def restart_scaler(self, number: int) -> None:
         """Take it that the scaler started anew after this step."""
         self._history = tuple(replace(past, new_scaler=at == number) for at, past in enumerate(self._history))

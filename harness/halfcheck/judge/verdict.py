@@ -14,11 +14,11 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
     "gradient": (
         *("growth", "growth_in_part", "unscaled_loss", "not_unscaled", "clipped_while_scaled", "not_clipped"),
         *("accumulation_twice", "accumulation_summed", "accumulation_lost", "ranks_twice", "ranks_summed"),
-        *("sign", "zero", "wrong_norm", "unexplained"),
+        *("sign", "zero", "wrong_norm", "unexplained", "left_over", "no_gradient", "wrong_mean"),
     ),
     "update": (
         *("moved_at_start", "counted_at_start", "wrong_master", "wrong_moment", "step_count"),
-        *("biased_rounding", "not_finite", "frozen_moved", "buffer"),
+        *("biased_rounding", "not_finite", "frozen_moved", "buffer", "not_orthogonal"),
     ),
     "scaler": (
         "wrong_start",
@@ -32,13 +32,13 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
     "skip": ("not_skipped", "state_moved", "state_created", "unreported", "healthy_skipped", "not_taken"),
     "schedule": ("wrong_lr", "advanced_on_skip", "not_advanced"),
     "ranks": DIFFERENCES,
-    "resume": DIFFERENCES,
+    "resume": (*DIFFERENCES, "not_loaded", "wrong_export"),
     "drift": ("drifted",),
 }
 # Those that only `halfcheck run` finds. The tests hold a wrong script against each.
 IN_SCRIPTS = {
-    "gradient": ("backoff", "left_over", "no_gradient", "wrong_mean", "cleared"),
-    "update": ("replaced_weights", "swallowed", "not_orthogonal"),
+    "gradient": ("backoff", "cleared"),
+    "update": ("replaced_weights", "swallowed"),
     "skip": ("always_skipped",),
 }
 SIGNATURES |= {check: SIGNATURES[check] + names for check, names in IN_SCRIPTS.items()}

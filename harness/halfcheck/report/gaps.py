@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from halfcheck.report.document import Report
 from halfcheck.report.faults import counted, gist
-from halfcheck.spec.policy import FEATURES, SCALER_FEATURES
+from halfcheck.spec.policy import FEATURES, PRACTICES, SCALER_FEATURES
 from halfcheck.words import some
 
 NOUNS = {
@@ -52,6 +52,8 @@ def _undeclared(report: Report) -> Iterator[str]:
         for feature in FEATURES:
             if feature not in policy.get("features", ()) and (policy.get("scaler") or feature not in SCALER_FEATURES):
                 lacking[f"{NOUNS[feature]} ({feature})"][name] = None
+        if left_out := [feature for feature in PRACTICES if feature not in policy.get("features", ())]:
+            lacking[f"the features {', '.join(left_out)}"][name] = None
         if not policy.get("scaler") and not policy.get("skips_without_scaler"):
             lacking["skipping a step that is not finite, where there is no scaler"][name] = None
     together = defaultdict(list)

@@ -23,6 +23,8 @@ class Request:
     device: str
     ranks: int
     seed: int
+    own_scenarios: bool = False
+    """Those that a strategy offers itself are wanted too."""
 
 
 @dataclass
@@ -73,24 +75,15 @@ def _declare(source: Source, request: Request) -> Declaration:
                 raise BadInput(f"strategy {source.name}: policy({precision!r}) gave {policy!r}, not a halfcheck.Policy")
             if request.precisions and precision not in (*request.precisions, "fp32"):
                 continue
-            for offered in request.scenarios:
+            for offered in (*request.scenarios, *(strategy.scenarios() if request.own_scenarios else ())):
                 scenario = strategy.adapt(offered, precision, request.ranks)
-                if scenario is None or not scenario.applies_to(policy):
+                if scenario is None or not scenario.applies_to(policy := strategy.policy_in(scenario, precision)):
                     continue
                 if reason := strategy.refuses(scenario, precision):
                     declaration.refusals.setdefault(reason, []).append(f"{scenario.name}-{precision}")
                 else:
-                    declaration.cases.append(
-                        Case(
-                            scenario,
-                            source.name,
-                            precision,
-                            policy,
-                            request.ranks,
-                            request.seed,
-                            strategy.same_as,
-                        )
-                    )
+                    where = (request.ranks, request.seed, strategy.same_as)
+                    declaration.cases.append(Case(scenario, source.name, precision, policy, *where))
         declaration.notes = list(strategy.notes())
         strategy.warm_up(request.device)
     return declaration

@@ -10,13 +10,15 @@ from packaging.version import Version
 
 from halfcheck.judge.verdict import SIGNATURES, Finding
 from halfcheck.spec.case import Case
+from halfcheck.spec.policy import PRACTICES
 from halfcheck.spec.scenario import Scenario
 
 CONTENTS = (
-    *("sgd", "adam", "adamw", "momentum", "weight_decay", "groups"),
+    *("sgd", "adam", "adamw", "rmsprop", "adafactor", "muon", "other", "momentum", "weight_decay", "groups"),
     *("default", "foreach", "fused", "own"),
     *("accumulation", "clip_norm", "clip_value", "scheduler", "resume"),
-    *("inf", "nan", "element", "huge", "tiny", "zero"),
+    *("inf", "nan", "element", "huge", "tiny", "zero", "vast"),
+    *PRACTICES,
 )
 
 
@@ -91,6 +93,11 @@ def contents(scenario: Scenario) -> set[str]:
         "clip_value": scenario.clip_value,
         "scheduler": scenario.schedule,
         "resume": scenario.save_after is not None,
+        "epochs": scenario.epoch,
+        "load_weights": scenario.load == "weights",
+        "export": scenario.load == "export",
+        "other_ranks": scenario.load == "other_ranks",
+        **dict.fromkeys(scenario.needs, True),
     }
     found = {word for word, present in settings.items() if present} | {event.kind for event in scenario.events}
     return found | {word for group in groups for word in (group.kind, group.kernel)}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from halfcheck.catalog import workloads
 from halfcheck.errors import NoReference
@@ -82,6 +82,7 @@ class PlainRun:
             self._autocast,
             batch["gain"],
             *dtypes,
+            *(x for x in tree_leaves(batch["data"]) if not torch.is_tensor(x)),
         )
         if key in _reusable:
             return _reusable[key].with_data(data)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from halfcheck.adapter import optimizers
 from halfcheck.catalog import workloads
 from halfcheck.catalog.workloads import exact
 from halfcheck.isolation import devices
@@ -14,7 +15,9 @@ from halfcheck.isolation.worker import Resident
 from halfcheck.judge import working
 from halfcheck.judge.optimizers import rule_for
 from halfcheck.judge.optimizers.rounding import Arithmetic
-from halfcheck.judge.reference.interface import Inputs, Model, Tensors
+from halfcheck.judge.optimizers.twin import Twin
+from halfcheck.judge.reference import objective
+from halfcheck.judge.reference.interface import Expected, Inputs, Model, Tensors
 from halfcheck.judge.reference.noise import Noise
 from halfcheck.judge.reference.step import TapedStep, Tapes
 from halfcheck.session.plain import PlainRun
@@ -34,13 +37,15 @@ class TapedReferences(Resident):
         self._case, self._device = case, device
         self.plain = PlainRun(case, devices.enter(device, 0))
         self._trainable = [name for name, value in self.plain.model.named_parameters() if value.requires_grad]
+        self._twin: Twin | None = None
 
     def describe(self) -> Model:
         model, built_in = self.plain.model, workloads.is_built_in(self._case.scenario)
         weights = {name: value.detach().cpu() for name, value in model.named_parameters()}
         buffers = {name: value.cpu() for name, value in model.named_buffers(remove_duplicate=False)}
         # A user's model may keep some layers in fp32 on purpose.
-        half = frozenset(name for name, each in model.named_modules() if built_in and isinstance(each, MATRIX_LAYERS))
+        ours = built_in and not self._case.scenario.model_loss
+        half = frozenset(name for name, each in model.named_modules() if ours and isinstance(each, MATRIX_LAYERS))
         return Model(
             weights=weights,
             buffers=buffers,
@@ -58,7 +63,15 @@ class TapedReferences(Resident):
         tapes = self._tape(inputs)
         in_doubt = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
         retape = (lambda weights: self._tape(replace(inputs, weights=weights, fingerprints=[]))) if in_doubt else None
-        return ResidentStep(tapes, inputs.weights, set(self._trainable), self._case.dtype, retape)
+        shares = objective.shares(tapes, self._case, inputs.policy or self._case.policy)
+        return ResidentStep(tapes, inputs.weights, set(self._trainable), self._case.dtype, retape, shares)
+
+    def update(self, masters: Tensors, gradients: Tensors, lrs: list[float]) -> dict[str, Expected]:
+        self._twin = self._twin or Twin(self._build_optimizer)
+        return self._twin.step({name: masters[name].to(self.plain.device) for name in self._trainable}, gradients, lrs)
+
+    def _build_optimizer(self, parameters: Tensors) -> torch.optim.Optimizer:
+        return optimizers.build(self._case.scenario.optimizer, parameters, self.plain.task.brought_optimizer)
 
     def _tape(self, inputs: Inputs) -> Tapes:
         tapes = self.plain.tape(inputs)

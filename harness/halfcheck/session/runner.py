@@ -58,7 +58,8 @@ class Runner:
 
     def _judge(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
         saved, files = case.scenario.save_after, Files()
-        resumption = None if saved is None else Resumption(case, saved)
+        anew = None if case.resumed is case else self.worker.call(TapedReferences, case.resumed, self.device)
+        resumption = None if saved is None else Resumption(case.resumed, saved, anew)
         with closing(self._steps(source, case, timeout, files, resuming=False)) as steps:
             for step in steps:
                 judge.see(step)
@@ -68,7 +69,7 @@ class Runner:
                     resumption.note(step, judge)
         judge.conclude()
         if resumption:
-            with closing(self._steps(source, case, timeout, files, resuming=True)) as steps:
+            with closing(self._steps(source, case.resumed, timeout, files, resuming=True)) as steps:
                 for step in steps:
                     if not resumption.see(step):
                         return
@@ -93,7 +94,7 @@ class Runner:
 
         work = partial(train, source, case, files if resuming else None)
         try:
-            with closing(self.launcher.run(source.template, work, timeout)) as messages:
+            with closing(self.launcher.run(source.template, work, timeout, case.ranks)) as messages:
                 yield from records.read(watched(messages), case.ranks)
         except RunFailed as failure:
             summary = failure.summary + _whereabouts(case, reached, failure.kind)

@@ -13,6 +13,7 @@ import torch
 from halfcheck.adapter import registry
 from halfcheck.catalog import user_scenarios
 from halfcheck.catalog.scenarios import SCENARIOS
+from halfcheck.catalog.workloads import hf_models
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.isolation import devices, torchrun
 from halfcheck.isolation.host import Host, LocalHost
@@ -54,6 +55,8 @@ class Session:
         # Only a built-in workload on the CPU is sure to leave nothing behind in this process.
         apart = options.isolation != "none" and (options.workload or self.device != "cpu")
         self._worker = Worker(devices.environment(self.device, gpus), progress) if apart else NoWorker()
+        # transformers imports the frameworks, which must stay out of this process.
+        self._hf_worker = Worker(devices.environment(self.device, gpus), progress)
         try:
             self.fitted = self._fit_workload(seat)
         except BaseException:
@@ -72,20 +75,29 @@ class Session:
     def close(self) -> None:
         """End every process that the session has started."""
         self._worker.close()
+        self._hf_worker.close()
         self.launcher.close()
 
     def collect(self) -> list[Case]:
         """Return the cases that the options ask for, with those of the wide grid."""
-        if cases := self._declare(self._sources, self.scenarios, self.options.precision):
+        if cases := self._declare(self._sources, self.scenarios, self.options.precision, own=not self.fitted):
             return cases
+        if refused := [f"{name}: {why}" for name, each in self.declarations.items() for why in each.refusals]:
+            raise BadInput(f"no scenario can run. {'; '.join(refused)}")
         has = "; ".join(f"{name} runs in {', '.join(each.policies)}" for name, each in self.declarations.items())
         raise BadInput(f"no scenario applies to these strategies and precisions: {has}")
 
     def cases(self, strategy: str, scenarios: Iterable[Scenario | str], precisions: Sequence[str] = ()) -> list[Case]:
-        """Return other cases than the options ask for. `strategy` is what --strategy takes."""
-        by_name = {scenario.name: scenario for scenario in self.scenarios}
-        chosen = [by_name[each] if isinstance(each, str) else each for each in scenarios]
-        return self._declare(registry.select([strategy])[0], chosen, precisions)
+        """Return other cases than the options ask for. `strategy` is what --strategy takes.
+
+        A name may also be that of a scenario which the strategy offers itself.
+        """
+        sources, by_name = registry.select([strategy])[0], {scenario.name: scenario for scenario in self.scenarios}
+        chosen = [by_name.get(each, each) if isinstance(each, str) else each for each in scenarios]
+        given = [each for each in chosen if isinstance(each, Scenario)]
+        names = {each if isinstance(each, str) else None for each in chosen} - {None}
+        own = self._declare(sources, (), precisions, own=True) if names else []
+        return self._declare(sources, given, precisions) + [case for case in own if case.scenario.name in names]
 
     def judge(self, case: Case) -> Verdict:
         """Train and judge one case, or raise `Unavailable` if this machine cannot run it."""
@@ -95,7 +107,7 @@ class Session:
         issues = self._issues_of(case)
         runner = Runner(
             self.launcher,
-            self._worker,
+            self._hf_worker if scenario.workload in hf_models.WORKLOADS else self._worker,
             self.device,
             lambda finding: bool(known_issues.explain(finding, issues)),
             lambda text: self._progress(f"{case.id}: {text}"),
@@ -119,9 +131,13 @@ class Session:
         return [issue for issue in self.issues if issue.applies(case, self.declarations[case.strategy].versions)]
 
     def _declare(
-        self, sources: list[registry.Source], scenarios: Iterable[Scenario], precisions: Sequence[str]
+        self,
+        sources: list[registry.Source],
+        scenarios: Iterable[Scenario],
+        precisions: Sequence[str],
+        own: bool = False,
     ) -> list[Case]:
-        request = Request(tuple(scenarios), tuple(precisions), self.device, self.ranks, self.options.seed)
+        request = Request(tuple(scenarios), tuple(precisions), self.device, self.ranks, self.options.seed, own)
         declared = declare(self.launcher, sources, request)
         self.declarations |= {each.source.name: each for each in declared}
         return [case for each in declared for case in each.cases]

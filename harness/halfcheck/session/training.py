@@ -18,6 +18,7 @@ Files = dict[Path, bytes]
 
 
 def prepare(source: Source, scenario: Scenario, device: str) -> None:
+    workloads.prepare(scenario)
     source.load().prepare(scenario, device)
 
 

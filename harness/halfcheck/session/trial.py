@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from halfcheck import loading
 from halfcheck.catalog import memory, user_scenarios
@@ -31,7 +32,7 @@ class Fitted:
 def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int, steps: int | None) -> Fitted:
     if reference.startswith(hf.PREFIX):
         memory.require_memory(hf.parameter_count(reference.removeprefix(hf.PREFIX)), ranks_in_memory)
-    optimizer, parameters, notes, not_tested = _read(reference)
+    optimizer, name, parameters, notes, not_tested = _read(reference)
     memory.require_memory(parameters, ranks_in_memory)
     plain = user_scenarios.plain(reference, optimizer, steps)
     case = Case(replace(plain, steps=MOST_USER_BATCHES), "", "fp32", Policy(), ranks, seed)
@@ -42,7 +43,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
             raise error.__cause__ or BadInput(f"{reference} cannot be judged: {error}") from None
     size = memory.memory_needed(parameters, ranks_in_memory) / 2**30
     summary = (
-        f"{parameters:,} parameters, {optimizer.kind} at lr {optimizer.lr:g}, "
+        f"{parameters:,} parameters, {name} at lr {optimizer.lr:g}, "
         f"fp16 loss scale {scenarios[0].scaling.initial:g}, about {size:.1f} GiB of memory"
     )
     if uncalled:
@@ -50,8 +51,8 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
     return Fitted(scenarios, parameters, [summary, *notes], not_tested)
 
 
-def _read(reference: str) -> tuple[Optim, int, list[str], list[str]]:
-    """Return the workload's optimizer, its number of parameters, notes for the header, and what will not be tested."""
+def _read(reference: str) -> tuple[Optim, str, int, list[str], list[str]]:
+    """Return the workload's optimizer and its name, the number of parameters, notes, and what will not be tested."""
     workload = user.load(reference)
     model, own = workload.model, workload.optimizer
     if not any(value.requires_grad for value in model.parameters()):
@@ -79,7 +80,13 @@ def _read(reference: str) -> tuple[Optim, int, list[str], list[str]]:
         not_tested.append("the workload's own scheduler: its rates are held fixed")
     if own and any(own.state.values()):
         not_tested.append("the state that the workload's optimizer arrives with: each case starts a new one")
-    return optimizer, sizes.total(), notes, not_tested
+    return (
+        optimizer,
+        type(own).__name__ if optimizer.kind == "other" else optimizer.kind,
+        sizes.total(),
+        notes,
+        not_tested,
+    )
 
 
 def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...], set[str]]:
@@ -98,10 +105,22 @@ def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...]
     rooms = [layer.headroom_bits for layer in step.layers(1.0) if layer.headroom_bits is not None]
     scales = user_scenarios.Scales.of(replace(step.peaks(), forward=0).safe_scale(torch.float16), min(rooms, default=0))
     norm = math.hypot(*(gradient.norm().item() for gradient in first.gradients.values()))
-    scenarios = user_scenarios.around(plain, scales, norm)
+    if plain.optimizer.kind == "other":  # an optimizer that cannot take a step is bad input
+        rates = [settings.lr for settings, _ in plain.optimizer.split(references.describe().trainable)]
+        references.update(inputs.weights, first.gradients, rates)
+    scenarios = user_scenarios.around(_with_model_loss(plain, references), scales, norm)
     turns = max(scenario.steps * scenario.accumulation for scenario in scenarios)
     idle = len(first.gradients) < len(step.trainable) or _has_idle_layers(references, inputs, turns)
     return tuple(replace(scenario, unused_parameters=idle) for scenario in scenarios), uncalled
+
+
+def _with_model_loss(plain: Scenario, references: TapedReferences) -> Scenario:
+    """Note if the loss is just what a model of transformers returns, so that a Trainer can be handed that model."""
+    task, batch = references.plain.task, references.plain.data(1, 0)[0]
+    data = tree_map_only(torch.Tensor, lambda x: x.to(references.plain.device), batch["data"])
+    if not hf.computes_loss(task.model, data, task.loss_of):
+        return plain
+    return replace(plain, model_loss=True, options=(("counts_targets", hf.counts_targets(task.model, data)),))
 
 
 def _build(case: Case, device: str) -> tuple[TapedReferences, Inputs]:

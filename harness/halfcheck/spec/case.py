@@ -1,6 +1,6 @@
 """A case: one scenario on one strategy in one precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -26,3 +26,8 @@ class Case:
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def resumed(self) -> "Case":
+        """The case as the processes that load its checkpoint run it."""
+        return replace(self, ranks=max(1, self.ranks // 2)) if self.scenario.load == "other_ranks" else self

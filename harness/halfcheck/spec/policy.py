@@ -16,12 +16,31 @@ FEATURES = {
     "hysteresis": "can put up with several overflows before it lowers the scale",
     "floor": "has a lowest scale",
 }
+# These ask more of an adapter's loop, so a subclass of a built-in adapter has to declare them itself.
+PRACTICES = {
+    "epochs": "trains in epochs whose last window may be short",
+    "evaluation": "evaluates between steps",
+    "side_loss": "adds a loss term that bypasses the model's wrapper",
+    "two_optimizers": "steps two optimizers on one loss",
+    "idle_ranks": "lets a layer be idle on some ranks only",
+    "half_base": "trains fp32 adapters on a frozen half model",
+    "compile": "runs compiled layers",
+    "any_optimizer": "takes any optimizer that treats each element alone",
+    "shaped_optimizer": "takes optimizers that need each weight's shape",
+    "load_weights": "loads only the weights from a checkpoint",
+    "export": "exports an fp32 model from a checkpoint",
+    "other_ranks": "resumes on another number of ranks",
+}
+ALL_FEATURES = FEATURES | PRACTICES
+Objective = Literal["batches", "tokens", "rank_tokens"]
 SCALER_FEATURES = ("static_scale", "scaler_off", "scaler_pickle", "hysteresis", "floor")
 CHOICES = {
     "weights": ("fp32", "half"),
     "buffers": ("kept", "half", None),
     "rounding": ("nearest", "stochastic"),
     "scheduler_on_skip": ("holds", "advances"),
+    "objective": ("batches", "tokens", "rank_tokens"),
+    "short_window": ("mean", "full"),
 }
 
 
@@ -61,7 +80,11 @@ class Policy:
     bitwise_resume: bool = True
     """False for a kernel that rounds differently after a restart. Resumed steps are then judged one by one."""
     features: frozenset[str] = frozenset()
-    """Keys of FEATURES. A scenario that needs another one is not collected."""
+    """Keys of ALL_FEATURES. A scenario that needs another one is not collected."""
+    objective: Objective = "batches"
+    """What counts alike in a step: each micro-batch, each target, or each target within its rank and then each rank."""
+    short_window: Literal["mean", "full"] = "mean"
+    """An epoch's short last window is divided by its own number of micro-batches, or by the full number."""
 
     def __post_init__(self) -> None:
         for field, allowed in CHOICES.items():
@@ -69,8 +92,8 @@ class Policy:
                 raise ValueError(f"Policy.{field} must be one of {allowed}, not {getattr(self, field)!r}")
         if not isinstance(self.scaler, ScalerPolicy | None):
             raise ValueError(f"Policy.scaler must be a ScalerPolicy or None, not {self.scaler!r}")
-        if unknown := set(self.features) - set(FEATURES):
-            raise ValueError(f"unknown features {sorted(unknown)}; the known ones are {', '.join(FEATURES)}")
+        if unknown := set(self.features) - set(ALL_FEATURES):
+            raise ValueError(f"unknown features {sorted(unknown)}; the known ones are {', '.join(ALL_FEATURES)}")
 
     @property
     def may_round_buffers(self) -> bool:

@@ -9,6 +9,22 @@ import torch
 
 from halfcheck.spec.policy import Policy
 
+TORCH_CLASSES = {
+    "sgd": "SGD",
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "rmsprop": "RMSprop",
+    "adafactor": "Adafactor",
+    "muon": "Muon",
+}
+OWN_SETTINGS = {
+    "sgd": ("maximize", "momentum", "dampening", "nesterov"),
+    "adam": ("maximize", "betas", "eps", "amsgrad"),
+    "adamw": ("maximize", "betas", "eps", "amsgrad"),
+    "rmsprop": ("maximize", "momentum", "eps"),
+    "muon": ("momentum", "nesterov"),
+}
+
 
 @dataclass(frozen=True)
 class Group:
@@ -22,7 +38,8 @@ class Group:
 class Optim:
     """An optimizer, with the settings and meanings of `torch.optim`."""
 
-    kind: Literal["sgd", "adam", "adamw"]
+    kind: Literal["sgd", "adam", "adamw", "rmsprop", "adafactor", "muon", "other"]
+    """"other" is whichever optimizer the workload brings. Only its learning rates stand here."""
     lr: float
     weight_decay: float = 0.0
     maximize: bool = False
@@ -33,7 +50,7 @@ class Optim:
     eps: float = 1e-8
     amsgrad: bool = False
     kernel: Literal["default", "foreach", "fused", "own"] = "default"
-    """"own" is the framework's Adam in place of torch's."""
+    """"own" is the framework's Adam or Muon in place of torch's."""
     groups: tuple[Group, ...] = ()
 
     def split(self, names: Iterable[str]) -> list[tuple["Optim", list[str]]]:
@@ -49,9 +66,8 @@ class Optim:
 
     def arguments(self) -> dict[str, Any]:
         """Return the keyword arguments for the `torch.optim` class."""
-        own = ("momentum", "dampening", "nesterov") if self.kind == "sgd" else ("betas", "eps", "amsgrad")
         kernel = {self.kernel: True} if self.kernel in ("foreach", "fused") else {}
-        return {key: getattr(self, key) for key in ("lr", "weight_decay", "maximize", *own)} | kernel
+        return {key: getattr(self, key) for key in ("lr", "weight_decay", *OWN_SETTINGS.get(self.kind, ()))} | kernel
 
     def param_groups(self, parameters: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
         return [
@@ -60,8 +76,7 @@ class Optim:
         ]
 
     def build(self, parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
-        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[self.kind]
-        return kind(self.param_groups(parameters), **self.arguments())
+        return getattr(torch.optim, TORCH_CLASSES[self.kind])(self.param_groups(parameters), **self.arguments())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,11 +99,12 @@ class Event:
     """Something in the data of one step, counted from 1. Negative positions count from the end.
 
     "inf" and "nan" multiply the loss of one micro-batch on one rank. "element" makes a single
-    gradient element overflow there. "huge", "tiny" and "zero" scale every input of the step.
+    gradient element overflow there. "huge", "tiny" and "zero" scale every input of the step. "vast"
+    multiplies every loss of the step, so that the gradient is finite in fp32 and the sum of its squares is not.
     """
 
     step: int
-    kind: Literal["inf", "nan", "element", "huge", "tiny", "zero"]
+    kind: Literal["inf", "nan", "element", "huge", "tiny", "zero", "vast"]
     micro: int = -1
     rank: int = -1
     column: int = 0
@@ -121,12 +137,35 @@ class Scenario:
     """Elements in a communication bucket, where the framework has such a setting."""
     poison_memory: bool = False
     """Uninitialised memory holds NaN, so that reading it shows on every run."""
-    requires: tuple[Literal["scaler", "masters", "no_masters", "stochastic"], ...] = ()
+    requires: tuple[Literal["scaler", "masters", "no_scaler", "no_masters", "stochastic"], ...] = ()
     """The policy must promise these, beyond the features that the settings imply."""
     wide: bool = False
     """The scenario is part of the wide grid, which runs only on request."""
     subject: Literal["plain", "optimizer", "accumulation", "backoff"] | None = None
     """What the scenario is there to try. A strategy with settings of its own must leave that as it is."""
+    needs: tuple[str, ...] = ()
+    """The strategy must have these features, beyond those that the settings imply."""
+    epoch: int | None = None
+    """The micro-batches that each rank has in an epoch. No window of accumulation spans two epochs."""
+    load: Literal["all", "weights", "export", "other_ranks"] = "all"
+    """What the new processes do with the checkpoint. The last two load all of it too."""
+    model_loss: bool = False
+    """The model is one of transformers', and `model(**batch).loss` is the workload's loss."""
+    options: tuple[tuple[str, Any], ...] = ()
+    """Names and values that only the strategy which offers this scenario reads."""
+
+    def option(self, name: str, default: Any = None) -> Any:
+        return dict(self.options).get(name, default)
+
+    def window(self, step: int) -> int:
+        """Return the number of micro-batches that each rank has in this step, counted from 1."""
+        if self.epoch is None:
+            return self.accumulation
+        return min(self.accumulation, self.epoch - (step - 1) % self.steps_per_epoch * self.accumulation)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.steps if self.epoch is None else -(-self.epoch // self.accumulation)
 
     def lr_factor(self, position: int) -> float:
         return self.schedule[min(position, len(self.schedule) - 1)] if self.schedule else 1.0
@@ -146,13 +185,21 @@ class Scenario:
             "scheduler": bool(self.schedule),
             "resume": self.save_after is not None,
             "half_init": self.half_init,
-            "own_adam": self.optimizer.kernel == "own",
+            "own_adam": self.optimizer.kernel == "own" and self.optimizer.kind != "muon",
+            "epochs": self.epoch is not None,
+            "load_weights": self.load == "weights",
+            "export": self.load == "export",
+            "other_ranks": self.load == "other_ranks",
+            **dict.fromkeys(self.needs, True),
             **(scaler_features if policy.scaler else {}),
         }
         if any(wanted and feature not in policy.features for feature, wanted in needed.items()):
             return False
+        if not hasattr(torch.optim, TORCH_CLASSES.get(self.optimizer.kind, "Optimizer")):
+            return False
         promises = {
             "scaler": policy.scaler,
+            "no_scaler": not policy.scaler,
             "masters": policy.masters,
             "no_masters": not policy.masters,
             "stochastic": not policy.masters and policy.rounding == "stochastic",

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -59,6 +60,7 @@ class Observer:
         """Watch the layers of `model`, and the losses that `task` returns."""
         self._observed = Observation()
         self._watching = True
+        self._evaluating = False
         self._totals: list[float] = []
         # Frameworks later wrap modules and swap parameters, so the names are settled now.
         self._modules = dict(model.named_modules())
@@ -69,8 +71,15 @@ class Observer:
             own = {key: names[id(value)] for key, value in module.named_parameters(recurse=False)}
             # These hooks come before a framework's own, so sharded weights are still gathered in them.
             module.register_forward_hook(partial(self._after_layer, name or type(module).__name__, own))
-        task.register_forward_pre_hook(self._before_pass)
-        task.register_forward_hook(self._after_pass)
+        self.watch_passes(task)
+
+    def watch_passes(self, module: nn.Module) -> None:
+        """Take each call of this module for one forward pass, which returns its loss alone or under "loss"."""
+        module.register_forward_pre_hook(self._before_pass)
+        module.register_forward_hook(self._after_pass)
+
+    def add_to_loss(self, term: torch.Tensor) -> None:
+        self._observed.losses[-1] += term.item()
 
     def take(self, keep_watching: bool) -> Observation:
         observed, self._observed, self._watching = self._observed, Observation(), keep_watching
@@ -84,16 +93,18 @@ class Observer:
         }
 
     def _before_pass(self, *_: Any) -> None:
-        self._totals = []
-        if self._watching and not self._observed.losses:
+        self._totals, self._evaluating = [], not torch.is_grad_enabled()
+        if self._watching and not (self._observed.losses or self._evaluating):
             self._observed.buffers = {name: version(x) for name, x in self.buffers().items() if x.is_floating_point()}
 
-    def _after_pass(self, _: nn.Module, __: Any, loss: torch.Tensor) -> None:
-        self._observed.losses.append(loss.item())
-        self._observed.fingerprints.append(hash((*self._totals, loss.item())))
+    def _after_pass(self, _: nn.Module, __: Any, output: Any) -> None:
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if loss is not None and not self._evaluating:
+            self._observed.losses.append(loss.item())
+            self._observed.fingerprints.append(hash((*self._totals, loss.item())))
 
     def _after_layer(self, name: str, own: dict[str, str], module: nn.Module, _: Any, output: Any) -> None:
-        if not self._watching:
+        if self._evaluating or not self._watching:
             return
         for key, weight_name in own.items():
             self._observed.weights.setdefault(weight_name, set()).add(version(getattr(module, key)))

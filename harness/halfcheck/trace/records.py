@@ -14,7 +14,8 @@ import torch
 from halfcheck.trace.observer import Observation, digest
 from halfcheck.trace.state import State
 
-MASTER, BUFFER = "master", "buffer"
+MASTER, BUFFER, EXPORTED = "master", "buffer", "exported"
+RECEIVED = "received_gradient"  # in the state of an optimizer whose update cannot be read backwards
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 PIECE_BYTES = 2**24  # tensors travel in pieces, so that a large state is never held twice
 
@@ -93,7 +94,10 @@ def send(
         record.skipped = None if state.skipped is None else bool(state.skipped)
         record.grad_norm = None if state.grad_norm is None else float(state.grad_norm)
         if rank == 0:
-            for piece in _pieces(tensors | {(BUFFER, name): value for name, value in buffers.items()}):
+            received = {name: own[RECEIVED] for name, own in state.optimizer.items() if own.get(RECEIVED) is not None}
+            for kind, more in ((BUFFER, buffers), (EXPORTED, state.exported or {}), (RECEIVED, received)):
+                tensors |= {(kind, name): value for name, value in more.items()}
+            for piece in _pieces(tensors):
                 channel(safetensors.torch.save(piece))
     channel(record)
 

@@ -1,6 +1,6 @@
 """What a strategy reports after each optimizer step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +23,22 @@ class State:
     """Whether the framework says that it skipped this step. None if it has no way to say."""
     grad_norm: float | None = None
     """The norm before clipping, if the framework reports one."""
+    exported: Mapping[str, torch.Tensor] | None = None
+    """Straight after loading a checkpoint, the fp32 weights as the framework hands them to its users."""
 
     @classmethod
-    def of(cls, masters: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any) -> "State":
-        """Return the state of a torch optimizer that holds `masters`, unsharded, as its parameters."""
+    def of(
+        cls,
+        masters: Mapping[str, torch.Tensor],
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        **reported: Any,
+    ) -> "State":
+        """Return the state of a torch optimizer, or of several, whose parameters are `masters`, unsharded."""
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        slots = {master: own for each in optimizers for master, own in each.state.items()}
         return cls(
             masters=masters,
-            optimizer={name: optimizer.state.get(master, {}) for name, master in masters.items()},
-            lrs=[group["lr"] for group in optimizer.param_groups],
+            optimizer={name: slots.get(master, {}) for name, master in masters.items()},
+            lrs=[group["lr"] for each in optimizers for group in each.param_groups],
             **reported,
         )

@@ -18,7 +18,7 @@ MOST_EXTRA_STEPS = 32  # for the file's initial scale to come down
 ADAM_LR = 2**-7  # Adam moves every weight by about its rate, so SGD's rates would wreck the model
 # Without momentum the judge reads SGD's gradient from the weights' change, which rounding hides below this.
 LOWEST_SGD_LR = 2**-13
-EXACT_WORKLOADS = ("ledger", "one_weight")
+EXACT_WORKLOADS = ("ledger", "one_weight", "idle_steps")
 EXACT_SAFE_SCALE = 2.0**16
 
 

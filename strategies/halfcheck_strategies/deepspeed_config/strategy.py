@@ -1,7 +1,7 @@
 """Runs a user's config on the DeepSpeed engine."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -36,7 +36,7 @@ class FromFile(DeepSpeed):
         self._changes = Changes(file.flat)
 
     def policy(self, precision: str) -> Policy:
-        policy, file = super().policy(precision), self._file
+        policy, file = self.engine_policy(precision), self._file
         features = policy.features | ({"own_adam"} if file.optimizer or file.offload else set())
         # On a CPU, FusedAdam is CPUAdam's kernel, whose running product of betas a restart rebuilds by pow.
         fused = bool(file.optimizer and file.optimizer["kernel"] == "own")
@@ -46,6 +46,13 @@ class FromFile(DeepSpeed):
         if precision == "bf16" and file.flat.get("bf16.check_grad_overflow") is False:
             policy = replace(policy, skips_without_scaler=False)
         return replace(policy, bitwise_resume=bitwise, features=features)
+
+    def policy_in(self, scenario: Scenario, precision: str) -> Policy:
+        casts_buffers = "data_types.buffer_dtype" in self._file.flat
+        return self.policy(precision) if casts_buffers else super().policy_in(scenario, precision)
+
+    def scenarios(self) -> Sequence[Scenario]:
+        return ()  # they would change the file's settings
 
     def adapt(self, scenario: Scenario, precision: str, ranks: int) -> Scenario | None:
         with self._naming_the_file():

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from halfcheck.adapter.task import Task, Workload
-from halfcheck.catalog.workloads import exact, language, models, user
+from halfcheck.catalog.workloads import compiled, exact, hf_models, language, models, user
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 
-BUILT_IN = exact.WORKLOADS | models.WORKLOADS | language.WORKLOADS
+BUILT_IN = exact.WORKLOADS | models.WORKLOADS | language.WORKLOADS | compiled.WORKLOADS | hf_models.WORKLOADS
+VAST = 2.0**72  # a gradient near 1 then has squares beyond fp32's 2^128
 MOST_USER_BATCHES = 64  # bounds the memory that a long run holds
 
 
@@ -28,16 +29,13 @@ class Data:
         """Return the micro-batches of one rank in one step."""
         scenario, ranks = self.case.scenario, self.case.ranks
         found = []
-        for micro in range(scenario.accumulation):
+        for micro in range(window := scenario.window(step)):
             gain = scenario.gain
-            for event in scenario.events:
-                here = (event.step, event.micro % scenario.accumulation, event.rank % ranks) == (
-                    step,
-                    micro,
-                    rank,
-                )
-                if here and event.kind in ("inf", "nan"):
+            for event in (each for each in scenario.events if each.step == step):
+                if event.kind in ("inf", "nan") and (event.micro % window, event.rank % ranks) == (micro, rank):
                     gain = math.inf if event.kind == "inf" else math.nan
+                elif event.kind == "vast":
+                    gain *= VAST
             turn = (step - 1) * scenario.accumulation + micro
             data = self.batches[(turn * ranks + rank) % len(self.batches)]
             # As in most scripts, all ranks have one seed. Sharded stacks need them to drop the same layers.
@@ -47,6 +45,14 @@ class Data:
 
 def is_built_in(scenario: Scenario) -> bool:
     return scenario.workload in BUILT_IN
+
+
+def prepare(scenario: Scenario) -> None:
+    """Import what a built-in workload would import on every rank, or raise `Unavailable`."""
+    if scenario.workload in hf_models.WORKLOADS:
+        hf_models.prepare(scenario.workload)
+    if scenario.workload in compiled.WORKLOADS:
+        compiled.prepare()
 
 
 def construct(case: Case) -> Workload:

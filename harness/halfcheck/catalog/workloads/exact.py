@@ -5,12 +5,13 @@ inputs are small multiples of 1/4. Only bookkeeping can make such a gradient dif
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import product, starmap
 
 import torch
 from torch import nn
 
-from halfcheck.adapter.task import Workload
+from halfcheck.adapter.task import SplitWorkload, Workload
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import roundoff
 
@@ -44,7 +45,49 @@ def one_weight(case: Case) -> Workload:
     return _linear(case, Ledger(layer))
 
 
-WORKLOADS = {"ledger": ledger, "one_weight": one_weight}
+class Branches(nn.Module):
+    """A main part, and a branch that runs only where it is asked for."""
+
+    WIDTH = 12
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.main = Ledger(nn.Linear(7, 1), nn.Linear(5, 3))
+        self.branch = nn.Linear(self.WIDTH, 3)
+
+    def forward(self, x: torch.Tensor, with_branch: bool = False) -> torch.Tensor:
+        return torch.cat([self.main(x), self.branch(x)], dim=1) if with_branch else self.main(x)
+
+
+def side_loss(case: Case) -> Workload:
+    return SplitWorkload(
+        Branches(),
+        _inputs(case, Branches.WIDTH),
+        lambda model, x: _loss(case, model(x)),
+        side=lambda model, x: _loss(case, model.branch(x)),
+    )
+
+
+def _idle(is_used: Callable[[int, int, int], bool]) -> Callable[[Case], Workload]:
+    """Return a workload whose branch runs where `is_used(step, micro_batch, rank)` holds."""
+
+    def build(case: Case) -> Workload:
+        turns = product(range(1, case.scenario.steps + 1), range(case.scenario.accumulation), range(case.ranks))
+        batches = zip(_inputs(case, Branches.WIDTH), starmap(is_used, turns), strict=True)
+        return Workload(Branches(), batches, lambda model, batch: _loss(case, model(*batch)))
+
+    return build
+
+
+WORKLOADS = {
+    "ledger": ledger,
+    "one_weight": one_weight,
+    "side_loss": side_loss,
+    # Used throughout, idle, in the first micro-batch, in the second, idle again.
+    "idle_steps": _idle(lambda step, micro, rank: step == 1 or (step, micro) in ((3, 0), (4, 1))),
+    # Used throughout, on the first rank, on the others, nowhere.
+    "idle_ranks": _idle(lambda step, micro, rank: step == 1 or (step, bool(rank)) in ((2, False), (3, True))),
+}
 
 
 def is_exact(case: Case) -> bool:
@@ -59,9 +102,12 @@ def _odd_part(number: int) -> int:
 
 
 def _linear(case: Case, model: Ledger) -> Workload:
+    return Workload(model, _inputs(case, sum(model.widths)), lambda model, x: _loss(case, model(x)))
+
+
+def _loss(case: Case, outputs: torch.Tensor) -> torch.Tensor:
     # The odd factor cancels the one in the mean over ranks and micro-batches, so that dividing is exact.
-    slope = SLOPE * _odd_part(case.ranks * case.scenario.accumulation)
-    return Workload(model, _inputs(case, sum(model.widths)), lambda model, x: model(x).float().sum() * slope)
+    return outputs.float().sum() * (SLOPE * _odd_part(case.ranks * case.scenario.accumulation))
 
 
 def _inputs(case: Case, width: int) -> Iterator[torch.Tensor]:

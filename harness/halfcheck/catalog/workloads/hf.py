@@ -1,7 +1,8 @@
 """A Hugging Face causal language model as a workload."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from halfcheck.adapter.task import Workload
 from halfcheck.errors import BadInput
+from halfcheck.trace import randomness
 
 PREFIX = "hf:"
 ROWS, LENGTH = 1, 32  # few tokens, since most CPUs multiply fp16 matrices slowly
@@ -46,6 +48,27 @@ def stored_dtype(name: str) -> torch.dtype | None:
     with _loading(name) as transformers:
         settings = transformers.AutoConfig.from_pretrained(name).to_dict()
     return getattr(torch, str(settings.get("dtype") or settings.get("torch_dtype")), None)
+
+
+def computes_loss(model: Any, batch: Any, loss: Callable[[Any], torch.Tensor]) -> bool:
+    """Tell whether the model is one of transformers' or PEFT's, and `model(**batch).loss` is this loss."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    if not (isinstance(batch, Mapping) and packages & {"transformers", "peft"}):
+        return False
+    with torch.no_grad(), suppress(Exception):  # the batch may not be meant for the model as it is
+        with randomness.seeded(0):
+            own = model(**batch).loss
+        with randomness.seeded(0):
+            return torch.equal(own.float(), loss(batch).float())
+    return False
+
+
+def counts_targets(model: Any, batch: Mapping[str, Any]) -> bool:
+    """Tell whether the Trainer promises this model the mean over all targets of a step."""
+    base = getattr(model, "get_base_model", lambda: model)()
+    takes_count = any(each.kind == each.VAR_KEYWORD for each in inspect.signature(base.forward).parameters.values())
+    causal = type(base).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+    return "labels" in batch and bool(getattr(base, "accepts_loss_kwargs", takes_count or causal))
 
 
 @contextmanager

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from halfcheck.adapter.task import Workload
 from halfcheck.spec.case import Case
@@ -14,6 +16,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 VOCABULARY, WIDTH, HIDDEN, LENGTH = 37, 18, 29, 9
 HEAD_WIDTH, QUERY_HEADS = 6, 2  # the query heads share one head of keys and values
 EXPERTS, EXPERTS_PER_TOKEN = 3, 2
+IGNORED = -100  # as a target
 
 
 class Transformer(nn.Module):
@@ -118,8 +121,9 @@ class Llama(nn.Module):
 
     _no_split_modules = ("Block",)
 
-    def __init__(self, mlp: Callable[[], nn.Module], layers: int) -> None:
+    def __init__(self, mlp: Callable[[], nn.Module], layers: int, recomputes: bool = False) -> None:
         super().__init__()
+        self.recomputes = recomputes
         self.tokens = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.ModuleList(Block(mlp()) for _ in range(layers))
         self.norm = RmsNorm()
@@ -128,15 +132,43 @@ class Llama(nn.Module):
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = self.tokens(tokens)
         for block in self.blocks:
-            x = block(x)
+            x = checkpoint(block, x, use_reentrant=False) if self.recomputes else block(x)
         return self.head(self.norm(x)).flatten(0, 1)
 
 
-def _counting(model: Callable[[], nn.Module], rows: int, length: int) -> Callable[[Case], Workload]:
+class Lora(nn.Module):
+    """A frozen layer beside two small matrices, which take their input in their own dtype as PEFT's do."""
+
+    RANK = 3
+
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base = base
+        self.lora_A = nn.Linear(base.in_features, self.RANK, bias=False)
+        self.lora_B = nn.Linear(self.RANK, base.out_features, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result = self.base(x)
+        return result + self.lora_B(self.lora_A(x.to(self.lora_A.weight.dtype))).to(result.dtype)
+
+
+def _lora(case: Case) -> Workload:
+    workload = _counting(partial(Llama, SwiGlu, layers=2, recomputes=True), 1, 16)(case)
+    for weight in workload.model.parameters():
+        weight.requires_grad_(False).data = weight.data.to(case.dtype)
+    for attention in [each for each in workload.model.modules() if isinstance(each, Attention)]:
+        for name in ("q_proj", "v_proj"):
+            setattr(attention, name, Lora(getattr(attention, name)))
+    return workload
+
+
+def _counting(model: Callable[[], nn.Module], rows: int, length: int, pads: bool = False) -> Callable[[Case], Workload]:
     def batches() -> Iterator[Pair]:
-        while True:
+        for kept in cycle(uneven_lengths(length) if pads else [length]):
             tokens = torch.randint(VOCABULARY, (rows, length))
-            yield tokens, (tokens.flatten() + 1) % VOCABULARY
+            targets = (tokens + 1) % VOCABULARY
+            targets[:, kept:] = IGNORED
+            yield tokens, targets.flatten()
 
     def loss(model: nn.Module, batch: Pair) -> torch.Tensor:
         return F.cross_entropy(model(batch[0]).float(), batch[1])
@@ -144,10 +176,17 @@ def _counting(model: Callable[[], nn.Module], rows: int, length: int) -> Callabl
     return lambda _: Workload(model(), batches(), loss)
 
 
+def uneven_lengths(most: int) -> list[int]:
+    """Return lengths for successive micro-batches. Their number is prime, so that no rank or step repeats another."""
+    return [most, 3, most // 2, 2, most - 1, 4, 2]
+
+
 WORKLOADS = {
     "transformer": _counting(partial(Transformer, tied=False), 4, LENGTH),
     "tied": _counting(partial(Transformer, tied=True), 4, LENGTH),
     "llama": _counting(partial(Llama, SwiGlu, layers=1), 1, 64),
     "long_llama": _counting(partial(Llama, SwiGlu, layers=2), 1, 1024),
+    "padded": _counting(partial(Llama, SwiGlu, layers=1), 2, 16, pads=True),
+    "lora": _lora,
     "experts": _counting(partial(Llama, Experts, layers=1), 2, 24),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,32 @@ class Buffered(nn.Module):
         return self.net(x[:, self.order] * self.gains.to(x.dtype))
 
 
+class Waves(nn.Module):
+    """Multiplies its input by waves whose angles are large, so that they need every bit of their frequencies."""
+
+    frequencies: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = _mlp(nn.Tanh)
+        self.register_buffer("frequencies", 10000 ** -(torch.arange(INPUTS) / INPUTS))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        angles = 256 * torch.arange(len(x), device=x.device)[:, None] * self.frequencies.float()
+        return self.net(x * angles.cos().to(x.dtype))
+
+
+def _slivers() -> nn.Module:
+    """Return a model with tensors of 1, 2, 3 and 7 elements, of which some ranks get no part or a padded one."""
+    sizes = (INPUTS, 7, 1, 2, 3, OUTPUTS)
+    return nn.Sequential(*(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)))
+
+
+def _matrices() -> nn.Module:
+    """Return a model of one wide, one square and one tall matrix, and no vector."""
+    return nn.Sequential(*(nn.Linear(inputs, outputs, bias=False) for inputs, outputs in pairwise((INPUTS, 3, 3, 7))))
+
+
 def _convolution() -> nn.Module:
     return nn.Sequential(
         nn.Unflatten(1, (1, INPUTS)),
@@ -79,7 +106,7 @@ def _convolution() -> nn.Module:
     )
 
 
-def _regression(
+def regression(
     model: Callable[[], nn.Module], shape: tuple[int, int, int] = (ROWS, INPUTS, OUTPUTS)
 ) -> Callable[[Case], Workload]:
     rows, inputs, outputs = shape
@@ -97,16 +124,19 @@ def _regression(
 
 
 WORKLOADS = {
-    "mlp": _regression(partial(_mlp, nn.Tanh)),
-    "relu": _regression(partial(_mlp, nn.ReLU)),
-    "wide": _regression(partial(_mlp, nn.Tanh, hidden=211)),
-    "two_linears": _regression(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), (8, 8, 8)),
-    "convolution": _regression(_convolution),
-    "reused": _regression(Reused),
-    "recomputed": _regression(partial(Reused, reentrant=False, passes=1)),
-    "recomputed_reentrant": _regression(partial(Reused, reentrant=True, passes=1)),
-    "frozen": _regression(partial(Idle, frozen=True)),
-    "unused": _regression(partial(Idle, frozen=False)),
-    "buffered": _regression(Buffered),
-    "dropout": _regression(partial(_mlp, lambda: nn.Sequential(nn.Tanh(), nn.Dropout(0.25)))),
+    "mlp": regression(partial(_mlp, nn.Tanh)),
+    "relu": regression(partial(_mlp, nn.ReLU)),
+    "wide": regression(partial(_mlp, nn.Tanh, hidden=211)),
+    "two_linears": regression(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), (8, 8, 8)),
+    "convolution": regression(_convolution),
+    "reused": regression(Reused),
+    "recomputed": regression(partial(Reused, reentrant=False, passes=1)),
+    "recomputed_reentrant": regression(partial(Reused, reentrant=True, passes=1)),
+    "frozen": regression(partial(Idle, frozen=True)),
+    "unused": regression(partial(Idle, frozen=False)),
+    "buffered": regression(Buffered),
+    "waves": regression(Waves),
+    "slivers": regression(_slivers),
+    "matrices": regression(_matrices, (ROWS, INPUTS, 7)),
+    "dropout": regression(partial(_mlp, lambda: nn.Sequential(nn.Tanh(), nn.Dropout(0.25)))),
 }

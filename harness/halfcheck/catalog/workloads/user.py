@@ -41,10 +41,12 @@ def load(reference: str) -> Workload:
 
 def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
     kinds = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.AdamW: "adamw"}
-    if type(optimizer) not in kinds:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise BadInput(f"the workload's optimizer is a {type(optimizer).__name__}, not a torch.optim.Optimizer")
+    if isinstance(optimizer, torch.optim.LBFGS) or not all("lr" in group for group in optimizer.param_groups):
         raise BadInput(
-            f"the workload's optimizer is a {type(optimizer).__name__}; the judge knows torch.optim.SGD, "
-            "Adam and AdamW. Return one of those, or none"
+            f"the workload's optimizer is a {type(optimizer).__name__}, and the stacks need one that takes one step "
+            "from one gradient at a learning rate. Return another, or none; `halfcheck run` judges a script with it"
         )
     names = {id(value): name for name, value in model.named_parameters()}
     held = {id(value) for group in optimizer.param_groups for value in group["params"]}
@@ -54,9 +56,11 @@ def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
         raise BadInput(f"the workload's optimizer lacks {left[0]}: add it, or set requires_grad=False on it")
 
     # One group at 0 is frozen on purpose. All of them at 0 wait for a warm-up that was written by hand.
-    stalled = 0.0 if any(map(_meant_rate, optimizer.param_groups)) else float(optimizer.defaults["lr"])
+    stalled = 0.0 if any(map(_meant_rate, optimizer.param_groups)) else float(optimizer.defaults.get("lr") or 0)
 
     def settings(group: dict[str, Any]) -> dict[str, Any]:
+        if type(optimizer) not in kinds:
+            return {"kind": "other", "lr": _meant_rate(group) or stalled}
         found = {key: value for key, value in group.items() if key in Optim.__dataclass_fields__}
         found["kind"] = "adamw" if group.get("decoupled_weight_decay") else kinds[type(optimizer)]
         found["kernel"] = "fused" if group.get("fused") else "foreach" if group.get("foreach") else "default"
@@ -76,4 +80,4 @@ def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
 
 def _meant_rate(group: dict[str, Any]) -> float:
     """A scheduler keeps the rate that it was given, or its peak, beside the one that it has set."""
-    return max(float(group.get(key, 0)) for key in ("lr", "initial_lr", "max_lr"))
+    return max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))

@@ -6,7 +6,20 @@ Adding one takes a function in a file of this folder, a line here, and its signa
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from halfcheck.judge.checks import agreement, buffers, drift, dtypes, gradient, run, scaler, schedule, skips, update
+from halfcheck.judge.checks import (
+    agreement,
+    buffers,
+    checkpoints,
+    drift,
+    dtypes,
+    gradient,
+    run,
+    scaler,
+    schedule,
+    skips,
+    twin,
+    update,
+)
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 
@@ -37,7 +50,8 @@ def was_applied(facts: Facts) -> bool:
 
 def has_gradient(facts: Facts) -> bool:
     # On stale weights the gradient is wrong for that reason alone, unless the judge knows which weights they are.
-    return was_applied(facts) and all(each.as_if for each in facts.findings if each.check == "cast")
+    fresh = all(each.as_if for each in facts.findings if each.check == "cast")
+    return was_applied(facts) and fresh and not facts.hides_gradient
 
 
 def has_scheduler(facts: Facts) -> bool:
@@ -52,6 +66,7 @@ EVERY_RECORD = (
 START = (
     *EVERY_RECORD,
     Check("update", update.nothing_has_moved),
+    Check("update", twin.follow_a_dummy_step, lambda facts: facts.has_twin),
     Check("update", buffers.start_unchanged),
     Check("schedule", schedule.rates_follow_the_schedule, shown=has_scheduler),
     Check("scaler", scaler.starts_as_set, has_scaler),
@@ -66,6 +81,7 @@ STEP = (
     Check("skip", skips.skips_are_right),
     Check("update", update.state_is_finite),
     Check("update", update.follows_the_optimizer, was_applied),
+    Check("update", twin.moves_as_the_twin, lambda facts: facts.has_twin and was_applied(facts)),
     Check("update", update.rounding_is_unbiased, was_applied),
     Check("gradient", gradient.gradient_is_true, has_gradient),
     Check("gradient", gradient.reported_norm_is_true, has_gradient),
@@ -73,5 +89,9 @@ STEP = (
     Check("scaler", scaler.follows_the_policy, lambda facts: has_scaler(facts) and is_finite(facts)),
     Check("schedule", schedule.rates_follow_the_schedule, is_finite, shown=has_scheduler),
 )
-RESUMED = (Check("resume", agreement.resumed_run_agrees),)
+RESUMED = (
+    Check("resume", agreement.resumed_run_agrees, lambda facts: facts.case.scenario.load != "weights"),
+    Check("resume", checkpoints.only_weights_are_loaded, lambda facts: facts.case.scenario.load == "weights"),
+    Check("resume", checkpoints.export_is_the_masters, lambda facts: facts.number == facts.case.scenario.save_after),
+)
 END_OF_FREE_RUN = (Check("drift", drift.loss_stays_in_the_band),)

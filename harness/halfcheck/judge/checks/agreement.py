@@ -22,7 +22,7 @@ def resumed_run_agrees(facts: Facts) -> Iterator[Finding]:
     loaded = resumed.number == facts.case.scenario.save_after  # no step has been taken or skipped since
     what = ("scale", "lrs", *(() if loaded else ("skipped",)), *(("tensors",) if loaded or bitwise else ()))
     new_scale = scaler.scale_of_a_new_scaler(facts.case, facts.history[(facts.case.scenario.save_after or 0) + 1 :])
-    for rank, (record, other) in enumerate(zip(resumed.records, unbroken, strict=True)):
+    for rank, (record, other) in enumerate(zip(resumed.records, unbroken, strict=False)):
         for name, parameter, words in _differences(record, other, "the run that never stopped", what):
             when = "straight after loading" if loaded else "after resuming"
             as_if = "new_scaler" if name == "scale_differs" and record.scale == new_scale else None

@@ -30,7 +30,7 @@ def skips_are_right(facts: Facts) -> Iterator[Finding]:
             message = f"the gradient was not finite, yet the step was taken: {result}"
             yield finding("not_skipped", message, (spoiled or change)[1])
     elif facts.may_skip:
-        if says is False:
+        if says is False and (facts.must_skip or not facts.norm_overflows):
             yield finding("unreported", "the step was skipped, but the framework says that it was taken")
     elif says:
         yield finding("healthy_skipped", "the step was skipped, though nothing in it comes near overflow")

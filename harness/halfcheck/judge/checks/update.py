@@ -7,7 +7,7 @@ import torch
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.optimizers import rule_for
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.records import MASTER, MOMENTS
+from halfcheck.trace.records import MASTER, MOMENTS, RECEIVED
 
 
 def nothing_has_moved(facts: Facts) -> Iterator[Finding]:
@@ -35,6 +35,8 @@ def _took_a_dummy_step(facts: Facts, name: str) -> bool:
     """Tell whether a parameter's state is what one step on a zero gradient gives."""
     tensors = facts.after.tensors
     for (settings, names), scheduled in zip(facts.groups, facts.after.first.lrs, strict=True):
+        if facts.has_twin:
+            return name in tensors[RECEIVED] and not tensors[RECEIVED][name].any()
         rule = rule_for(settings)
         if name in names and all(name in tensors[slot] for slot in rule.slots):
             before = {MASTER: facts.model.weights[name]}

@@ -1,15 +1,16 @@
 """Reads the update of every parameter from two successive states."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from halfcheck.judge.optimizers import rule_for
+from halfcheck.judge.optimizers import RULES, rule_for
 from halfcheck.judge.optimizers.rounding import Arithmetic
 from halfcheck.judge.optimizers.rule import Recovered
 from halfcheck.spec.scenario import Optim
-from halfcheck.trace.records import MASTER, Incomplete, Step
+from halfcheck.trace.records import MASTER, RECEIVED, Incomplete, Step
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ def read(
 ) -> Iterator[tuple[str, Update]]:
     """Yield the update of each parameter that has a true gradient, as those in `used` do, or that changed."""
     for (settings, names), lr in zip(groups, before.first.lrs, strict=True):
+        if settings.kind not in RULES:
+            yield from _as_received(names, used, before, after)
+            continue
         rule = rule_for(settings)
         kinds = (MASTER, *rule.slots)
         for name in names:
@@ -51,3 +55,20 @@ def read(
             uncovered = after.first.slots.get(name, set()) - {*kinds, "step"}
             arithmetic = Arithmetic(new[MASTER].dtype, stochastic, compensated=bool(uncovered))
             yield name, Update(rule.recover(lr, max(count, 1), old, new, arithmetic), count, expected, uncovered)
+
+
+def _as_received(names: list[str], used: Collection[str], before: Step, after: Step) -> Iterator[tuple[str, Update]]:
+    """Take the gradient as the optimizer's step received it. A twin of the optimizer judges the update itself."""
+    arithmetic = Arithmetic(torch.float32)
+    for name in names:
+        old, new, gradient = (
+            before.tensors[MASTER][name],
+            after.tensors[MASTER][name],
+            after.tensors[RECEIVED].get(name),
+        )
+        if gradient is None and not torch.equal(old, new):
+            raise Incomplete(f"State.optimizer[{name!r}] lacks {RECEIVED!r}: give all the state of job.optimizer()")
+        if gradient is not None or name in used:
+            flat = (torch.zeros_like(new) if gradient is None else gradient).float().reshape(-1)
+            slack = arithmetic.error * flat.double().norm().item() + arithmetic.tiny * math.sqrt(len(flat))
+            yield name, Update(Recovered(flat, slack), 0, 0, set())

@@ -9,6 +9,7 @@ import torch
 
 from halfcheck.judge.reference.noise import Noise
 from halfcheck.judge.verdict import Layer
+from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import is_finite
 
 Tensors = dict[str, torch.Tensor]
@@ -45,6 +46,17 @@ class Inputs:
     buffers: Tensors
     fingerprints: list[int] | None = None
     """Those of the stack's own forward passes, if they are to be compared with the taped ones."""
+    policy: Policy | None = None
+    """Weigh the micro-batches as this policy does, in place of the case's own."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A master after a step of the optimizer in plain PyTorch."""
+
+    value: torch.Tensor
+    allowed: float
+    """How far from it, in L2, rounding can take the stack's."""
 
 
 @dataclass
@@ -112,6 +124,9 @@ class References(Protocol):
 
     def at(self, inputs: Inputs) -> Reference:
         """Return the reference for a step that starts from these inputs."""
+
+    def update(self, masters: Tensors, gradients: Tensors, lrs: list[float]) -> dict[str, Expected]:
+        """Take the next step of the case's optimizer in plain PyTorch. Its state is kept from call to call."""
 
     def curve(self, run: int | None) -> np.ndarray:
         """Return the losses of a free run in fp32, or of the noisy run with this number."""

@@ -13,7 +13,7 @@ from halfcheck.judge.reference.noise import Noise, Rounding
 from halfcheck.judge.reference.replay import Replay, take_gradients
 from halfcheck.judge.verdict import Layer
 from halfcheck.spec.precision import HALF, name_of
-from halfcheck.trace.tape import Tape
+from halfcheck.trace.tape import Tape, flat
 
 Tapes = list[list[Tape]]  # by rank and micro-batch
 
@@ -26,6 +26,8 @@ class TapedStep:
     precision: torch.dtype
     retape: Callable[[Tensors], Tapes] | None = None
     """Tapes the step again at other weights. It is given where the stack may have made other choices."""
+    shares: list[list[float]] | None = None
+    """The factor on each loss within its rank. By default a rank's micro-batches are averaged."""
 
     def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
         rounding = Rounding(noise, self.precision) if noise else None
@@ -40,11 +42,12 @@ class TapedStep:
             return rounding.round(x, self.precision) if rounding else x
 
         for rank, tapes in enumerate(self._tapes_under(rounding)):
-            for tape in tapes if kept is None else [tapes[index] for index in kept]:
+            for index in range(micro_batches) if kept is None else kept:
+                factor = self.shares[rank][index] if self.shares else 1 / micro_batches
                 with replaying():
-                    replay = Replay(tape, weights, rounding)
-                    replay.backward(scale / micro_batches)
-                result.loss += replay.loss.item() / (micro_batches * ranks)
+                    replay = Replay(tapes[index], weights, rounding)
+                    replay.backward(scale * factor)
+                result.loss += replay.loss.item() * factor / ranks
                 for name, gradient in take_gradients(weights):
                     share, total = rounded(gradient.div_(ranks)), result.gradients.get(name)
                     result.gradients[name] = share if total is None else rounded(total.add_(share))
@@ -55,7 +58,7 @@ class TapedStep:
 
     def peaks(self) -> Peaks:
         with replaying():
-            return ranges.peaks(self._all(), self._leaves())
+            return ranges.peaks(self._all(), self._leaves(), max([1, *flat(self.shares or ())]))
 
     def layers(self, scale: float) -> list[Layer]:
         with replaying():

@@ -1,0 +1,47 @@
+"""A model with a block that `torch.compile` turns into one kernel graph."""
+
+import importlib
+import os
+import shutil
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from halfcheck.cache import cache_folder
+from halfcheck.catalog.workloads.models import HIDDEN, INPUTS, OUTPUTS, regression
+from halfcheck.errors import Unavailable
+
+
+class Block(nn.Module):
+    """It holds its weights itself, since the hooks that watch a sublayer would break the graph."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(HIDDEN, HIDDEN) / HIDDEN**0.5)
+        self.bias = nn.Parameter(torch.randn(HIDDEN) / 4)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # The reference is taped, under a dispatch mode. Anywhere else, `fullgraph` raises before it would run eagerly.
+        taped = torch._C._len_torch_dispatch_stack()
+        return (_gated if taped else torch.compile(_gated, fullgraph=True))(x, self.weight, self.bias)
+
+
+def _gated(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return x * F.linear(x, weight, bias).sigmoid()
+
+
+def prepare() -> None:
+    if not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise Unavailable(f"torch.compile needs a C++ compiler, and {compiler} is not installed")
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1" or os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+        raise Unavailable("torch.compile is switched off: unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
+    # Each rank has a temporary folder of its own, where every case would compile anew.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+    importlib.import_module("torch._inductor.config").compile_threads = 1  # type: ignore[attr-defined]
+    importlib.import_module("torch._inductor.compile_fx")
+
+
+WORKLOADS = {
+    "compiled": regression(lambda: nn.Sequential(nn.Linear(INPUTS, HIDDEN), Block(), nn.Linear(HIDDEN, OUTPUTS)))
+}

@@ -1,0 +1,78 @@
+"""Hugging Face's Trainer, which owns the loop, under DDP and FSDP2."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from transformers import Trainer, TrainingArguments
+
+from halfcheck import Job, Policy, Scenario, State, Strategy
+from halfcheck_strategies import accelerate_common as common
+from halfcheck_strategies import fsdp, hf_scenarios, hf_training, offers, scaled
+
+ARGUMENTS = TrainingArguments.__dataclass_fields__
+ACROSS_DEVICES = "average_tokens_across_devices"
+
+
+class Ddp(Strategy):
+    packages: tuple[str, ...] = ("transformers", "accelerate")
+    cpu_shims: tuple[str, ...] = (common.FP16_SHIM,)
+    practices: tuple[str, ...] = scaled.UNDER_DDP
+
+    def policy(self, precision: str) -> Policy:
+        policy = Policy(scaler=scaled.scaler_policy(precision), features=scaled.FEATURES - {"clip_value", "scaler_off"})
+        return offers.practices(self, policy, *self.practices)
+
+    def policy_in(self, scenario: Scenario, precision: str) -> Policy:
+        """The Trainer promises the mean over targets to a model that takes their count."""
+        policy = self.policy(precision)
+        if not (scenario.model_loss and scenario.option("counts_targets", True)):
+            return policy
+        across = offers.chosen(scenario).get(ACROSS_DEVICES, getattr(ARGUMENTS.get(ACROSS_DEVICES), "default", False))
+        return replace(policy, objective="tokens" if across else "rank_tokens")
+
+    def scenarios(self) -> Sequence[Scenario]:
+        return offers.scenarios(self, *hf_scenarios.offered())
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        if scenario.option("loss") == "function" and "compute_loss_func" not in inspect.signature(Trainer).parameters:
+            return "this release of the Trainer has no compute_loss_func"
+        unknown = [key for key in offers.chosen(scenario) if key not in ARGUMENTS]
+        return f"this release of the Trainer has no {unknown[0]}" if unknown else None
+
+    def warm_up(self, device: str) -> None:
+        scaled.warm_up_torch()
+
+    def make_trainer(self, job: Job) -> Any:
+        trainer = hf_training.make_trainer(job)
+        common.give_scaler(trainer.accelerator, job)  # TrainingArguments has no settings for one
+        return trainer
+
+    def state(self, job: Job, trainer: Any) -> State:
+        return State.of(job.parameters(trainer.model), trainer.optimizer, **common.reported(trainer.accelerator))
+
+    def train(self, job: Job) -> None:
+        trainer = self.make_trainer(job)
+        trainer.add_callback(hf_training.Recording(job, lambda: self.state(job, trainer)))
+        trainer.train(resume_from_checkpoint=job.resuming)
+
+
+class Fsdp2(Ddp):
+    cpu_shims = (common.FP16_SHIM, common.SHARDING_SHIM)
+    practices = ("epochs", "shaped_optimizer", "other_ranks")
+
+    def policy(self, precision: str) -> Policy:
+        return replace(super().policy(precision), weights="half")
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        return common.fsdp2_refuses(scenario) or super().refuses(scenario, precision)
+
+    def make_trainer(self, job: Job) -> Any:
+        common.configure_fsdp2(job)
+        return super().make_trainer(job)
+
+    def state(self, job: Job, trainer: Any) -> State:
+        return fsdp.fsdp2_state(
+            job.parameters(trainer.model), trainer.optimizer, **common.reported(trainer.accelerator)
+        )
