@@ -6,6 +6,7 @@ from typing import Any
 import accelerate
 from accelerate.utils import DistributedType
 from packaging.version import Version
+from torch import nn
 
 from halfcheck import Job, Scenario
 from halfcheck_strategies import fsdp, fsdp_units, scaled
@@ -34,6 +35,10 @@ def reported(accelerator: Any) -> dict[str, Any]:
 def configure_fsdp2(job: Job) -> None:
     """Set what `accelerate launch` sets from its config file."""
     pretend_gpus(job)
+    for module in job.model().modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):  # it rejects fp32 buffers beside half weights
+            for buffer in (each for each in module.buffers() if each.is_floating_point()):
+                buffer.data = buffer.data.to(job.dtype)
     blocks = ",".join({type(unit).__name__ for unit in fsdp_units.units(job)} - {"Sequential"})
     os.environ.update(
         ACCELERATE_USE_FSDP="true",

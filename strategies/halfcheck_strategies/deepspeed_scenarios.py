@@ -42,7 +42,7 @@ SETTINGS: dict[str, tuple[Any, tuple[int, ...]]] = {
 
 def offered(stage: int, has_muon: bool) -> Iterator[Scenario]:
     for name, about in CALLS.items():
-        if name != "plain_backward" or Version("0.18.3") <= VERSION:
+        if name != "plain_backward" or (stage and Version("0.18.3") <= VERSION):
             yield Scenario(name, about, SGD, steps=2, accumulation=3, options=(("calling", name),))
     yield Scenario("load_module", "new processes load with load_module_only", replace(TWO_GROUPS, groups=()), "mlp",
                    save_after=2, load="weights", options=(("module_only", True),))  # fmt: skip

@@ -8,7 +8,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.strategies import DDPStrategy
 
-from halfcheck import Job, Policy, State, StepStrategy
+from halfcheck import Job, Policy, Scenario, State, StepStrategy
 from halfcheck_strategies import lightning_common as common
 from halfcheck_strategies import offers, scaled
 
@@ -22,6 +22,9 @@ class Amp(StepStrategy):
         features = scaled.FEATURES | {"half_init"}
         policy = Policy(scaler=scaled.scaler_policy(precision), scheduler_on_skip="advances", features=features)
         return offers.practices(self, policy, *scaled.UNDER_DDP, "two_optimizers", "load_weights")
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        return common.refuses_clipping(scenario, precision)
 
     def warm_up(self, device: str) -> None:
         scaled.warm_up_torch()

@@ -51,6 +51,9 @@ class OverDeepSpeed(fabric.Amp):
         clipped = replace(plain, name="accumulate_by_hand_clipped", workload="mlp", clip_norm=2**-5)
         return offers.scenarios(self, plain, clipped)
 
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        return None  # DeepSpeed does the clipping
+
     def warm_up(self, device: str) -> None:
         deepspeed_setup.warm_up(device)
 

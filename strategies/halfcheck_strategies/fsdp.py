@@ -84,6 +84,8 @@ def fsdp2_state(parameters: dict[str, torch.Tensor], optimizer: torch.optim.Opti
 
 
 def fsdp2_refuses(scenario: Scenario) -> str | None:
+    if scenario.optimizer.kind == "adafactor":
+        return "DTensor cannot square a sharded norm in place, as Adafactor does"
     fused_sgd = (scenario.optimizer.kind, scenario.optimizer.kernel) == ("sgd", "fused")
     return "DTensor has no sharding rule for fused SGD" if fused_sgd else None
 

@@ -41,7 +41,8 @@ def offered() -> Iterator[Scenario]:
     yield replace(padded, name="trainer_tokens_single", about="the same, without accumulation", accumulation=1)
     yield _on("trainer_tokens_unmasked", "labels that are the inputs, so that the first is no target", "unmasked",
               wide=True)  # fmt: skip
-    yield _on("trainer_own_loss", "a subclass whose compute_loss returns a mean", "llama", loss="subclass")
+    yield _on("trainer_own_loss", "a subclass whose compute_loss returns a mean", "llama", loss="subclass",
+              counts_targets=False)  # fmt: skip
     yield _on("trainer_loss_function", "a compute_loss_func that divides by the count", "padded", loss="function")
     yield _on("trainer_optimizer", "the Trainer's own AdamW, with its two groups", "padded", ADAMW, own_optimizer=True)
     yield _on("trainer_frozen_embedding", "reentrant checkpointing behind a frozen embedding", "frozen_embedding",

@@ -69,7 +69,7 @@ def make_trainer(job: Job, **more: Any) -> Any:
     """Return a Trainer for the job. `more` is added to its TrainingArguments."""
     scenario = job.scenario
     arguments = TrainingArguments(**_arguments(job) | more)
-    model = job.bare_model() if scenario.model_loss else OwnModel(job.model())
+    model: Any = job.bare_model() if scenario.model_loss else OwnModel(job.model())
     if (reentrant := scenario.option("reentrant")) is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         if hasattr(model, "peft_config"):  # as PEFT's documentation asks

@@ -107,8 +107,7 @@ class Amp(Strategy):
         return offers.practices(self, policy, *self.practices)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
-        fused = precision == "fp16" and scenario.optimizer.kernel == "fused"
-        return "Lightning does not clip for a fused optimizer" if fused and clipping(scenario) else None
+        return common.refuses_clipping(scenario, precision)
 
     def warm_up(self, device: str) -> None:
         scaled.warm_up_torch()

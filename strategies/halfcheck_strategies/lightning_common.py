@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
-from halfcheck import Job
+from halfcheck import Job, Scenario
 
 PRECISIONS = {"fp16": "16-mixed", "bf16": "bf16-mixed"}
 FP16_SHIM = "Lightning is given the fp16 plugin itself, since on a CPU it turns 16-mixed into bf16"
@@ -28,3 +28,9 @@ def launched() -> dict[str, Any]:
 
 def numbered_cpus(devices: int) -> list[torch.device]:
     return [torch.device("cpu", index) for index in range(devices)]
+
+
+def refuses_clipping(scenario: Scenario, precision: str) -> str | None:
+    fused = precision == "fp16" and scenario.optimizer.kernel == "fused"
+    clips = scenario.clip_norm or scenario.clip_value
+    return "Lightning does not clip for a fused optimizer" if fused and clips else None

@@ -35,10 +35,13 @@ class OverDeepSpeed(lightning.Amp):
         policy = replace(
             policy, created_in_half=self.engine.stage == 3, scheduler_on_skip="advances", features=features
         )
-        return offers.practices(self, policy, "epochs", "export")
+        return offers.practices(self, policy, "export")  # the engine is never told of an epoch's end
 
     def policy_in(self, scenario: Scenario, precision: str) -> Policy:
         return deepspeed.keeping_buffers(self.policy(precision), scenario)
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        return None  # DeepSpeed does the clipping
 
     def warm_up(self, device: str) -> None:
         deepspeed_setup.warm_up(device)

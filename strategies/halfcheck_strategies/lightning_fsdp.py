@@ -20,7 +20,7 @@ from torch.distributed.fsdp import (
 )
 
 from halfcheck import Job, Policy, Scenario, State
-from halfcheck_strategies import fsdp, lightning
+from halfcheck_strategies import fsdp, fsdp_units, lightning
 from halfcheck_strategies import lightning_common as common
 
 # Before 2.6, Lightning left the parameters in fp32, and half precision came from autocast alone.
@@ -59,7 +59,7 @@ class Fsdp(lightning.Amp):
     cpu_shims = (
         "Lightning's FSDP strategy gets a CPU accelerator that passes its test for CUDA, and names the CPU to FSDP",
         "Lightning's FSDP checkpoints gather the state without offloading it",
-        "Lightning's FSDP plugin keeps its CUDA autocast, which does nothing: FSDP's own casts give half precision"
+        "Lightning's FSDP plugin gets the CPU's autocast for a model of mixed dtypes; otherwise FSDP's casts suffice"
         if CASTS_PARAMETERS
         else "Lightning's FSDP plugin gets the CPU's autocast in place of CUDA's",
     )
@@ -83,7 +83,7 @@ class Fsdp(lightning.Amp):
             plugin.scaler = fsdp.sharded_scaler(job)  # its constructor rejects every scaler
         if on_cpu := job.device.type == "cpu":
             lightning_fsdp._get_full_state_dict_context = whole_state_in_place
-            if not CASTS_PARAMETERS:
+            if not CASTS_PARAMETERS or fsdp_units.mixes_dtypes(job):
                 plugin.forward_context = lambda: torch.autocast("cpu", job.dtype)  # type: ignore[method-assign]
         strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(
             auto_wrap_policy=fsdp.wrap_policy(job), **common.launched()

@@ -28,7 +28,8 @@ def build(settings: Optim, parameters: dict[str, torch.Tensor], brought: Optimiz
     attributes = {key: value for key, value in vars(brought).items() if isinstance(value, PLAIN) and key[0] != "_"}
     accepted = inspect.signature(type(brought)).parameters
     arguments = {key: value for key, value in (attributes | brought.defaults).items() if key in accepted}
-    optimizer = type(brought)(groups, **arguments)
+    kind: Any = type(brought)
+    optimizer = kind(groups, **arguments)
     vars(optimizer).update(attributes)
     return optimizer
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from halfcheck.catalog.settings import ACCUMULATES, ADAMW, BIASES_APART, MOMENTUM, SGD, TIGHT, inf
-from halfcheck.spec.scenario import Event, Optim, Scaling, Scenario
+from halfcheck.spec.scenario import Event, Group, Optim, Scaling, Scenario
 
 FUSED = replace(ADAMW, kernel="fused")
+TWO_RATES = replace(ADAMW, groups=(Group(("*bias",), (("lr", 2**-4),)),))
 RMSPROP = Optim(kind="rmsprop", lr=2**-7, momentum=0.5, weight_decay=0.1, groups=BIASES_APART)
 MUON = Optim(kind="muon", lr=2**-3, momentum=0.95, nesterov=True)
 IDLE: dict[str, Any] = {"unused_parameters": True}
@@ -69,7 +70,7 @@ CHECKPOINTS = [
     Scenario("export", "the fp32 model from a checkpoint, with frozen weights", replace(ADAMW, groups=BIASES_APART),
              "frozen", 3, save_after=2, load="export"),
     Scenario("export_tied", "the same with tied weights", SGD, "tied", 2, save_after=1, load="export", wide=True),
-    Scenario("resume_other_ranks", "resume on half as many ranks, with two groups", replace(ADAMW, groups=BIASES_APART),
+    Scenario("resume_other_ranks", "resume on half as many ranks, with two groups", TWO_RATES,
              "mlp", save_after=2, load="other_ranks"),
 ]  # fmt: skip
 

@@ -15,6 +15,8 @@ from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
 from halfcheck.trace.records import BUFFER, MASTER, Incomplete, Record, Step
 
+PARTED = {"masters_differ", "scale_differs"}  # once ranks differ in these, there is no one true gradient
+
 
 class Judge:
     def __init__(
@@ -151,8 +153,7 @@ class Judge:
                     found = self._keep(facts, check.run(facts))
                     if found or check.shown(facts):
                         self.verdict.ran.add(check.name)
-                    # Once the ranks hold different weights, there is no one true gradient.
-                    if check.fatal and any(not self._is_known(x) or "masters_differ" in x.signature for x in found):
+                    if check.fatal and any(not self._is_known(x) or PARTED & set(x.signature) for x in found):
                         return False
         except Incomplete as error:
             self._keep(facts, [Finding("run", ("incomplete_record",), facts.number, str(error))])

@@ -16,7 +16,7 @@ from halfcheck.spec.policy import Policy
 from halfcheck.spec.scenario import Optim, Scenario
 from halfcheck.trace.events import Crashed, Setup
 
-KNOWN_ISSUES = (issue_files.BUILT_IN, Path(__file__).with_name("known_issues.toml"))
+KNOWN_ISSUES = Path(__file__).with_name("known_issues.toml")
 RIGHT, FAULT, NO_VERDICT = 0, 1, 5
 
 
@@ -34,7 +34,8 @@ def report(judge: Judge, reason: str | None, crash: Crashed | None, script: str,
     )
     # An issue of one framework also holds where another one drives it.
     cases = [replace(case, strategy=name) for name in (case.strategy, *setup.frameworks)]
-    issues = [issue for file in KNOWN_ISSUES for issue in issue_files.load(file)]
+    issues = issue_files.load(issue_files.BUILT_IN)
+    issues += issue_files.load(KNOWN_ISSUES, described=issues)
     issues = [replace(each, shown_by=()) for each in issues if any(each.applies(x, setup.versions) for x in cases)]
     if crash and reason:
         raised = Finding("run", ("raised",), None, f"the optimizer step raised {_error(crash)}\n{crash.traceback}")

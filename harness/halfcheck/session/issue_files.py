@@ -3,6 +3,7 @@
 import difflib
 import re
 import tomllib
+from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,16 @@ from halfcheck.judge.verdict import AS_IF, CHECKS
 from halfcheck.session.known_issues import CONTENTS, Issue
 
 FORMAT = 1
+SHARED = ("description", "workaround", "package")
 BUILT_IN = Path(__file__).with_name("known_issues.toml")
 # tomllib's time and memory grow with the square of a dotted key's length.
 KEY = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 LONG_KEY = re.compile(rf"(?<![\w\\-])(?:{KEY}[ \t]*+\.[ \t]*+){{{user_files.MOST_LEVELS}}}")
 
 
-def load(path: Path) -> list[Issue]:
+def load(path: Path, described: Iterable[Issue] = ()) -> list[Issue]:
+    """An entry with the id of an issue in `described` is another way to meet it, and takes its texts from there."""
+    texts = {each.id: {key: getattr(each, key) for key in SHARED} for each in described}
     try:
         document = user_files.load(path, _toml)
     except BadInput as error:
@@ -41,7 +45,7 @@ def load(path: Path) -> list[Issue]:
     issues = []
     for number, entry in enumerate(entries, 1):
         try:
-            issues.append(_parse(entry))
+            issues.append(_parse(texts.get(str(entry.get("id")), {}) | entry))
         except (ValueError, msgspec.ValidationError) as error:
             raise BadInput(f"{path}, issue {entry.get('id', number)}: {error}") from None
     return issues

@@ -15,7 +15,7 @@ from halfcheck.errors import Unavailable
 from halfcheck.spec.case import Case
 
 Batch = dict[str, torch.Tensor]
-VOCABULARY, ROWS, LENGTH, CLASSES = 37, 2, 12, 3
+VOCABULARY, ROWS, LENGTH, CLASSES = 37, 2, 12, 2
 PAD, END, FIRST_WORD = 0, 1, 3
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "eos_token_id": END, "bos_token_id": 2, "use_cache": False}
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -29,16 +29,23 @@ def moves_as_the_twin(facts: Facts) -> Iterator[Finding]:
             f"optimizer in plain PyTorch, and off by {error:.3g}; rounding explains {expected.allowed:.3g}"
         )
         muon = facts.case.scenario.optimizer.kind == "muon"
-        message += ", as if the update had been clipped" * (muon and _is_clipped(facts))
+        message += _treated_as_a_gradient(facts) if muon else ""
         yield Finding("update", ("not_orthogonal" if muon else "wrong_master",), facts.number, message, 0, name, ratio)
 
 
-def _is_clipped(facts: Facts) -> bool:
-    """Tell whether the whole update is the right one, cut to the norm that was meant for the gradient."""
+def _treated_as_a_gradient(facts: Facts) -> str:
+    """Say so if the whole update is the right one, but was clipped or unscaled as the gradient should have been."""
     before, after, limit = facts.before.tensors[MASTER], facts.after.tensors[MASTER], facts.case.scenario.clip_norm
-    if limit is None:
-        return False
     moves = {name: each.value - before[name] for name, each in facts.twin.items()}
-    factor = limit * facts.before.first.lrs[0] / math.hypot(*(move.norm() for move in moves.values()))
-    errors = {name: (after[name] - before[name] - factor * move).norm() for name, move in moves.items()}
-    return factor < 1 and all(error <= factor * facts.twin[name].allowed for name, error in errors.items())
+    norm = math.hypot(*(move.norm() for move in moves.values()))
+    clipped = min(1, limit * facts.before.first.lrs[0] / norm) if limit and norm else 1
+    factors = {
+        "clipped": clipped,
+        "divided by the loss scale": 1 / facts.scale,
+        "clipped and divided by the loss scale": clipped / facts.scale,
+    }
+    for words, factor in factors.items():
+        errors = {name: (after[name] - before[name] - factor * move).norm() for name, move in moves.items()}
+        if all(error <= factor * facts.twin[name].allowed for name, error in errors.items()):
+            return f", as if the update had been {words}"
+    return ""
