@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from halfcheck.adapter.task import own_name
+from halfcheck.spec.policy import PRACTICES
 from halfcheck_strategies.apex import O2, LossScaler
 from halfcheck_strategies.fsdp import Fsdp1
 from halfcheck_strategies.native import NativeAmp
@@ -808,6 +809,103 @@ class RecordsShards(Base):
     def state(self):
         state = super().state()
         return replace(state, masters={name: value.flatten()[:1] for name, value in state.masters.items()})
+
+
+# practices
+
+
+class Practising(Base):
+    def policy(self, precision):
+        policy = super().policy(precision)
+        return replace(policy, features=policy.features | set(PRACTICES))
+
+
+@caught("gradient", "left_over", "idle_steps")
+class KeepsAnIdleLayersGradient(Base):
+    def zero_grad(self):
+        self.model.zero_grad()
+
+
+@caught("gradient", "no_gradient", "sgd")
+class LosesOneGradient(Base):
+    def clip(self):
+        self.masters["0.weight"].grad = None
+
+
+@caught("gradient", "wrong_mean", "tokens_padded")
+class PromisesTokensAndAveragesBatches(Base):
+    def policy(self, precision):
+        return replace(super().policy(precision), objective="tokens")
+
+
+@caught("gradient", "wrong_mean", "window_short")
+class DividesAShortWindowByTheFullCount(Practising):
+    def step(self, batches):
+        self.share = len(batches) / self.job.scenario.accumulation
+        super().step(batches)
+
+    def clip(self):
+        self.times(self.share)
+
+
+@caught("gradient", "unexplained", "evaluation")
+class StaysInEvalMode(Practising):
+    def evaluate(self, batch):
+        super().evaluate(batch)
+        self.model.eval()
+
+
+@caught("gradient", "not_clipped", "norm_overflow", "bf16")
+class TakesAnInfiniteNormForNone(Base):
+    def clip(self):
+        if nn.utils.get_total_norm(self.gradients()).isfinite():
+            super().clip()
+
+
+@caught("gradient", "accumulation_summed", "rmsprop")
+class SumsBeforeRmsprop(Practising):
+    def clip(self):
+        self.times(self.job.scenario.accumulation)
+
+
+@caught("update", "wrong_master", "rmsprop")
+class ForgetsRmspropsAverage(Practising):
+    def update(self):
+        super().update()
+        for state in self.optimizer.state.values():
+            state["square_avg"].zero_()
+
+
+@caught("update", "not_orthogonal", "muon")
+class TakesTwoRoundsOfMuon(Practising):
+    def update(self):
+        self.optimizer.param_groups[0]["ns_steps"] = 2
+        super().update()
+
+
+@caught("resume", "not_loaded", "load_weights")
+class LoadsOnlyTheHalfWeights(Practising):
+    def load(self, folder):
+        self.model.load_state_dict(torch.load(folder / "state.pt")["model"])
+
+
+@caught("resume", "moments_differ", "load_weights")
+class LoadsTheOptimizerUnasked(Practising):
+    def load(self, folder):
+        super().load(folder)
+        self.optimizer.load_state_dict(torch.load(folder / "state.pt")["optimizer"])
+
+
+@caught("resume", "wrong_export", "export")
+class ExportsTheHalfWeights(Practising):
+    def state(self):
+        return replace(super().state(), exported=self.model.state_dict() if self.job.should_export else None)
+
+
+@caught("gradient", "unexplained", "resume_other_ranks")
+class KeepsTheOldNumberOfRanks(Practising):
+    def clip(self):
+        self.times(self.job.world_size / 2)
 
 
 ALL = {name: kind for name, kind in globals().items() if "caught" in getattr(kind, "__dict__", ())}

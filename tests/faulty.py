@@ -200,3 +200,9 @@ class TenPercentOff(NativeAmp):
             weight.register_hook(lambda gradient: gradient * 0.9)
             if name == job.scenario.about:
                 weight.register_hook(lambda gradient: gradient + 0.3 * gradient.roll(1))
+
+
+class UpdatesTwice(O2):
+    def update(self):
+        super().update()
+        super().update()

@@ -18,7 +18,9 @@ def test_is_caught_by_the_check_meant_for_it(rig, name):
 @pytest.mark.parametrize("where", sorted({kind.caught[2:] for kind in broken.ALL.values()}), ids="-".join)
 def test_the_unbroken_base_passes_the_same_scenario(rig, where):
     bases = dict.fromkeys(("strong_decay", "stochastic_rounding"), f"{TESTS / 'pure_half.py'}:Stochastic")
-    strategy = (bases | {"half_init": "fabric_amp", "hysteresis": "deepspeed_zero2"}).get(where[0], "apex_o2")
+    strategy = (bases | {"half_init": "fabric_amp", "hysteresis": "deepspeed_zero2", "export": "fsdp2"}).get(
+        where[0], "apex_o2"
+    )
     findings = rig.verdict(strategy, *where).findings
     assert [str(each) for each in findings if each.signature != ("growth",) or strategy == "apex_o2"] == []
 

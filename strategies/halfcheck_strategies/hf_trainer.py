@@ -1,6 +1,7 @@
 """Hugging Face's Trainer, which owns the loop, under DDP and FSDP2."""
 
 import inspect
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -53,6 +54,8 @@ class Ddp(Strategy):
         return State.of(job.parameters(trainer.model), trainer.optimizer, **common.reported(trainer.accelerator))
 
     def train(self, job: Job) -> None:
+        # Older releases save NumPy's random state, which torch has since stopped loading. The checkpoint is our own.
+        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
         trainer = self.make_trainer(job)
         trainer.add_callback(hf_training.Recording(job, lambda: self.state(job, trainer)))
         trainer.train(resume_from_checkpoint=job.resuming)

@@ -42,6 +42,8 @@ MODELS = [
     Scenario("lora", "LoRA on a frozen half model, with checkpointing", ADAMW, "lora", 2, 2, needs=("half_base",)),
     Scenario("compiled", "a block that torch.compile has compiled", SGD, "compiled", 2, 2, needs=("compile",),
              wide=True),
+    Scenario("compiled_wrapper", "the same inside the module that torch.compile returns", SGD, "compiled_wrapper", 2,
+             needs=("compile",), wide=True),
 ]  # fmt: skip
 
 OPTIMIZERS = [
@@ -49,6 +51,8 @@ OPTIMIZERS = [
              needs=("any_optimizer",), subject="optimizer"),
     Scenario("rmsprop_overflow", "RMSprop across a skipped step", RMSPROP, events=inf(2), needs=("any_optimizer",),
              subject="optimizer", wide=True),
+    Scenario("fused_sgd_half", "fused SGD on half weights", replace(SGD, kernel="fused"), "mlp", 2,
+             requires=("no_masters",), needs=("any_optimizer",), subject="optimizer"),
     Scenario("adafactor", "Adafactor", Optim(kind="adafactor", lr=2**-2), "mlp", 3, subject="optimizer", **SHAPED),
     Scenario("muon", "torch's Muon", replace(MUON, weight_decay=0.1), "matrices", 3, 2, subject="optimizer", **SHAPED),
 ]  # fmt: skip

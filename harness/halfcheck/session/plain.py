@@ -1,6 +1,8 @@
 """Runs a case's workload in plain PyTorch under the declared policy, to tape it. No stack has a part in this."""
 
+import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -55,7 +57,8 @@ class PlainRun:
         loss, count = 0.0, self.case.ranks * self.case.scenario.accumulation
         for _, batches in self._ranks(inputs):
             for batch in batches:
-                share = self.task(batch) / count
+                with _eagerly():
+                    share = self.task(batch) / count
                 share.backward()
                 loss += share.item()
         found = {name: x.grad.to_dense() for name, x in self._weights.items() if x.grad is not None}
@@ -63,7 +66,7 @@ class PlainRun:
         return loss, found
 
     def _tape(self, inputs: Inputs) -> Tapes:
-        with thread_count(rank_threads()):
+        with thread_count(rank_threads()), _eagerly():
             return [[self._tape_of(batch, rank) for batch in batches] for rank, batches in self._ranks(inputs)]
 
     def _tape_of(self, batch: Any, rank: int) -> Tape:
@@ -137,6 +140,11 @@ class PlainRun:
             }
             for module in self._modules
         ]
+
+
+def _eagerly() -> AbstractContextManager[Any]:
+    """The reference of compiled code is its source. Dynamo is loaded by the time that anything is compiled."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def _cast_to_its_weights(module: nn.Module, args: tuple[Any, ...]) -> Any:

@@ -3,14 +3,18 @@
 import importlib
 import os
 import shutil
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from halfcheck.adapter.task import Workload
 from halfcheck.cache import cache_folder
 from halfcheck.catalog.workloads.models import HIDDEN, INPUTS, OUTPUTS, regression
 from halfcheck.errors import Unavailable
+from halfcheck.spec.case import Case
 
 
 class Block(nn.Module):
@@ -20,11 +24,10 @@ class Block(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(HIDDEN, HIDDEN) / HIDDEN**0.5)
         self.bias = nn.Parameter(torch.randn(HIDDEN) / 4)
+        self.gated = torch.compile(_gated, fullgraph=True)  # which raises before it would run anything eagerly
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        # The reference is taped, under a dispatch mode. Anywhere else, `fullgraph` raises before it would run eagerly.
-        taped = torch._C._len_torch_dispatch_stack()
-        return (_gated if taped else torch.compile(_gated, fullgraph=True))(x, self.weight, self.bias)
+        return self.gated(x, self.weight, self.bias)
 
 
 def _gated(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -42,6 +45,8 @@ def prepare() -> None:
     importlib.import_module("torch._inductor.compile_fx")
 
 
-WORKLOADS = {
-    "compiled": regression(lambda: nn.Sequential(nn.Linear(INPUTS, HIDDEN), Block(), nn.Linear(HIDDEN, OUTPUTS)))
-}
+def _around(block: Callable[[], Any]) -> Callable[[Case], Workload]:
+    return regression(lambda: nn.Sequential(nn.Linear(INPUTS, HIDDEN), block(), nn.Linear(HIDDEN, OUTPUTS)))
+
+
+WORKLOADS = {"compiled": _around(Block), "compiled_wrapper": _around(lambda: torch.compile(Block()))}

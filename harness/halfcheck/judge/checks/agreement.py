@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from halfcheck.judge.checks import scaler
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
@@ -9,12 +11,26 @@ from halfcheck.trace.records import MASTER, Record
 
 
 def ranks_agree(facts: Facts) -> Iterator[Finding]:
-    step = facts.after
+    step, parted = facts.after, False
     for rank, record in enumerate(step.records[1:], 1):
         for name, parameter, words in _differences(
             record, step.first, "rank 0", ("skipped", "scale", "lrs", "tensors")
         ):
             yield Finding("ranks", (name,), step.number, words, rank, parameter)
+            parted |= name == "masters_differ"
+    if parted and step.number and facts.case.policy.masters and not facts.skipped:
+        yield from _never_reached(facts)
+
+
+def _never_reached(facts: Facts) -> Iterator[Finding]:
+    """DDP reduces nothing while it waits for a gradient that never comes, so that may be why the ranks have parted."""
+    before, after = facts.before.tensors[MASTER], facts.after.tensors[MASTER]
+    rates = {name: lr for (_, names), lr in zip(facts.groups, facts.before.first.lrs, strict=True) for name in names}
+    for name, gradient in facts.true.gradients.items():
+        would_show = not torch.equal(before[name], before[name] - rates[name] * gradient)
+        if would_show and torch.equal(before[name], after[name]):
+            message = "the loss depends on it, yet no gradient reached it"
+            yield Finding("gradient", ("no_gradient",), facts.number, message, 0, name)
 
 
 def resumed_run_agrees(facts: Facts) -> Iterator[Finding]:
