@@ -15,9 +15,15 @@ FP16_SHIM = "Accelerate is given autocast and a GradScaler, without which its fp
 SHARDING_SHIM = "Accelerate is told that its CPU ranks are GPUs, since it shards only on those"
 
 
-def pretend_gpus(job: Job) -> None:
+def name_the_cpu(job: Job) -> None:
+    """Accelerate would call it cpu:0, to which torch cannot load a checkpoint."""
     if job.device.type == "cpu":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+
+
+def pretend_gpus(job: Job) -> None:
+    name_the_cpu(job)
+    if job.device.type == "cpu":
         accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
 
 

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer, which owns the loop, under DDP and FSDP2."""
 
+import importlib.util
 import inspect
 import os
 from collections.abc import Sequence
@@ -17,9 +18,12 @@ ACROSS_DEVICES = "average_tokens_across_devices"
 
 
 class Ddp(Strategy):
-    packages: tuple[str, ...] = ("transformers", "accelerate")
     cpu_shims: tuple[str, ...] = (common.FP16_SHIM,)
     practices: tuple[str, ...] = scaled.UNDER_DDP
+
+    @property
+    def packages(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("transformers", "accelerate", *(["peft"] if importlib.util.find_spec("peft") else []))
 
     def policy(self, precision: str) -> Policy:
         policy = Policy(scaler=scaled.scaler_policy(precision), features=scaled.FEATURES - {"clip_value", "scaler_off"})
@@ -46,6 +50,7 @@ class Ddp(Strategy):
         scaled.warm_up_torch()
 
     def make_trainer(self, job: Job) -> Any:
+        common.name_the_cpu(job)
         trainer = hf_training.make_trainer(job)
         common.give_scaler(trainer.accelerator, job)  # TrainingArguments has no settings for one
         return trainer

@@ -12,11 +12,14 @@ AUTO = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_s
 
 
 class OverDeepSpeed(hf_trainer.Ddp):
-    packages = ("transformers", "accelerate", "deepspeed")
     cpu_shims = (*deepspeed_setup.CPU_SHIMS, common.SHARDING_SHIM)
 
     def __init__(self, engine: deepspeed.DeepSpeed) -> None:
         self.engine = engine
+
+    @property
+    def packages(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*super().packages, "deepspeed")
 
     def policy(self, precision: str) -> Policy:
         policy = self.engine.engine_policy(precision)
