@@ -36,7 +36,22 @@ BEHIND = {
     "accelerate-fused-skip-unreported": ("scheduler_skip_fused-accelerate-fp16", *LATER, "rate_drops"),
     "torch-fused-sgd-first-overflow": ("overflow_first_fused_sgd-native_amp-fp16", "dies_at_the_end", *EARLIER),
     "torch-fsdp-tied-no-sync": ("tied_weights-lightning_fsdp-bf16", *EARLIER),
+    "accelerate-shared-scaler": ("two_optimizers-accelerate-fp16", *LATER, "scale_jumps"),
+    "lightning-shared-scaler": ("two_optimizers-fabric_amp-fp16", *LATER),
+    "lightning-manual-step-under-autocast": ("adafactor-lightning_manual-bf16", *LATER),
+    "torch-fsdp-fused-skip-one-rank": ("one_element_fused-fsdp1-fp16", "dies_at_the_end", *EARLIER),
+    "torch-fsdp-fused-clipping": ("clip_fused-fsdp1-fp16", *EARLIER),
+    "torch-fused-sgd-half": ("fused_sgd_half-pure_bf16-bf16", "dies_at_the_end", "climbs_at_the_end", *EARLIER),
+    "deepspeed-stage0-load-undone": ("load_weights-deepspeed_zero0-bf16", *LATER),
+    "deepspeed-universal-adam-count": ("resume_other_ranks-deepspeed_zero3-bf16", *LATER),
+    "deepspeed-muon-clipping": ("own_muon_clip-deepspeed_zero2-bf16", "dies_at_the_end", "starts_halved"),
+    "deepspeed-autocast-muon-unscaled": ("own_muon-deepspeed_autocast-fp16", "dies_at_the_end", "starts_halved"),
+    "deepspeed-zero3-compiled-wrapper": ("compiled_wrapper-deepspeed_zero3-bf16", *EARLIER),
+    "hf-trainer-own-loss-undivided": ("trainer_own_loss-hf_trainer-bf16", *LATER),
+    "hf-trainer-count-ignored": ("head_bert_classification-hf_trainer-bf16", *LATER),
+    "accelerate-fsdp2-embedding-twice": ("head_bert_classification-hf_trainer_fsdp2-bf16", "raises_another_error"),
 }
+SLOW = ("head_", "trainer_", "compiled", "resume_other_ranks")
 ISSUES = {issue.id: issue for issue in issue_files.load(issue_files.BUILT_IN)}
 
 
@@ -46,6 +61,10 @@ def one_rank():
         yield shared
 
 
+def param(issue, *more):
+    return pytest.param(issue, *more, marks=[pytest.mark.nightly] * BEHIND[issue][0].startswith(SLOW))
+
+
 def outcome(request, issue, fault):
     scenario, strategy, precision = BEHIND[issue][0].split("-")
     rig = request.getfixturevalue("one_rank" if ISSUES[issue].world_sizes == (1,) else "rig")
@@ -53,14 +72,14 @@ def outcome(request, issue, fault):
     return rig.run(case)
 
 
-@pytest.mark.parametrize("issue", ISSUES)
+@pytest.mark.parametrize("issue", [param(name) for name in ISSUES])
 def test_alone_it_is_known(request, issue):
     result = outcome(request, issue, "nothing")
     assert (result["status"], issue in result["known"]) == ("known", True), result["findings"]
 
 
 @pytest.mark.parametrize(
-    ("issue", "fault"), [(name, fault) for name, (_, *faults) in BEHIND.items() for fault in faults]
+    ("issue", "fault"), [param(name, fault) for name, (_, *faults) in BEHIND.items() for fault in faults]
 )
 def test_a_second_fault_still_fails(request, issue, fault):
     result = outcome(request, issue, fault)

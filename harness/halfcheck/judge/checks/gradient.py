@@ -20,7 +20,7 @@ IGNORED = ". The loss may ignore the count of targets that it is handed"
 def gradient_is_true(facts: Facts) -> Iterator[Finding]:
     for finding in facts.diagnosis.findings:
         if finding.signature == (UNEXPLAINED,) or facts.window < facts.case.scenario.accumulation:
-            finding = _misweighted(facts, finding) or _misplaced(facts, finding) or finding
+            finding = _misweighted(facts, finding) or _misplaced(facts, finding) or _unclipped(facts, finding)
         summed = {"accumulation_summed", "ranks_summed"} & set(finding.signature)
         counted = summed and facts.case.policy.objective != "batches"
         yield replace(finding, message=finding.message + IGNORED) if counted else finding
@@ -67,3 +67,11 @@ def _misplaced(facts: Facts, finding: Finding) -> Finding | None:
         message = f"the loss depends on it, yet no gradient reached it; {wrong.sum()} of {len(wrong)} tensors got none"
         return replace(finding, signature=("no_gradient",), message=message)
     return None
+
+
+def _unclipped(facts: Facts, finding: Finding) -> Finding:
+    norm, limit = facts.diagnosis.comparison.applied.norm, facts.case.scenario.clip_norm
+    if not (facts.norm_overflows and limit and norm > 2 * limit):
+        return finding
+    message = f"the norm of a finite gradient overflows fp32, and {norm:.3g} was applied under a limit of {limit:.3g}"
+    return replace(finding, signature=("not_clipped",), message=message)

@@ -54,7 +54,11 @@ def read(
             expected = before.first.counts.get(name, 0) + 1 if counted else count
             uncovered = after.first.slots.get(name, set()) - {*kinds, "step"}
             arithmetic = Arithmetic(new[MASTER].dtype, stochastic, compensated=bool(uncovered))
-            yield name, Update(rule.recover(lr, max(count, 1), old, new, arithmetic), count, expected, uncovered)
+            recovered = rule.recover(lr, max(count, 1), old, new, arithmetic)
+            # A count that other groups advance too may have stood anywhere on its way when this one was updated.
+            earlier = (rule.recover(lr, each, old, new, arithmetic) for each in range(expected, count)[: len(groups)])
+            recovered = next((each for each in earlier if not each.wrong), recovered) if recovered.wrong else recovered
+            yield name, Update(recovered, count, expected, uncovered)
 
 
 def _as_received(names: list[str], used: Collection[str], before: Step, after: Step) -> Iterator[tuple[str, Update]]:
