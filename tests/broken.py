@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import nn
 
 from halfcheck.adapter.task import own_name
-from halfcheck.spec.policy import PRACTICES
 from halfcheck_strategies.apex import O2, LossScaler
 from halfcheck_strategies.fsdp import Fsdp1
 from halfcheck_strategies.native import NativeAmp
@@ -815,9 +814,11 @@ class RecordsShards(Base):
 
 
 class Practising(Base):
+    offers_all = True
+
     def policy(self, precision):
         policy = super().policy(precision)
-        return replace(policy, features=policy.features | set(PRACTICES))
+        return replace(policy, features=policy.features | {"export"})
 
 
 @caught("gradient", "left_over", "idle_steps")

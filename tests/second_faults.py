@@ -98,6 +98,7 @@ def __getattr__(name):
 
     class Seeded(type(strategy)):
         same_as = strategy.same_as or base
+        offers_all = True
 
         def train(self, job):
             globals()[fault](job)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,23 +17,36 @@ from halfcheck.catalog.scenarios import SCENARIOS
 from halfcheck.catalog.workloads import exact
 from halfcheck.session.options import Options
 from halfcheck.session.session import Session
+from halfcheck.spec.case import Case
 
-STRATEGIES = ("native_amp", "apex_o2", "apex_o1", "fsdp2", "deepspeed_zero2", "fp32")
+STRATEGIES = ("native_amp", "apex_o2", "apex_o1", "fsdp2", "deepspeed_zero2", "fp32", "pure_bf16", "hf_trainer")
 ARITHMETIC = list(product(("default", "native"), (True, False), (1, 2)))  # CPU kernels, oneDNN, threads
 NOISY = [each for each in SCENARIOS if each.workload not in exact.WORKLOADS and not each.wide]
+# Of the strategies' own scenarios, those that no known issue is about.
+OWN = (
+    *("own_muon", "load_module", "trainer_tokens", "trainer_tokens_single", "trainer_tokens_short_window"),
+    *("trainer_loss_function", "trainer_optimizer", "trainer_frozen_embedding", "trainer_lora", "head_gpt_neox"),
+)
 DRIFT_EVERY = 4  # seeds; a drift case takes as long as twenty others
+
+
+def is_known_to_fail(case: Case) -> bool:
+    """Fused SGD loses half weights' updates, and Accelerate misses a fused optimizer's skips."""
+    affected = case.strategy == "pure_bf16" or (case.strategy == "hf_trainer" and case.scenario.events)
+    return bool(affected) and case.scenario.optimizer.kernel == "fused"
 
 
 def judge(cases: int, first_seed: int, onednn: bool, ranks: int) -> None:
     with Session(Options(device="cpu", world_size=ranks)) as session:
         rows, use_onednn = [], partial(torch._C._set_mkldnn_enabled, onednn)
         for name in STRATEGIES:
-            offered = session.cases(name, NOISY)
+            offered = session.cases(name, [*NOISY, *OWN])
             session.launcher.warm({session.declarations[name].source.template: use_onednn}, "")
             # DeepSpeed is not a correct strategy on a step where its scale grows.
             grows = (case for case in offered if case.scenario.scaling.interval <= case.scenario.steps)
             faulty = [case for case in grows if "deepspeed" in name and case.precision == "fp16"]
-            rows += [case for case in offered if case not in faulty]
+            rows += [case for case in offered if case not in faulty and not is_known_to_fail(case)]
+        random.Random(first_seed).shuffle(rows)  # so that a short run, too, meets every strategy
         due = (row for turn in count() for row in rows if not row.scenario.free_after or turn % DRIFT_EVERY == 0)
         for seed, case in enumerate(islice(due, cases), first_seed):
             verdict = session.judge(replace(case, seed=seed))

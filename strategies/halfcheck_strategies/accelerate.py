@@ -108,6 +108,7 @@ class Accelerate(StepStrategy):
 
 
 class Fsdp2(Accelerate):
+    offers_all = True
     cpu_shims = (common.FP16_SHIM, common.SHARDING_SHIM)
     practices = ("epochs", "shaped_optimizer", "other_ranks")
 

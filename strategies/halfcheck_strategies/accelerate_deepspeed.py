@@ -13,6 +13,7 @@ from halfcheck_strategies import accelerate_common as common
 
 
 class OverDeepSpeed(accelerate.Accelerate):
+    offers_all = True
     packages = ("accelerate", "deepspeed")
     cpu_shims = (*deepspeed_setup.CPU_SHIMS, common.SHARDING_SHIM)
 

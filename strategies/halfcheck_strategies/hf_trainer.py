@@ -18,6 +18,7 @@ ACROSS_DEVICES = "average_tokens_across_devices"
 
 
 class Ddp(Strategy):
+    offers_all = True
     cpu_shims: tuple[str, ...] = (common.FP16_SHIM,)
     practices: tuple[str, ...] = scaled.UNDER_DDP
 

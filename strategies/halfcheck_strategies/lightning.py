@@ -168,6 +168,7 @@ class Bf16True(Amp):
 
     precisions = ("bf16",)
     cpu_shims = ()
+    offers_all = True
 
     def policy(self, precision: str) -> Policy:
         return replace(super().policy(precision), weights="half", masters=False, created_in_half=True)

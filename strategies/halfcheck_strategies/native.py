@@ -77,6 +77,7 @@ class PureBf16(Fp32):
     """The model is cast to bf16, and the optimizer updates those weights. There are no masters."""
 
     precisions = ("bf16",)
+    offers_all = True
 
     def policy(self, precision: str) -> Policy:
         return replace(super().policy(precision), weights="half", masters=False)

@@ -1,6 +1,7 @@
 """What only the built-in adapters themselves offer.
 
-A user's subclass may have replaced the very methods that carry out a practice or a setting, so it inherits neither.
+A user's subclass may have replaced the very methods that carry out a practice or a setting, so it inherits neither,
+unless it or its base sets `offers_all`. Adapters that had these from their first release do.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,17 +19,17 @@ SCHEDULES = {"warmup": (0.0, 0.5, 1.0), "decay": (0.0, 0.5, 1.0, 0.75, 0.5, 0.25
 WARMUP_STEPS, TOTAL_STEPS = 2, 6
 
 
-def is_built_in(strategy: Strategy) -> bool:
-    return type(strategy).__module__.startswith(f"{__package__}.")
+def offers_all(strategy: Strategy) -> bool:
+    return getattr(strategy, "offers_all", False) or type(strategy).__module__.startswith(f"{__package__}.")
 
 
 def practices(strategy: Strategy, policy: Policy, *names: str) -> Policy:
     """Return the policy with the practices of every built-in adapter, and these."""
-    return replace(policy, features=policy.features | {*MODELS, *names}) if is_built_in(strategy) else policy
+    return replace(policy, features=policy.features | {*MODELS, *names}) if offers_all(strategy) else policy
 
 
 def scenarios(strategy: Strategy, *offered: Scenario) -> tuple[Scenario, ...]:
-    return offered if is_built_in(strategy) else ()
+    return offered if offers_all(strategy) else ()
 
 
 def settings(rows: Mapping[str, Mapping[str, Any]], under: str = "settings") -> Iterable[Scenario]:
