@@ -14,11 +14,9 @@ BESIDE = {
     r"transformers-4\.4[56]": ["tokenizers==0.20.3"],
     r"transformers-4\.(4[7-9]|5[0-5])": ["tokenizers==0.21.4"],
     r"transformers-(4\.5[67]|5\.0)": ["tokenizers==0.22.2"],
-    r"transformers-4\.(4|5[0-4])": ["peft==0.13.2"],
-    r"transformers-(4\.5[5-7]|5\.0)": ["peft==0.18.1"],
     r"transformers-5\.0": ["huggingface_hub==1.3.0", "httpx", "httpcore", "certifi"],
     r"peft-0\.1[12]": ["transformers==4.45.2", "tokenizers==0.20.3"],
-    r"accelerate-1\.[0-5]\.": ["transformers==4.45.2", "tokenizers==0.20.3", "peft==0.13.2"],
+    r"accelerate-1\.[0-5]\.": ["transformers==4.45.2", "tokenizers==0.20.3"],
     r"transformers-4|peft|accelerate-1\.[0-5]\.": ["huggingface_hub==0.36.0", *REQUESTS],
 }
 

@@ -11,9 +11,12 @@ from halfcheck_strategies.offers import SGD
 # The Trainer's own AdamW has the weights that decay in its first group.
 DECAYED = Group(("*proj.weight", "*embed_tokens.weight", "lm_head.weight"), (("weight_decay", 0.1),))
 ADAMW = Optim(kind="adamw", lr=2**-7, groups=(DECAYED,))
-HEADS = (
+CAUSAL = (
     *("mistral", "qwen2", "gemma", "gemma2", "phi", "phi3", "starcoder2", "olmo", "granite", "mixtral"),
-    *("gpt_neox", "gpt2", "gptj", "bloom", "falcon", "opt", "t5_seq2seq", "bart_seq2seq", "bert_masked"),
+    *("gpt_neox", "gpt2", "gptj", "bloom", "falcon", "opt"),
+)
+OTHER_HEADS = (
+    *("t5_seq2seq", "bart_seq2seq", "bert_masked"),
     *("bert_classification", "llama_classification", "t5_classification", "vit_classification"),
     *("bert_tagging", "llama_tagging", "bert_answering", "bert_choice"),
 )
@@ -50,8 +53,9 @@ def offered() -> Iterator[Scenario]:
     adamw = replace(ADAMW, groups=())
     yield _on("trainer_lora", "PEFT's LoRA on a frozen half model, with checkpointing", "lora", adamw, reentrant=False)
     yield _on("trainer_lora_reentrant", "the same with reentrant checkpointing", "lora", adamw, True, reentrant=True)
-    for head in HEADS:
-        scenario = _on(f"head_{head}", f"a tiny {head.replace('_', ' ')} model", head, wide=head not in QUICK_HEADS)
+    for head in (*CAUSAL, *OTHER_HEADS):
+        about, wide = f"a tiny {head.replace('_', ' ')} model", head not in QUICK_HEADS
+        scenario = _on(f"head_{head}", about, head, wide=wide, non_causal=head in OTHER_HEADS)
         yield replace(scenario, unused_parameters=True)
     yield from offers.schedulers()
     for name, row in SETTINGS.items():

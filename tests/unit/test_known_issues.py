@@ -142,5 +142,6 @@ def test_each_built_in_issue_has_its_section_and_its_script(name):
 
 
 def test_each_built_in_issue_has_a_workaround_and_matches_no_scenario_by_name():
-    for issue in (each for file in KNOWN_ISSUES for each in issue_files.load(file)):
+    of_suite = issue_files.load(issue_files.BUILT_IN)
+    for issue in of_suite + issue_files.load(KNOWN_ISSUES, described=of_suite):
         assert issue.workaround and issue.scenarios == ("*",), issue.id

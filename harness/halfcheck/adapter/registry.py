@@ -12,6 +12,7 @@ from pathlib import Path
 from halfcheck import loading
 from halfcheck.adapter.strategy import Strategy
 from halfcheck.errors import BadInput
+from halfcheck.old_transformers import hide_unsupported_kernels
 
 DEFAULTS = ("native_amp", "apex_o2", "deepspeed_zero2", "deepspeed_zero3", "lightning_amp")
 
@@ -48,6 +49,7 @@ class Source:
 
 @cache
 def _load(source: Source) -> Strategy:
+    hide_unsupported_kernels()  # DeepSpeed, Lightning and Accelerate import transformers too
     found = loading.load(source.reference)
     if inspect.isclass(found) and issubclass(found, Strategy):
         if inspect.isabstract(found):

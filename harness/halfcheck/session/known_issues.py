@@ -18,6 +18,7 @@ CONTENTS = (
     *("default", "foreach", "fused", "own"),
     *("accumulation", "clip_norm", "clip_value", "scheduler", "resume"),
     *("inf", "nan", "element", "huge", "tiny", "zero", "vast"),
+    *("own_loss", "non_causal"),
     *PRACTICES,
 )
 
@@ -94,7 +95,9 @@ def contents(scenario: Scenario) -> set[str]:
         "scheduler": scenario.schedule,
         "resume": scenario.save_after is not None,
         "epochs": scenario.epoch,
-        "load_weights": scenario.load == "weights",
+        "load_weights": scenario.load == "weights" and not scenario.option("module_only"),
+        "own_loss": scenario.option("loss") == "subclass",
+        "non_causal": scenario.option("non_causal"),
         "export": scenario.load == "export",
         "other_ranks": scenario.load == "other_ranks",
         **dict.fromkeys(scenario.needs, True),

@@ -120,7 +120,7 @@ def _with_model_loss(plain: Scenario, references: TapedReferences) -> Scenario:
     data = tree_map_only(torch.Tensor, lambda x: x.to(references.plain.device), batch["data"])
     if not hf.computes_loss(task.model, data, task.loss_of):
         return plain
-    return replace(plain, model_loss=True, options=(("counts_targets", hf.counts_targets(task.model, data)),))
+    return replace(plain, model_loss=True, options=tuple(hf.traits(task.model, data).items()))
 
 
 def _build(case: Case, device: str) -> tuple[TapedReferences, Inputs]:

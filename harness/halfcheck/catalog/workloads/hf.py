@@ -10,6 +10,7 @@ import torch
 
 from halfcheck.adapter.task import Workload
 from halfcheck.errors import BadInput
+from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.trace import randomness
 
 PREFIX = "hf:"
@@ -63,16 +64,18 @@ def computes_loss(model: Any, batch: Any, loss: Callable[[Any], torch.Tensor]) -
     return False
 
 
-def counts_targets(model: Any, batch: Mapping[str, Any]) -> bool:
-    """Tell whether the Trainer promises this model the mean over all targets of a step."""
+def traits(model: Any, batch: Mapping[str, Any]) -> dict[str, bool]:
+    """Tell whether the Trainer promises this model the mean over all targets of a step, and what head it has."""
     base = getattr(model, "get_base_model", lambda: model)()
     takes_count = any(each.kind == each.VAR_KEYWORD for each in inspect.signature(base.forward).parameters.values())
-    causal = type(base).__name__.endswith(("ForCausalLM", "LMHeadModel"))
-    return "labels" in batch and bool(getattr(base, "accepts_loss_kwargs", takes_count or causal))
+    causal = any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for kind in type(base).__mro__)
+    counts = "labels" in batch and bool(getattr(base, "accepts_loss_kwargs", takes_count or causal))
+    return {"counts_targets": counts, "non_causal": counts and not causal}
 
 
 @contextmanager
 def _loading(name: str) -> Iterator[Any]:
+    hide_unsupported_kernels()
     try:
         import transformers
     except ImportError:

@@ -12,6 +12,7 @@ import torch
 from halfcheck.adapter.task import Workload
 from halfcheck.catalog.workloads.language import IGNORED, uneven_lengths
 from halfcheck.errors import Unavailable
+from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.spec.case import Case
 
 Batch = dict[str, torch.Tensor]
@@ -105,6 +106,7 @@ class Tiny:
         return Workload(self.change(self.model(), case), batches(), self._loss)
 
     def model(self) -> Any:
+        hide_unsupported_kernels()
         import transformers
 
         transformers.logging.set_verbosity_error()

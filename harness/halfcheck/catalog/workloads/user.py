@@ -10,6 +10,7 @@ from halfcheck import loading
 from halfcheck.adapter.task import Workload
 from halfcheck.catalog.workloads import hf
 from halfcheck.errors import BadInput
+from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.spec.scenario import Group, Optim
 
 SHAPE = "halfcheck.Workload(model, batches, loss, optimizer=None)"
@@ -23,6 +24,7 @@ def construct(reference: str) -> Workload:
 
 
 def load(reference: str) -> Workload:
+    hide_unsupported_kernels()
     if reference.startswith(hf.PREFIX):
         return hf.causal_lm(reference.removeprefix(hf.PREFIX))
     function = loading.load(reference)
