@@ -53,7 +53,8 @@ def offered(stage: int, has_muon: bool) -> Iterator[Scenario]:
         yield replace(muon, name="own_muon_clip", about="the same, with a limit that no gradient reaches", clip_norm=1)
     rows = {key.rpartition(".")[2]: {key: value} for key, (value, stages) in SETTINGS.items() if stage in stages}
     rows |= {"overlap_comm": {f"{ZERO}.overlap_comm": False}} if stage == 3 else {}
-    yield from offers.settings(rows)
+    for scenario in offers.settings(rows):  # on a GPU, overlap_comm is what puts a second stream to work
+        yield replace(scenario, wide=scenario.name != "setting_overlap_comm")
 
 
 def with_own(scenario: Scenario, config: dict[str, Any]) -> dict[str, Any]:

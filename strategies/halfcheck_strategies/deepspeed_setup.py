@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -49,16 +50,21 @@ def start(job: Job) -> None:
     deepspeed.init_distributed(torch.distributed.get_backend())
 
 
-@functools.cache
 def build(op: str) -> None:
-    """Load one of DeepSpeed's compiled ops, and compile it first if no earlier run has."""
+    """Compile one of DeepSpeed's ops if no earlier run has, and load it unless that would start CUDA."""
+    _build(op, torch.cuda.is_initialized())
+
+
+@functools.cache
+def _build(op: str, cuda_started: bool) -> None:
     builder = get_accelerator().create_op_builder(op)
     if deepspeed.git_version_info.installed_ops.get(builder.name):
-        builder.load(verbose=False)
         return
-    compiler = os.environ.get("CXX", "c++")
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # where pip put ninja
-    if missing := [tool for tool in (compiler, "ninja") if not shutil.which(tool)]:
+    on_gpu, tools = get_accelerator().device_name() == "cuda", [os.environ.get("CXX", "c++"), "ninja"]
+    if on_gpu and op == "FusedAdamBuilder":
+        tools.append(_nvcc())
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
         raise Unavailable(f"DeepSpeed's {builder.name} has to be compiled, and {missing[0]} is not installed")
     stack = f"{sys.implementation.cache_tag}-torch{torch.__version__}-deepspeed{deepspeed.__version__}"
     folder = cache_folder() / "ops" / f"{stack}-{get_accelerator().device_name()}"
@@ -68,4 +74,18 @@ def build(op: str) -> None:
     with FileLock(folder / "build.lock"):
         for stale in folder.glob("*/lock"):
             stale.unlink()
-        builder.load(verbose=False)
+        _compile_apart(op, builder.name) if on_gpu and not cuda_started else builder.load(verbose=False)
+
+
+def _nvcc() -> str:
+    from torch.utils.cpp_extension import CUDA_HOME  # which takes a while to import
+
+    return f"{CUDA_HOME}/bin/nvcc" if CUDA_HOME else "nvcc"
+
+
+def _compile_apart(op: str, name: str) -> None:
+    """Compiling asks the GPU what it is. That starts CUDA, after which this process could fork no more ranks."""
+    code = f"from deepspeed.accelerator import get_accelerator; get_accelerator().create_op_builder({op!r}).load()"
+    done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        raise Unavailable(f"DeepSpeed cannot compile its {name} here: {done.stdout.strip().splitlines()[-1]}")

@@ -66,7 +66,7 @@ class NativeAmp(Fp32):
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         compresses = offers.chosen(scenario).get("compress") and precision == "bf16"
-        return "DDP's bf16_compress_hook needs NCCL" if compresses and not torch.cuda.device_count() else None
+        return "DDP's bf16_compress_hook needs NCCL" if compresses and not _has_nccl() else None
 
     def forward(self, batch: Any) -> torch.Tensor:
         with torch.autocast(self.job.device.type, self.job.dtype):
@@ -95,3 +95,7 @@ class PureBf16(Fp32):
 
 def _compress_hook(job: Job) -> Any:
     return default_hooks.fp16_compress_hook if job.precision == "fp16" else default_hooks.bf16_compress_hook
+
+
+def _has_nccl() -> bool:
+    return bool(torch.cuda.device_count() and (torch.version.cuda or torch.version.hip))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from halfcheck.adapter import optimizers
+from halfcheck.adapter.batches import unpack
 from halfcheck.adapter.task import EXTRAS, Task, Workload, own_name
 from halfcheck.spec.case import Case
 from halfcheck.trace import randomness, records
@@ -58,7 +59,7 @@ class Job:
         return model.to(self.device)
 
     def keywords(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {**batch["data"], EXTRAS: {"gain": batch["gain"], "seed": batch["seed"]}}
+        return {**unpack(batch["data"]), EXTRAS: {"gain": batch["gain"], "seed": batch["seed"]}}
 
     def side_loss(self, batch: dict[str, Any]) -> torch.Tensor:
         """Return the term that the model leaves out in a scenario that needs `side_loss`. Call it after the model."""
@@ -68,7 +69,7 @@ class Job:
 
     def create_model(self) -> nn.Module:
         """Construct the model anew, inside a framework's init context. Follow with `load_weights`."""
-        task = Task(self._construct())
+        task = Task(self._construct(), self._task.brought)
         self._observer = Observer(task, task.model, created=True)
         return task
 

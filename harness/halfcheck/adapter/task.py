@@ -4,13 +4,15 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from halfcheck.adapter.batches import unpack
+from halfcheck.adapter.placement import FollowTheModel
 from halfcheck.errors import BadInput
 from halfcheck.trace import randomness
 
@@ -41,8 +43,10 @@ class SplitWorkload(Workload):
 class Task(nn.Module):
     """Model and loss as one module, so that every framework wraps the same thing."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, brought: bool = False) -> None:
+        """`brought` says that the workload is a user's, which may not have been written for a GPU."""
         super().__init__()
+        self.brought = brought
         self.workload_model = workload.model
         self._loss = workload.loss
         self._side = workload.side if isinstance(workload, SplitWorkload) else None
@@ -54,7 +58,9 @@ class Task(nn.Module):
         return self.workload_model
 
     def loss_of(self, data: Any) -> torch.Tensor:
-        return self._loss(self.workload_model, data)
+        on_gpu = self.brought and any(weight.is_cuda for weight in self.parameters())
+        with FollowTheModel() if on_gpu else nullcontext():
+            return self._loss(self.workload_model, unpack(data))
 
     def forward(self, batch: dict[str, Any]) -> torch.Tensor:
         # The gain and the seed are Python numbers, which no framework casts.

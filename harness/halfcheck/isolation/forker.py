@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import psutil
 
 from halfcheck.errors import BadInput, Unavailable
-from halfcheck.isolation import devices, rank
+from halfcheck.isolation import devices, rank, system
 
 
 def kill_group(leader: int) -> None:
@@ -43,7 +43,7 @@ class Forker:
         signal.set_wakeup_fd(self.waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self.leave)
-        rank.die_with_parent(signal.SIGTERM)
+        system.die_with_parent(signal.SIGTERM)
         try:
             while True:
                 ready = wait([self.control, self.wake])
@@ -66,7 +66,7 @@ class Forker:
             result = error
         gc.freeze()  # the collector then leaves these pages alone, and children need not copy them
         gc.enable()
-        return "returned", result, devices.fork_hazard()
+        return "returned", result, devices.fork_hazard() or system.fork_hazard()
 
     def fork(self, spawn: bool) -> tuple[str, int, None]:
         _, (channel, output), _, _ = socket.recv_fds(self.socket, 1, 2)
@@ -84,7 +84,7 @@ class Forker:
 
     def become_rank(self, channel: int, output: int, spawn: bool) -> None:
         os.setpgid(0, 0)
-        rank.die_with_parent(signal.SIGKILL)
+        system.die_with_parent(signal.SIGKILL)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

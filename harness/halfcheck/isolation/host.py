@@ -75,7 +75,7 @@ class LocalHost:
         self, seats: list[Seat], device: str, gpus: list[str], spawn: bool, progress: Callable[[str], None]
     ) -> None:
         self._seats = seats
-        self._device = device
+        self._device, self._gpus = device, gpus
         self._folder = tempfile.mkdtemp(prefix="halfcheck-")
         self.templates = Templates(spawn, devices.environment(device, gpus) | {"TMPDIR": self._folder}, progress)
         self._template: Template | None = None
@@ -88,6 +88,7 @@ class LocalHost:
         self._template = self.templates.get(key)
         seats = [seat for seat in self._seats if seat.rank < order.world_size]
         seats = [replace(seat, local_size=min(seat.local_size, order.world_size)) for seat in seats]
+        seats = [devices.seated(seat, self._gpus) for seat in seats]
         for seat in seats:
             ours, theirs = socket.socketpair()
             # A rank that stalls in the middle of a message must not block the supervisor for good.

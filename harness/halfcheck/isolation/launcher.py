@@ -1,5 +1,6 @@
 """Runs a callable on all ranks, and either streams its messages to the end or raises `RunFailed`."""
 
+import os
 import socket
 import tempfile
 import time
@@ -9,6 +10,7 @@ from contextlib import chdir
 from multiprocessing.connection import wait
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from halfcheck.isolation import devices, rank
@@ -27,7 +29,8 @@ def open_store(address: str) -> dist.TCPStore:
     """Open a store on a free port of this address alone. Left to itself, it would listen on every interface."""
     listener = listen(address)
     port = listener.getsockname()[1]
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    own = {"master_listen_fd": listener.detach(), "use_libuv": torch.__version__ >= "2.8"}  # older libuv takes none
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, **own)  # type: ignore[arg-type]
 
 
 def listen(address: str) -> socket.socket:
@@ -109,6 +112,9 @@ class InProcess:
 
     def __init__(self, device: str) -> None:
         self._device = device
+        own = devices.environment(device, [])
+        self._before = {key: os.environ.get(key) for key in own}
+        os.environ.update(own)
 
     def warm(self, calls: dict[str, Call], doing: str) -> dict[str, Any]:
         return {key: call() for key, call in calls.items()}
@@ -134,4 +140,6 @@ class InProcess:
             raise failure
 
     def close(self) -> None:
-        pass
+        for key, value in self._before.items():
+            os.environ.pop(key, None)
+            os.environ.update({} if value is None else {key: value})

@@ -34,6 +34,8 @@ class Seat:
     local_rank: int
     local_size: int
     node: int = 0
+    gpu: str | None = None
+    """The one GPU that this rank sees, where ranks have to share GPUs."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The life of one rank, in its own process."""
 
-import ctypes
 import faulthandler
 import os
 import pickle
@@ -10,25 +9,20 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
-from halfcheck.isolation import devices
+from halfcheck.isolation import devices, system
 from halfcheck.isolation.messages import Event, Finished, Located, Order, Raised, Rank, Seat, Sent
 
 STACK_SIGNAL = signal.SIGUSR1
 # The supervisor ends hangs. A rank may rightly wait long: while the judge is busy, nobody reads the trace.
 NEVER = timedelta(days=1)
-PR_SET_PDEATHSIG = 1
-
-
-def die_with_parent(signal_number: int) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal_number)
 
 
 def work(order: Order, seat: Seat, device: str, folder: str, send: Callable[[Any], None]) -> None:
@@ -43,11 +37,12 @@ def work(order: Order, seat: Seat, device: str, folder: str, send: Callable[[Any
         MASTER_ADDR=host,
         MASTER_PORT=str(port),
     )
-    own_device = devices.enter(device, seat.local_rank)
+    own_device = devices.enter(device, seat.local_rank, seat.gpu)
+    # Groups that a framework makes later, as DeepSpeed does, take torch's defaults.
+    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = NEVER
     store = dist.TCPStore(host, port, timeout=NEVER)
-    dist.init_process_group(
-        devices.BACKENDS[device], store=store, rank=seat.rank, world_size=order.world_size, timeout=NEVER
-    )
+    backend = devices.backend(device, sharing=seat.gpu is not None)
+    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=order.world_size, timeout=NEVER)
     order.work(Rank(seat.rank, own_device, folder, send))
 
 
@@ -55,9 +50,7 @@ def main(descriptor: int) -> NoReturn:
     faulthandler.enable()
     signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # what a framework that saves and restores handlers will restore
     faulthandler.register(STACK_SIGNAL, all_threads=True)
-    # A gloo thread that wakes would otherwise push aside the one whose lock it then spins on.
-    with suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    system.never_preempt()
     channel = Connection(descriptor)
     seat, device, folder, threads = channel.recv()
     lock = threading.Lock()

@@ -40,7 +40,7 @@ def add(parser: pytest.Parser) -> None:
         help="names (repeated or with commas), all, module:Class or file.py:Class; `halfcheck list` shows the names",
     )
     option("--precision", action="extend", type=_precisions, default=[], help="fp16 or bf16 (default: both)")
-    option("--world-size", type=count, help="ranks for each case (default: 2, 1 on a single GPU, or torchrun's)")
+    option("--world-size", type=count, help="ranks for each case (default: 2, or torchrun's)")
     option("--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU")
     option(
         "--isolation",

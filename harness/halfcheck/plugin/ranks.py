@@ -44,6 +44,7 @@ class Ranks:
         facts = {
             "tests": [item.name for item in session.items],
             "device": ours.device,
+            "whether ranks share GPUs": ours.sharing_gpus,
             "seed": ours.options.seed,
         }
         facts |= document.versions(ours.declarations.values())

@@ -17,6 +17,7 @@ COLOURS = {"passed": "green", "affected": "yellow", "failed": "red", "incomplete
 class Summary:
     def __init__(self, config: pytest.Config, ours: Session) -> None:
         self._config, self._ours = config, ours
+        self._hardware = ours.hardware  # asked now, since under xdist this process closes its session early
         self._outcomes: list[Outcome] = []
         self._report: document.Report | None = None
         self._written: str | None = None
@@ -27,7 +28,7 @@ class Summary:
         versions = ", ".join(f"{name} {version}" for name, version in document.versions(declarations).items())
         lines = [
             versions,
-            f"device: {devices.describe(ours.device)}, ranks: {ours.ranks}, "
+            f"device: {self._hardware}, ranks: {ours.ranks}, "
             f"isolation: {ours.options.isolation}, seed: {ours.options.seed}",
             f"strategies: {', '.join(ours.declarations)}",
         ]
@@ -76,13 +77,13 @@ class Summary:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
         environment = {
             "device": ours.device,
-            "hardware": devices.describe(ours.device),
+            "hardware": self._hardware,
             "ranks": ours.ranks,
             "seed": ours.options.seed,
             "workload": ours.options.workload,
             "notes": ours.fitted.notes if ours.fitted else [],
             "not_installed": [source.name for source in ours.not_installed],
-            "not_tested": ours.fitted.not_tested if ours.fitted else [],
+            "not_tested": [*(ours.fitted.not_tested if ours.fitted else ()), *devices.not_tested(ours.device)],
         }
         declarations = list(ours.declarations.values())
         self._report = document.build(environment, declarations, self._outcomes, ours.issues, int(session.exitstatus))

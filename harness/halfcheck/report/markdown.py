@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from halfcheck.errors import BadInput
 from halfcheck.report import effects, faults, files, gaps, overview
@@ -21,22 +21,28 @@ def main(arguments: list[str] | None = None) -> int:
         "python -m halfcheck.report.markdown", description="Print a Markdown summary of reports."
     )
     parser.add_argument("reports", metavar="REPORT", nargs="+", help="a report.json, or its folder")
-    headlines, details, code = ["## halfcheck", ""], [], 0
+    reports: dict[str, Report | BadInput] = {}
     for path in parser.parse_args(arguments).reports:
         try:
-            report = files.read(path)
+            reports[path] = files.read(path)
         except BadInput as error:  # a job that died leaves no report, and the others still count
             print(f"ERROR: {error}", file=sys.stderr)
-            headlines.append(f"- {escape(path)}: **Unreadable: {escape(str(error))}**")
-            code = 4
+            reports[path] = error
+    sys.stdout.write(summary(reports))
+    return 4 if any(isinstance(each, BadInput) for each in reports.values()) else 0
+
+
+def summary(reports: Mapping[str, Report | BadInput]) -> str:
+    """Return the Markdown for these reports, each given under its name."""
+    headlines, details = ["## halfcheck", ""], []
+    for name, report in reports.items():
+        if isinstance(report, BadInput):
+            headlines.append(f"- {escape(name)}: **Unreadable: {escape(str(report))}**")
             continue
-        headlines.append(f"- {escape(path)}: **{overview.headline(report)[1]}**")
-        details += ["", f"### {escape(path)}", *_details(report)]
+        headlines.append(f"- {escape(name)}: **{overview.headline(report)[1]}**")
+        details += ["", f"### {escape(name)}", *_details(report)]
     text = "\n".join([*headlines, *details, ""])
-    if len(text) > MOST_BYTES:
-        text = text[: text.rindex("\n", 0, MOST_BYTES - len(CUT)) + 1] + CUT
-    sys.stdout.write(text)
-    return code
+    return text if len(text) <= MOST_BYTES else text[: text.rindex("\n", 0, MOST_BYTES - len(CUT)) + 1] + CUT
 
 
 def escape(text: str, longest: int = faults.LONGEST) -> str:

@@ -44,15 +44,17 @@ def report(judge: Judge, reason: str | None, crash: Crashed | None, script: str,
     result = outcome.settle(case, verdict, issues, setup.versions, device)
     code = FAULT if verdict.findings else NO_VERDICT if reason else RIGHT
     result["command"] = command
+    result["not_tested"] += devices.not_tested(device)
     if code == FAULT:
         result["status"] = "failed"
         result["not_tested"] += [f"the rest: {reason}"] * bool(reason)
     elif code == NO_VERDICT:
         result["status"], result["reason"], result["checks"] = "skipped", f"no verdict: {reason}", {}
-    saw = description.setup(judge.optimizers, last) if last else {}
+    saw, hardware = description.setup(judge.optimizers, last) if last else {}, devices.describe(device)
+    saw |= {"hardware": hardware} if device == "cuda" else {}
     environment = {
         "device": device,
-        "hardware": devices.describe(device),
+        "hardware": hardware,
         "ranks": last.ranks if last else ranks,
         "seed": 0,
         "workload": script,

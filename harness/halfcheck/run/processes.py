@@ -1,6 +1,5 @@
 """Starts a script as `python` or `torchrun` would, and ends all that it has started."""
 
-import ctypes
 import os
 import signal
 import socket
@@ -13,18 +12,16 @@ from pathlib import Path
 import psutil
 
 from halfcheck import watch
-from halfcheck.isolation.rank import die_with_parent
+from halfcheck.isolation import system
 from halfcheck.watch.frameworks import GROUP
 from halfcheck.watch.link import ADDRESS
 
 BOOT = Path(watch.__file__).with_name("boot")
-PR_SET_CHILD_SUBREAPER = 36
 
 
 class Processes:
     def __init__(self, arguments: list[str], world_size: int | None, address: Path) -> None:
-        # Processes whose parents have gone then become ours, so none can get away.
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+        system.adopt_orphans()
         path = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
         shared = os.environ | {ADDRESS: str(address), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
         shared["HALFCHECK_RUN_MODULES"] = " ".join(entry_points(group=GROUP).names)
@@ -34,7 +31,7 @@ class Processes:
                 [sys.executable, *arguments],
                 env=shared | own,
                 start_new_session=True,
-                preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+                preexec_fn=lambda: system.die_with_parent(signal.SIGKILL),
             )
             for own in (_as_under_torchrun(world_size) if world_size else [{}])
         ]

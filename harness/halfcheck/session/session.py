@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Self
@@ -51,19 +52,21 @@ class Session:
         self.issues = self.own_issues + issue_files.load(issue_files.BUILT_IN)
         seat = torchrun.seat()
         self.device, self.ranks = self._size(seat)
-        gpus = [] if seat else devices.share(self.device, self.ranks, share)
+        here = seat.local_size if seat else self.ranks
+        gpus = devices.share(self.device, here, share)
+        self.sharing_gpus = 0 < len(gpus) < here
         # Only a built-in workload on the CPU is sure to leave nothing behind in this process.
         apart = options.isolation != "none" and (options.workload or self.device != "cpu")
         self._worker = Worker(devices.environment(self.device, gpus), progress) if apart else NoWorker()
+        self.launcher = self._launcher(seat, links or {}, gpus)
         # transformers imports the frameworks, which must stay out of this process.
         self._hf_worker = Worker(devices.environment(self.device, gpus), progress)
         try:
             self.fitted = self._fit_workload(seat)
         except BaseException:
-            self._worker.close()
+            self.close()
             raise
         self.scenarios = self.fitted.scenarios if self.fitted else SCENARIOS
-        self.launcher = self._launcher(seat, links or {}, gpus)
         self.declarations: dict[str, Declaration] = {}
 
     def __enter__(self) -> Self:
@@ -77,6 +80,13 @@ class Session:
         self._worker.close()
         self._hf_worker.close()
         self.launcher.close()
+
+    @cached_property
+    def hardware(self) -> str:
+        """The name of the device, with its driver and libraries."""
+        return (self._worker if self.device == "cuda" else NoWorker()).call(
+            devices.describe, self.device, self.sharing_gpus
+        )
 
     def collect(self) -> list[Case]:
         """Return the cases that the options ask for, with those of the wide grid."""
@@ -118,7 +128,8 @@ class Session:
         """Judge one case, and set its verdict against the known issues."""
         try:
             versions = self.declarations[case.strategy].versions
-            result = outcome.settle(case, self.judge(case), self._issues_of(case), versions, self.device)
+            where = "an emulator" if devices.is_emulated(self.device) else self.device  # which confirms no issue
+            result = outcome.settle(case, self.judge(case), self._issues_of(case), versions, where)
         except Unavailable as error:
             result = outcome.blank(case, "skipped")
             result["reason"] = str(error)
@@ -163,11 +174,11 @@ class Session:
                 raise BadInput("--isolation none runs one rank in this process; drop --world-size and torchrun")
             asked = 1
         if not seat:
-            return devices.choose(options.device, asked)
+            return devices.choose(options.device), asked or devices.DEFAULT_RANKS
         world = int(os.environ["WORLD_SIZE"])
         if asked not in (None, world):
             raise BadInput(f"--world-size {asked} contradicts torchrun's {world} ranks; leave it out")
-        return devices.choose(options.device, seat.local_size)[0], world
+        return devices.choose(options.device), world
 
     def _fit_workload(self, seat: Seat | None) -> trial.Fitted | None:
         options = self.options
@@ -193,7 +204,9 @@ class Session:
         seats = [seat] if seat else [Seat(rank, rank, self.ranks) for rank in range(self.ranks)]
         local = LocalHost(seats, self.device, gpus, self.options.isolation == "spawn", self._progress)
         remote: list[Host] = [torchrun.RemoteHost(rank, link) for rank, link in links.items()]
-        return Launcher(local, self.ranks, remote, gpus, torchrun.own_address(links.values()))
+        # Built-in models are so small that any number of sessions fit on one GPU.
+        in_turns = gpus if self.options.workload and not seat else []
+        return Launcher(local, self.ranks, remote, in_turns, torchrun.own_address(links.values()))
 
     def command(self, case: Case) -> str:
         """Return the command line that runs this case alone."""

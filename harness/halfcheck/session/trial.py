@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from halfcheck import loading
+from halfcheck.adapter.batches import unpack
 from halfcheck.catalog import memory, user_scenarios
 from halfcheck.catalog.workloads import MOST_USER_BATCHES, hf, hooks, user
 from halfcheck.errors import BadInput, NoReference
@@ -117,7 +118,7 @@ def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...]
 def _with_model_loss(plain: Scenario, references: TapedReferences) -> Scenario:
     """Note if the loss is just what a model of transformers returns, so that a Trainer can be handed that model."""
     task, batch = references.plain.task, references.plain.data(1, 0)[0]
-    data = tree_map_only(torch.Tensor, lambda x: x.to(references.plain.device), batch["data"])
+    data = unpack(tree_map_only(torch.Tensor, lambda x: x.to(references.plain.device), batch["data"]))
     if not hf.computes_loss(task.model, data, task.loss_of):
         return plain
     return replace(plain, model_loss=True, options=tuple(hf.traits(task.model, data).items()))

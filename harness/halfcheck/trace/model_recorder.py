@@ -71,6 +71,6 @@ class ModelRecorder(Recorder):
             return
         tensors = floats(output)
         with self.paused():
-            self._totals += map(total, tensors)
+            self._totals += (total(x).item() for x in tensors)
         if module._parameters:
             self._layers[name] += (self.values[id(x)] for x in tensors if id(x) in self.values)

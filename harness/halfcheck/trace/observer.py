@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -31,10 +31,10 @@ def floats(output: Any) -> list[torch.Tensor]:
     return [x for x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()]
 
 
-def total(tensor: torch.Tensor) -> float:
+def total(tensor: torch.Tensor) -> torch.Tensor:
     """Return the sum of the values, which is finite exactly if all of them are."""
     # Detached, since activation checkpointing counts the tensors that operators save for the backward pass.
-    return tensor.detach().sum(dtype=torch.float64).item()
+    return tensor.detach().sum(dtype=torch.float64)
 
 
 @dataclass
@@ -62,6 +62,8 @@ class Observer:
         self._watching = True
         self._evaluating = False
         self._totals: list[float] = []
+        self._passes = 0
+        self._pending: list[Callable[[], None]] = []
         # Frameworks later wrap modules and swap parameters, so the names are settled now.
         self._modules = dict(model.named_modules())
         names = {id(value): name for name, value in model.named_parameters()}
@@ -79,9 +81,15 @@ class Observer:
         module.register_forward_hook(self._after_pass)
 
     def add_to_loss(self, term: torch.Tensor) -> None:
-        self._observed.losses[-1] += term.item()
+        self._read(term, self._note_term)
 
     def take(self, keep_watching: bool) -> Observation:
+        """Return what happened since the last call. Only here does the host wait for a GPU."""
+        if self._pending:
+            torch.cuda.synchronize()
+        for note in self._pending:
+            note()
+        self._pending, self._passes = [], 0
         observed, self._observed, self._watching = self._observed, Observation(), keep_watching
         return observed
 
@@ -92,35 +100,63 @@ class Observer:
             for key, value in module.named_buffers(recurse=False)
         }
 
+    def _read(self, tensor: torch.Tensor, note: Callable[[torch.Tensor], None]) -> None:
+        """Pass the tensor's present value to `note`, on a GPU after the step: to wait now would hide stream races."""
+        if tensor.is_cuda:
+            self._pending.append(partial(note, tensor.detach().to("cpu", non_blocking=True)))
+        elif self._pending:
+            self._pending.append(partial(note, tensor.detach().clone()))
+        else:
+            note(tensor)
+
     def _before_pass(self, *_: Any) -> None:
-        self._totals, self._evaluating = [], not torch.is_grad_enabled()
-        if self._watching and not (self._observed.losses or self._evaluating):
-            self._observed.buffers = {name: version(x) for name, x in self.buffers().items() if x.is_floating_point()}
+        self._evaluating = not torch.is_grad_enabled()
+        self._read(torch.empty(0), lambda _: self._totals.clear())  # in its turn among the reads that are pending
+        if self._watching and not (self._passes or self._evaluating):
+            for name, buffer in self.buffers().items():
+                if buffer.is_floating_point():
+                    self._read(buffer, partial(self._note_buffer, name))
 
     def _after_pass(self, _: nn.Module, __: Any, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if loss is not None and not self._evaluating:
-            self._observed.losses.append(loss.item())
-            self._observed.fingerprints.append(hash((*self._totals, loss.item())))
+            self._passes += 1
+            self._read(loss, self._note_loss)
 
     def _after_layer(self, name: str, own: dict[str, str], module: nn.Module, _: Any, output: Any) -> None:
         if self._evaluating or not self._watching:
             return
         for key, weight_name in own.items():
-            self._observed.weights.setdefault(weight_name, set()).add(version(getattr(module, key)))
+            self._read(getattr(module, key), partial(self._note_weight, weight_name))
         tensors = floats(output)
         if own and tensors:
             self._observed.outputs.setdefault(name, set()).add(name_of(tensors[0].dtype))
         for tensor in tensors:
-            self._totals.append(total(tensor))
-            self._note(f"the output of {name}", self._totals[-1])
+            self._read(total(tensor), partial(self._note_output, name))
             if tensor.requires_grad:
                 tensor.register_hook(partial(self._after_gradient, name))
 
     def _after_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
-            self._note(f"the gradient at the output of {name}", total(gradient))
+            self._read(total(gradient), partial(self._note_total, f"the gradient at the output of {name}"))
 
-    def _note(self, where: str, value: float) -> None:
-        if self._observed.first_non_finite is None and not math.isfinite(value):
+    def _note_buffer(self, name: str, buffer: torch.Tensor) -> None:
+        self._observed.buffers[name] = version(buffer)
+
+    def _note_weight(self, name: str, weight: torch.Tensor) -> None:
+        self._observed.weights.setdefault(name, set()).add(version(weight))
+
+    def _note_loss(self, loss: torch.Tensor) -> None:
+        self._observed.losses.append(loss.item())
+        self._observed.fingerprints.append(hash((*self._totals, loss.item())))
+
+    def _note_term(self, term: torch.Tensor) -> None:
+        self._observed.losses[-1] += term.item()
+
+    def _note_output(self, name: str, value: torch.Tensor) -> None:
+        self._totals.append(value.item())
+        self._note_total(f"the output of {name}", value)
+
+    def _note_total(self, where: str, value: torch.Tensor) -> None:
+        if self._observed.first_non_finite is None and not math.isfinite(value.item()):
             self._observed.first_non_finite = where

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from halfcheck.adapter.batches import pack
+from halfcheck.adapter.placement import use_true_fp32
 from halfcheck.adapter.task import Task, Workload
 from halfcheck.catalog.workloads import compiled, exact, hf_models, language, models, user
 from halfcheck.spec.case import Case
@@ -59,9 +61,10 @@ def construct(case: Case) -> Workload:
     torch.manual_seed(case.seed)
     random.seed(case.seed)
     np.random.seed(case.seed)
-    if is_built_in(case.scenario):
-        return BUILT_IN[case.scenario.workload](case)
-    return user.construct(case.scenario.workload)
+    name = case.scenario.workload
+    workload = BUILT_IN[name](case) if is_built_in(case.scenario) else user.construct(name)
+    use_true_fp32()
+    return workload
 
 
 def build(case: Case) -> tuple[Task, Data]:
@@ -73,4 +76,4 @@ def build(case: Case) -> tuple[Task, Data]:
             parameter.copy_(parameter.to(case.dtype))
     wanted = scenario.steps * scenario.accumulation * case.ranks
     batches = islice(workload.batches, wanted if is_built_in(scenario) else min(wanted, MOST_USER_BATCHES))
-    return Task(workload), Data(case, list(batches))
+    return Task(workload, brought=not is_built_in(scenario)), Data(case, [pack(batch) for batch in batches])

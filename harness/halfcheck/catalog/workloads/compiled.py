@@ -1,6 +1,7 @@
 """A model with a block that `torch.compile` turns into one kernel graph."""
 
 import importlib
+import importlib.util
 import os
 import shutil
 from collections.abc import Callable
@@ -37,6 +38,8 @@ def _gated(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.T
 def prepare() -> None:
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise Unavailable(f"torch.compile needs a C++ compiler, and {compiler} is not installed")
+    if torch.cuda.device_count() and not importlib.util.find_spec("triton"):
+        raise Unavailable("torch.compile needs Triton on a GPU, and that is not installed")
     if os.environ.get("TORCHDYNAMO_DISABLE") == "1" or os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         raise Unavailable("torch.compile is switched off: unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
     # Each rank has a temporary folder of its own, where every case would compile anew.

@@ -1,0 +1,34 @@
+"""The calls that only Linux has. Elsewhere they do nothing, and ranks are spawned instead of forked."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+
+LINUX = sys.platform == "linux"
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def die_with_parent(signal_number: int) -> None:
+    if LINUX:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal_number)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent ends, so that none can get away."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def never_preempt() -> None:
+    """Keep a thread that wakes from pushing another aside. A gloo thread would spin on the lock of that very one."""
+    if LINUX:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def fork_hazard() -> str | None:
+    """Say why this process must not be forked, if so."""
+    if not LINUX:
+        return "only Linux can fork a process that has loaded torch"
+    return "it started a thread" if len(os.listdir("/proc/self/task")) > 1 else None
