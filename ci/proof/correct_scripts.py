@@ -26,9 +26,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--untimed", action="store_true")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run one in N of the scripts")
     options, codes, ratios = parser.parse_args(), Counter(), {}
+    scripts = SCRIPTS[:: options.every]
     for seed in options.seeds:
-        for script in SCRIPTS:
+        for script in scripts:
             two = script.stem.endswith("_2ranks")
             seconds, code, output = timed(["-m", "halfcheck", "run", *["--world-size=2"] * two, script, seed, 100])
             codes[code] += 1
@@ -40,7 +42,7 @@ def main() -> int:
                     sys.exit(f"{script.name} fails unwatched:\n{output}")
                 ratios[script.stem] = seconds / plain
     runs = codes.total()
-    print(f"{runs} runs of {len(SCRIPTS)} scripts: {codes[1]} false alarms, {codes[0] + codes[1]} judged")
+    print(f"{runs} runs of {len(scripts)} scripts: {codes[1]} false alarms, {codes[0] + codes[1]} judged")
     if ratios:
         worst = max(ratios, key=ratios.get)
         print(f"watched over unwatched: median {statistics.median(ratios.values()):.1f}x, {worst} {ratios[worst]:.1f}x")

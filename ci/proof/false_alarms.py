@@ -20,6 +20,7 @@ from halfcheck.session.session import Session
 from halfcheck.spec.case import Case
 
 STRATEGIES = ("native_amp", "apex_o2", "apex_o1", "fsdp2", "deepspeed_zero2", "fp32", "pure_bf16", "hf_trainer")
+SMALL = ("native_amp", "apex_o2", "fsdp2", "pure_bf16")
 ARITHMETIC = list(product(("default", "native"), (True, False), (1, 2)))  # CPU kernels, oneDNN, threads
 NOISY = [each for each in SCENARIOS if each.workload not in exact.WORKLOADS and not each.wide]
 # Of the strategies' own scenarios, those that no known issue is about.
@@ -36,10 +37,10 @@ def is_known_to_fail(case: Case) -> bool:
     return bool(affected) and case.scenario.optimizer.kernel == "fused"
 
 
-def judge(cases: int, first_seed: int, onednn: bool, ranks: int) -> None:
-    with Session(Options(device="cpu", world_size=ranks)) as session:
+def judge(cases: int, first_seed: int, onednn: bool, ranks: int, device: str, strategies: list[str]) -> None:
+    with Session(Options(device=device, world_size=ranks)) as session:
         rows, use_onednn = [], partial(torch._C._set_mkldnn_enabled, onednn)
-        for name in STRATEGIES:
+        for name in strategies:
             offered = session.cases(name, [*NOISY, *OWN])
             session.launcher.warm({session.declarations[name].source.template: use_onednn}, "")
             # DeepSpeed is not a correct strategy on a step where its scale grows.
@@ -54,12 +55,13 @@ def judge(cases: int, first_seed: int, onednn: bool, ranks: int) -> None:
             print(json.dumps([f"{case.id} seed {seed} ranks {ranks}", steps, list(map(str, verdict.findings))]))
 
 
-def campaign(cases: int, first_seed: int, index: int) -> tuple[int, int, int]:
+def campaign(cases: int, options: argparse.Namespace, index: int) -> tuple[int, int, int]:
     kernels, onednn, threads = ARITHMETIC[index]
     ranks = 1 + (onednn + (kernels == "native") + threads) % 2
     env = os.environ | {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "passive"}
     env |= {"ATEN_CPU_CAPABILITY": kernels} if kernels == "default" else {}
-    share = json.dumps([cases, first_seed + index * cases, onednn, ranks])
+    strategies = SMALL if options.small else STRATEGIES
+    share = json.dumps([cases, options.first_seed + index * cases, onednn, ranks, options.device, strategies])
     done = subprocess.run([sys.executable, __file__, "--share", share], env=env, stdout=subprocess.PIPE, check=True)
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     alarms = [f"\n  {name}: {findings[0]}" for name, _, findings in rows if findings]
@@ -75,14 +77,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=10_000)
     parser.add_argument("--first-seed", type=int, default=1)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--small", action="store_true", help="only the strategies that need nothing but torch")
     parser.add_argument("--share", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.share:
         judge(*json.loads(options.share))
         return 0
-    each = -(-options.cases // len(ARITHMETIC))
+    # On a GPU the CPU's kernels do not matter. The last two kinds have one rank and two.
+    kinds = range(len(ARITHMETIC))[-2 if options.device == "cuda" or options.small else 0 :]
     with ThreadPoolExecutor(2) as pool:
-        results = pool.map(partial(campaign, each, options.first_seed), range(len(ARITHMETIC)))
+        results = pool.map(partial(campaign, -(-options.cases // len(kinds)), options), kinds)
     cases, steps, alarms = map(sum, zip(*results, strict=True))
     print(f"{alarms} false alarms in {cases} cases, with {steps} gradients judged")
     return int(alarms > 0)

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import sizing
 from halfcheck.session.options import Options
 from halfcheck.session.session import Session
 
@@ -12,9 +13,9 @@ FAULTS = {"fp16": "five_percent_off", "bf16": "twenty_percent_off"}
 
 
 def main() -> int:
-    missed = 0
-    with Session(Options(device="cpu", workload=MODEL, steps=1)) as session:
-        for precision, fault in FAULTS.items():
+    options, missed = sizing.parser(__doc__).parse_args(), 0
+    with Session(Options(device=options.device, workload=MODEL, steps=1)) as session:
+        for precision, fault in [*FAULTS.items()][:: -options.every]:
             (case,) = session.cases(f"{TESTS / 'faulty_deepspeed.py'}:{fault}", ["model_plain"], [precision])
             findings = session.judge(case).findings
             print(f"{precision}, {fault}:", *findings or ["MISSED"], flush=True)

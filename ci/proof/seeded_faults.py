@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+import sizing
 from halfcheck import loading
 from halfcheck.catalog import workloads
 from halfcheck.isolation.blame import RunFailed
@@ -64,8 +65,9 @@ def allclose_rejects(session: Session, case: Case) -> bool:
 
 def main() -> int:
     caught, plainly, at_best = 0, 0, 0
-    broken = loading.load(f"{BROKEN}:ALL")
-    with Session(Options(device="cpu")) as session:
+    options = sizing.parser(__doc__).parse_args()
+    broken = dict([*loading.load(f"{BROKEN}:ALL").items()][:: options.every])
+    with Session(Options(device=options.device)) as session:
 
         def usual(strategy: str, scenario: str, precision: str) -> bool:
             return any(allclose_rejects(session, case) for case in session.cases(strategy, [scenario], [precision]))
@@ -88,7 +90,9 @@ def main() -> int:
         print(f"allclose catches {plainly} in plain training, and {at_best} given the scenario that shows each.")
         for precision in ("fp16", "bf16"):
             cases = [
-                replace(each, seed=seed) for each in session.cases("native_amp", CORRECT, [precision]) for seed in SEEDS
+                replace(each, seed=seed)
+                for each in session.cases("native_amp", CORRECT, [precision])
+                for seed in SEEDS[:: options.every]
             ]
             theirs = sum(allclose_rejects(session, case) for case in cases)
             ours = sum(bool(session.judge(case).findings) for case in cases)

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import sizing
 from halfcheck.judge.verdict import Verdict
 from halfcheck.session.options import Options
 from halfcheck.session.session import Session
@@ -20,9 +21,11 @@ LADDERS = {
 
 
 def main() -> int:
-    missed = 0
-    with Session(Options(device="cpu")) as session:
-        for name in SCENARIOS:
+    options, missed = sizing.parser(__doc__).parse_args(), 0
+    small = options.every > 1
+    seeds = SEEDS[:: options.every]
+    with Session(Options(device=options.device)) as session:
+        for name in SCENARIOS[:: options.every]:
             for precision, ladder in LADDERS.items():
                 (case,) = session.cases(f"{TESTS / 'faulty.py'}:OffByAbout", [name], [precision])
 
@@ -30,11 +33,11 @@ def main() -> int:
                     return session.judge(replace(case, scenario=replace(case.scenario, about=str(factor)), seed=seed))
 
                 smallest = None
-                for off in ladder:
-                    if not all(verdict(1 + sign * off, seed).findings for seed in SEEDS for sign in (1, -1)):
+                for off in ladder[:: 1 + small]:
+                    if not all(verdict(1 + sign * off, seed).findings for seed in seeds for sign in (1, -1)):
                         break
                     smallest = off
-                stated = statistics.median(verdict(1, seed).sensitivity for seed in SEEDS)
+                stated = statistics.median(verdict(1, seed).sensitivity for seed in seeds)
                 caught = f"{smallest:.2%}" if smallest else f"not even {ladder[0]:.1%}"
                 print(f"{name:12} {precision}  catches {caught}, states {stated:.2%}", flush=True)
                 missed += smallest is None

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import sizing
 from halfcheck.catalog import workloads
 from halfcheck.session.options import Options
 from halfcheck.session.session import Session
@@ -19,7 +20,7 @@ STACKS = {"autocast": "OneTensorOffUnderAutocast", "half weights": "OneTensorOff
 FACTOR = 0.75
 
 
-def count_missed(session: Session, model: str, stack: str) -> int:
+def count_missed(session: Session, model: str, stack: str, every: int) -> int:
     scenario = "model_plain" if MODELS[model] else model
     (case,) = session.cases(f"{TESTS / 'faulty.py'}:{STACKS[stack]}", [scenario], ["bf16"])
 
@@ -29,7 +30,7 @@ def count_missed(session: Session, model: str, stack: str) -> int:
     def caught(factor: float, name: str) -> bool:
         return {(each.check, each.parameter) for each in seeded(factor, name).findings} == {("gradient", name)}
 
-    matrices = [name for name, value in workloads.construct(case).model.named_parameters() if value.dim() > 1]
+    matrices = [name for name, value in workloads.construct(case).model.named_parameters() if value.dim() > 1][::every]
     correct = seeded(1, matrices[0])
     worst = correct.worst_tensor
     missed = [name for name in matrices if not caught(FACTOR, name)]
@@ -44,13 +45,15 @@ def count_missed(session: Session, model: str, stack: str) -> int:
     return len(missed) + (not stated) + len(correct.findings)
 
 
-def main(models: list[str]) -> int:
-    missed = 0
-    for model in models or MODELS:
-        with Session(Options(device="cpu", workload=MODELS[model], steps=MODELS[model] and 2)) as session:
-            missed += sum(count_missed(session, model, stack) for stack in STACKS)
+def main() -> int:
+    parser, missed = sizing.parser(__doc__), 0
+    parser.add_argument("models", nargs="*", help=f"out of {', '.join(MODELS)}")
+    options = parser.parse_args()
+    for model in options.models or MODELS:
+        with Session(Options(device=options.device, workload=MODELS[model], steps=MODELS[model] and 2)) as session:
+            missed += sum(count_missed(session, model, stack, options.every) for stack in STACKS)
     return int(missed > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

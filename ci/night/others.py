@@ -1,0 +1,50 @@
+"""The tasks beside the suite: reproductions, slow tests, regressions and proofs. Costs are rough."""
+
+import subprocess
+import sys
+import tomllib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from night.task import ROOT, Task, script
+
+ROWS_PER_TASK = 10
+
+
+def findings(device: str, every: int) -> Iterator[Task]:
+    for path in sorted((ROOT / "ci" / "findings").glob("*.py"))[::every]:
+        yield script(str(path.relative_to(ROOT)), 25)
+
+
+def tests(device: str, every: int) -> Iterator[Task]:
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "nightly"]
+    listed = subprocess.run(
+        [sys.executable, *pytest, "tests", "--collect-only"], cwd=ROOT, capture_output=True, text=True
+    )
+    if listed.returncode:
+        sys.exit(f"the nightly tests cannot be collected:\n{listed.stdout}{listed.stderr}")
+    ids = [line for line in listed.stdout.splitlines() if "::" in line][::every]
+    for file in dict.fromkeys(each.partition("::")[0] for each in ids):
+        own = [each for each in ids if each.startswith(f"{file}::")]
+        yield Task(file.removesuffix(".py").replace("/", "-"), [*pytest, *own], 20 + 25 * len(own))
+
+
+def regressions(device: str, every: int) -> Iterator[Task]:
+    rows = tomllib.loads((ROOT / "ci" / "regressions.toml").read_text())
+    names = list(rows)[::every]
+    for number, start in enumerate(range(0, len(names), ROWS_PER_TASK), 1):
+        some = names[start : start + ROWS_PER_TASK]
+        yield replace(script("ci/regressions", 80 * len(some), *some), name=f"regressions-{number}")
+
+
+def proof(device: str, every: int) -> Iterator[Task]:
+    sized, cases = [f"--device={device}", f"--every={every}"], max(10_000 // every, 8)
+    yield script("ci/proof/sensitivity.py", 15 + 300 / min(every, 4), *sized, ranks=2)
+    yield script("ci/proof/seeded_faults.py", 15 + 800 / every, *sized, ranks=2)
+    yield script("ci/proof/false_alarms.py", 200 + cases, sized[0], f"--cases={cases}", ranks=2)
+    yield script("ci/proof/single_tensors.py", 100 + 600 / every, *sized, ranks=2)
+    yield script("ci/proof/real_model.py", 400, sized[0], ranks=2)
+    yield script("ci/proof/correct_scripts.py", 3000 / min(every, 36), sized[1])
+
+
+PARTS = {"findings": findings, "tests": tests, "regressions": regressions, "proof": proof}

@@ -1,0 +1,98 @@
+"""Splits the suite into tasks, with the most telling cases first."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfcheck.adapter import registry
+from halfcheck.isolation import devices
+from halfcheck.session.options import Options
+from halfcheck.session.session import Session
+from halfcheck.spec.case import Case
+from night.task import Task
+
+CORE = ("native_amp", "deepspeed_zero2", "deepspeed_zero3", "fsdp2", "hf_trainer", "lightning_amp", "accelerate")
+# Between them, these show most of the known issues and the real regressions.
+TELLING = (
+    *("growth", "one_element", "accumulate_4", "clip_active", "half_init", "resume_adam", "llama", "dropout"),
+    *("trainer_tokens", "setting_overlap_comm"),
+)
+SUITE = "harness/halfcheck/test_suite.py::test_case"
+MOST_CASES = 200  # in one task, so that results come often
+START_UP = 15  # a task's imports take as long as this many cases
+
+
+@dataclass
+class Suite:
+    """The cases that this machine collects, and how fast it runs them."""
+
+    device: str
+    cases: list[Case]
+    hardware: str
+    seconds_per_case: float
+    not_installed: list[str]
+
+
+def survey(device: str, strategies: Sequence[str]) -> Suite:
+    """Collect the cases of the installed strategies among these, and time a few."""
+    known = registry.registered()
+    missing = [name for name in strategies if known[name].missing]
+    with Session(Options(device=device, strategy=[name for name in strategies if name not in missing])) as session:
+        cases = session.collect()
+        timed = [case for case in cases if case.scenario.name == "growth" and case.strategy in CORE][:3] or cases[:1]
+        session.run(timed[0])  # which also starts the reference's process
+        start = time.monotonic()
+        for case in timed:
+            session.run(case)
+        return Suite(device, cases, session.hardware, (time.monotonic() - start) / len(timed), missing)
+
+
+def is_telling(case: Case) -> bool:
+    return case.scenario.name in TELLING
+
+
+def tiers(cases: list[Case], sizes: list[int], launchers: list[str]) -> Iterator[tuple[str, int, list[Case]]]:
+    """Yield a launcher, a world size and their cases, from the most telling to the least."""
+    size, *other_sizes = sorted(sizes, key=lambda size: size != devices.DEFAULT_RANKS)
+    launcher, *other_launchers = launchers
+    telling = [case for case in cases if is_telling(case)]
+    rest = [case for case in cases if not (is_telling(case) or case.scenario.wide)]
+    yield launcher, size, telling
+    yield launcher, size, [case for case in rest if case.strategy in CORE]
+    yield from ((launcher, other, telling) for other in other_sizes)
+    # A launcher only starts the ranks, so the other scenarios would tell nothing new about it.
+    yield from ((other, each, telling) for other in other_launchers for each in (size, *other_sizes))
+    yield launcher, size, [case for case in rest if case.strategy not in CORE]
+    yield from ((launcher, other, rest) for other in other_sizes)
+    yield launcher, size, [case for case in cases if case.scenario.wide]
+
+
+def tasks(
+    device: str, chosen: Iterable[tuple[str, int, list[Case]]], every: int, output: Path, options: list[str]
+) -> Iterator[Task]:
+    """Yield tasks for every so many of the cases. Strategies that import the same frameworks share a task."""
+    known, counts = registry.registered(), defaultdict(int)
+    for launcher, size, cases in chosen:
+        sample = {case.id for case in random.Random(size).sample(cases, -(-len(cases) // every))}
+        by_frameworks = defaultdict(list)
+        for case in (case for case in cases if case.id in sample):
+            by_frameworks[known[case.strategy].needs].append(case)
+        for _, group in sorted(by_frameworks.items(), key=lambda item: len(item[0])):
+            for some in (group[start : start + MOST_CASES] for start in range(0, len(group), MOST_CASES)):
+                counts[launcher, size] += 1
+                strategies = ",".join(dict.fromkeys(case.strategy for case in some))
+                selection = [*options, f"--strategy={strategies}", *(f"{SUITE}[{case.id}]" for case in some)]
+                yield task(device, launcher, size, output, selection, len(some), f"-{counts[launcher, size]}")
+
+
+def task(
+    device: str, launcher: str, size: int, output: Path, selection: list[str], cases: int | None, part: str = ""
+) -> Task:
+    name = f"{launcher}-{size}{part}"
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}"] * (launcher == "torchrun")
+    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--device={device}", f"--world-size={size}"]
+    arguments += [f"--junitxml={output / 'junit' / name}.xml", f"--report={output / 'parts' / name}", *selection]
+    return Task(name, [*torchrun, *arguments], START_UP + (cases or MOST_CASES), size, f"{launcher}-{size}", cases)
