@@ -18,6 +18,9 @@ those are written here in its style. `deepspeed_autocast` is `torch_autocast` mo
 `deepspeed_zero1_fp32_accum` is DeepSpeed's `BF16_Optimizer`. At stage 0 the `own_adam` scenarios run `FP16_Optimizer`
 with `FusedAdam`, and the others `FP16_UnfusedOptimizer`; under offload they run `DeepSpeedCPUAdam`.
 
+The `deepspeed_autocast*` strategies need DeepSpeed 0.17.2, and `accelerate_fsdp2` and `hf_trainer_fsdp2` need
+Accelerate 1.6. On an older release they say so, and offer no case.
+
 | Strategy | Precisions | Layers get | Masters | fp16 scaler | Non-finite bf16 step | Scheduler on a skip | CPU shims |
 |---|---|---|---|---|---|---|---|"""
 

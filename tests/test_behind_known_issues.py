@@ -48,6 +48,7 @@ BEHIND = {
     "deepspeed-autocast-muon-unscaled": ("own_muon-deepspeed_autocast-fp16", "dies_at_the_end", "starts_halved"),
     "deepspeed-zero3-compiled-wrapper": ("compiled_wrapper-deepspeed_zero3-bf16", *EARLIER),
     "hf-trainer-own-loss-undivided": ("trainer_own_loss-hf_trainer-bf16", *LATER),
+    "hf-trainer-router-loss-summed": ("trainer_router_loss-hf_trainer-bf16", *LATER),
     "hf-trainer-count-ignored": ("head_bert_classification-hf_trainer-bf16", *LATER),
     "accelerate-fsdp2-embedding-twice": ("head_bert_classification-hf_trainer_fsdp2-bf16", "raises_another_error"),
 }

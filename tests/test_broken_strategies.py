@@ -29,6 +29,7 @@ def test_every_signature_has_a_broken_strategy():
     # test_faults.py has the strategies that crash and hang. test_workloads.py has the workloads with no reference.
     elsewhere = {("run", name) for name in ("raised", "died", "hung", "mismatch", "no_reference")}
     elsewhere |= {(check, name) for check, names in IN_SCRIPTS.items() for name in names}
+    elsewhere |= {("gradient", "added_term_summed")}  # the stock Trainer shows it, in test_practices.py
     every = {(check, name) for check, names in SIGNATURES.items() for name in names}
     assert {kind.caught[:2] for kind in broken.ALL.values()} == every - elsewhere
 

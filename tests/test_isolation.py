@@ -4,10 +4,9 @@ import sys
 import pytest
 
 import launch
-from halfcheck.errors import BadInput
-from halfcheck.isolation import devices
+from halfcheck.isolation import devices, system
 from halfcheck.isolation.blame import Log
-from halfcheck.isolation.messages import Exited, Finished, Located, Raised
+from halfcheck.isolation.messages import Exited, Finished, Located, Raised, Seat
 from rig import TESTS, Rig
 
 LEAKY = [*launch.strategies("faulty.py", "Healthy", "Leaky", "Witness", "HealthyToo"), *launch.only("sgd")]
@@ -104,7 +103,12 @@ def test_workers_get_separate_gpus_until_they_run_out(four_gpus):
     assert [devices.share("cuda", 2, worker) for worker in range(3)] == [["4", "5"], ["6", "7"], ["4", "5"]]
 
 
-def test_each_rank_needs_a_gpu(four_gpus):
-    assert devices.choose(None, None) == ("cuda", 2)
-    with pytest.raises(BadInput, match="5 ranks need a GPU each"):
-        devices.choose("cuda", 5)
+def test_ranks_that_outnumber_the_gpus_become_nodes_with_one_each(four_gpus):
+    gpus = devices.share(devices.choose(None), 5, worker=1)
+    assert devices.seated(Seat(3, 3, 4), gpus) == Seat(3, 3, 4)
+    assert devices.seated(Seat(4, 4, 5), gpus) == Seat(4, 0, 1, node=4, gpu="4")
+
+
+def test_off_linux_ranks_are_spawned(monkeypatch):
+    monkeypatch.setattr(system, "LINUX", False)
+    assert "only Linux" in system.fork_hazard()

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from halfcheck import BadInput, Policy
 from halfcheck.catalog.practices import PRACTICES
+from halfcheck.catalog.workloads import user
 from rig import BY_NAME, TESTS, Rig
 
 BROUGHT = TESTS / "brought_optimizers.py"
@@ -37,6 +39,13 @@ def test_the_stock_trainer_passes_on_padded_rows_only_under_the_objective_that_i
     assert (case.policy.objective, signatures(rig.judge(case))) == ("tokens", set())
     for other in ("batches", "rank_tokens"):
         assert signatures(rig.judge(replace(case, policy=replace(case.policy, objective=other))))
+
+
+@pytest.mark.nightly
+def test_a_term_beside_the_cross_entropy_may_be_averaged_but_not_summed(rig):
+    assert signatures(rig.verdict("hf_trainer", "trainer_router_loss")) == {"gradient:added_term_summed"}
+    mended = f"{TESTS / 'mended_trainer.py'}:AveragesTheRoutersLoss"
+    assert signatures(rig.verdict(mended, "trainer_router_loss")) == set()
 
 
 def test_an_unknown_objective_is_named():
@@ -72,3 +81,8 @@ def test_adafactor_on_flat_partitions_is_another_optimizer():
 def test_an_optimizer_that_needs_several_passes_is_refused_with_the_way_forward():
     with pytest.raises(BadInput, match="LBFGS.*halfcheck run"):
         Rig(workload=f"{BROUGHT}:lbfgs")
+
+
+def test_an_optimizer_without_a_learning_rate_is_told_so():
+    with pytest.raises(BadInput, match="has lr=None"):
+        user.read_optimizer(torch.optim.Optimizer((model := torch.nn.Linear(1, 1)).parameters(), {"lr": None}), model)

@@ -92,3 +92,9 @@ def test_fp16_that_is_really_fp32_is_no_pass(tmp_path):
 def test_a_broken_promise_is_named(tmp_path, command, signature):
     result = run_script(tmp_path, "--world-size", "1", *command)
     assert (result.code, signatures(result)) == (1, {signature}), result.output
+
+
+@NIGHTLY
+def test_a_term_that_the_trainer_leaves_undivided_is_stated(tmp_path):
+    result = run_script(tmp_path, SCRIPTS / "with_trainer.py", "experts")
+    assert (result.code, "counts 3 times its weight" in result.output) == (0, True), result.output

@@ -82,6 +82,10 @@ class DeepSpeed(StepStrategy):
             features=frozenset(features),
         )
 
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        too_old = self.autocast and Version("0.17.2") > VERSION  # it would pass over the key, and train in fp32
+        return f"torch_autocast needs DeepSpeed 0.17.2, and this is {VERSION}" if too_old else None
+
     def warm_up(self, device: str) -> None:
         deepspeed_setup.warm_up(device)
 

@@ -47,7 +47,7 @@ def offered(stage: int, has_muon: bool) -> Iterator[Scenario]:
     yield Scenario("load_module", "new processes load with load_module_only", replace(TWO_GROUPS, groups=()), "mlp",
                    save_after=2, load="weights", options=(("module_only", True),))  # fmt: skip
     yield from offers.schedulers(lag=1)  # their first step takes them to position 0
-    if has_muon and Version("0.17.6") <= VERSION:
+    if has_muon and Version("0.18.9" if stage == 3 else "0.17.6") <= VERSION:
         muon = Scenario("own_muon", "DeepSpeed's Muon", MUON, "matrices", 3, 2)
         yield muon
         yield replace(muon, name="own_muon_clip", about="the same, with a limit that no gradient reaches", clip_norm=1)

@@ -74,7 +74,10 @@ def _build(op: str, cuda_started: bool) -> None:
     with FileLock(folder / "build.lock"):
         for stale in folder.glob("*/lock"):
             stale.unlink()
-        _compile_apart(op, builder.name) if on_gpu and not cuda_started else builder.load(verbose=False)
+        if cuda_started or not on_gpu:
+            builder.load(verbose=False)
+        elif error := _compile_apart(op):
+            raise Unavailable(f"DeepSpeed cannot compile its {builder.name} here: {error}")
 
 
 def _nvcc() -> str:
@@ -83,9 +86,9 @@ def _nvcc() -> str:
     return f"{CUDA_HOME}/bin/nvcc" if CUDA_HOME else "nvcc"
 
 
-def _compile_apart(op: str, name: str) -> None:
-    """Compiling asks the GPU what it is. That starts CUDA, after which this process could fork no more ranks."""
+@functools.cache
+def _compile_apart(op: str) -> str | None:
+    """Compile in a new process, and return its error if any. Compiling starts CUDA, after which nothing can fork."""
     code = f"from deepspeed.accelerator import get_accelerator; get_accelerator().create_op_builder({op!r}).load()"
-    done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if done.returncode:
-        raise Unavailable(f"DeepSpeed cannot compile its {name} here: {done.stdout.strip().splitlines()[-1]}")
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    return (done.stderr.splitlines() or [f"exit code {done.returncode}"])[-1] if done.returncode else None

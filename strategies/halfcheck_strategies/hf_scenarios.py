@@ -50,6 +50,8 @@ def offered() -> Iterator[Scenario]:
     yield _on("trainer_optimizer", "the Trainer's own AdamW, with its two groups", "padded", ADAMW, own_optimizer=True)
     yield _on("trainer_frozen_embedding", "reentrant checkpointing behind a frozen embedding", "frozen_embedding",
               reentrant=True)  # fmt: skip
+    balanced = _on("trainer_router_loss", "a Mixtral that adds its routers' balancing loss", "balanced")
+    yield replace(balanced, accumulation=2, unused_parameters=True)
     adamw = replace(ADAMW, groups=())
     yield _on("trainer_lora", "PEFT's LoRA on a frozen half model, with checkpointing", "lora", adamw, reentrant=False)
     yield _on("trainer_lora_reentrant", "the same with reentrant checkpointing", "lora", adamw, True, reentrant=True)

@@ -1,7 +1,7 @@
 """Trains a Llama on padded rows with Hugging Face's Trainer.
 
 The word `lora` adds PEFT and checkpointing. With `own`, the loss is the script's, and if wrong it ignores the count.
-With `ignored`, the model does.
+With `ignored`, the model does. With `experts`, the model is a Mixtral that adds its routers' loss.
 """
 
 import tempfile
@@ -20,6 +20,9 @@ class OwnLoss(transformers.Trainer):
 
 sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, use_cache=False))
+if "experts" in WORDS:
+    config = transformers.MixtralConfig(**sizes, num_key_value_heads=4, output_router_logits=True, use_cache=False)
+    model = transformers.MixtralForCausalLM(config)
 if "ignored" in WORDS:
     stock = model.loss_function
     model.loss_function = lambda *args, num_items_in_batch=None, **kwargs: stock(*args, **kwargs)

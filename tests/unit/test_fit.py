@@ -38,7 +38,7 @@ class Gaussian:
 
 def compare(reference, applied, exact=False):
     recovered = {name: Recovered(value, 1e-9) for name, value in applied.items()}
-    return Comparison(CASE, reference, 1, reference.run(), recovered, 1.0, None, exact, lambda _: None)
+    return Comparison(CASE, reference, 1, reference.run(), recovered, 1.0, None, exact, lambda _: None, lambda: False)
 
 
 def passes(comparison, hypothesis=None):

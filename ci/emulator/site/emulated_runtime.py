@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import warnings
 from types import SimpleNamespace
 
 import torch
@@ -101,3 +102,4 @@ def install():
 
     torch.UntypedStorage.resize_, torch.UntypedStorage.to = resize, moved
     torch.UntypedStorage.cpu = lambda storage: moved(storage, device="cpu")
+    warnings.filterwarnings("ignore", "An output with one or more elements was resized")  # by the CPU's kernels

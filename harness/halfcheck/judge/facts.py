@@ -8,14 +8,15 @@ from functools import cached_property
 import torch
 
 from halfcheck.judge import drift, working
+from halfcheck.judge.gradient import weightings
 from halfcheck.judge.gradient.comparison import Hypothesis
-from halfcheck.judge.gradient.diagnosis import Diagnosis
+from halfcheck.judge.gradient.diagnosis import UNEXPLAINED, Diagnosis
+from halfcheck.judge.gradient.weightings import Weighting
 from halfcheck.judge.optimizers import RULES, updates
 from halfcheck.judge.optimizers.rounding import Bias
 from halfcheck.judge.reference.interface import Expected, Inputs, Model, Reference, References, Result
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.case import Case
-from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import is_finite
 from halfcheck.spec.scenario import Optim
 from halfcheck.trace.records import MASTER, MOMENTS, RECEIVED, Record, Step, first_change
@@ -175,18 +176,31 @@ class Facts:
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        return self._diagnose(self.reference, self.true)
+        return self._diagnose(self.reference, self.true, lambda: self._plain_weighting is not None)
 
-    def diagnosis_under(self, policy: Policy) -> Diagnosis:
-        """Judge the gradient as if the strategy had declared another objective."""
-        reference = self.references.at(replace(self.inputs, policy=policy))
-        return self._diagnose(reference, reference.run())
+    @cached_property
+    def other_weighting(self) -> tuple[Weighting, list[Finding]] | None:
+        """The weighting whose gradient was applied in place of the true one, and what is wrong even against that."""
+        return self._plain_weighting or self._find_weighting(hasty=False)
 
-    def _diagnose(self, reference: Reference, true: Result) -> Diagnosis:
+    @cached_property
+    def _plain_weighting(self) -> tuple[Weighting, list[Finding]] | None:
+        return self._find_weighting(hasty=True)
+
+    def _find_weighting(self, hasty: bool) -> tuple[Weighting, list[Finding]] | None:
+        for other in weightings.others(self.case, self.window, self.reference.has_added_terms()):
+            reference = self.references.at(replace(self.inputs, policy=other.policy, added_terms=other.added_terms))
+            found = self._diagnose(reference, reference.run(), lambda: hasty).findings
+            another_objective = other.policy.objective != self.case.policy.objective
+            if not found or (another_objective and UNEXPLAINED not in found[0].signature):
+                return other, found
+        return None
+
+    def _diagnose(self, reference: Reference, true: Result, no_kink: Callable[[], bool]) -> Diagnosis:
         applied = {name: update.recovered for name, update in self.updates.items()}
         scales = self.scale, self.after.first.scale or 1.0
         case = replace(self.case, scenario=replace(self.case.scenario, accumulation=self.window))
-        return Diagnosis(case, self.model.exact, reference, self.number, true, applied, scales, self.progress)
+        return Diagnosis(case, self.model.exact, reference, self.number, true, applied, scales, self.progress, no_kink)
 
     @cached_property
     def drift(self) -> drift.Drift:

@@ -14,7 +14,7 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
     "gradient": (
         *("growth", "growth_in_part", "unscaled_loss", "not_unscaled", "clipped_while_scaled", "not_clipped"),
         *("accumulation_twice", "accumulation_summed", "accumulation_lost", "ranks_twice", "ranks_summed"),
-        *("sign", "zero", "wrong_norm", "unexplained", "left_over", "no_gradient", "wrong_mean"),
+        *("sign", "zero", "wrong_norm", "unexplained", "left_over", "no_gradient", "wrong_mean", "added_term_summed"),
     ),
     "update": (
         *("moved_at_start", "counted_at_start", "wrong_master", "wrong_moment", "step_count"),

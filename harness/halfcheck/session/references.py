@@ -60,11 +60,14 @@ class TapedReferences(Resident):
 
     def at(self, inputs: Inputs) -> TapedStep:
         inputs = replace(inputs, weights={name: x.to(self.plain.device) for name, x in inputs.weights.items()})
-        tapes = self._tape(inputs)
+        tapes, shares = self._tape(inputs)
+
+        def retape(weights: Tensors) -> Tapes:
+            return self._tape(replace(inputs, weights=weights, fingerprints=[]))[0]
+
         in_doubt = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
-        retape = (lambda weights: self._tape(replace(inputs, weights=weights, fingerprints=[]))) if in_doubt else None
-        shares = objective.shares(tapes, self._case, inputs.policy or self._case.policy)
-        return ResidentStep(tapes, inputs.weights, set(self._trainable), self._case.dtype, retape, shares)
+        trainable = set(self._trainable)
+        return ResidentStep(tapes, inputs.weights, trainable, self._case.dtype, retape if in_doubt else None, shares)
 
     def update(self, masters: Tensors, gradients: Tensors, lrs: list[float]) -> dict[str, Expected]:
         self._twin = self._twin or Twin(self._build_optimizer)
@@ -73,11 +76,14 @@ class TapedReferences(Resident):
     def _build_optimizer(self, parameters: Tensors) -> torch.optim.Optimizer:
         return optimizers.build(self._case.scenario.optimizer, parameters, self.plain.task.brought_optimizer)
 
-    def _tape(self, inputs: Inputs) -> Tapes:
+    def _tape(self, inputs: Inputs) -> tuple[Tapes, list[list[float]]]:
         tapes = self.plain.tape(inputs)
         for tape in flat(tapes):
             tape.confirmed = inputs.fingerprints is None or tape.fingerprint in inputs.fingerprints
-        return tapes
+        policy = inputs.policy or self._case.policy
+        if inputs.added_terms:
+            return objective.with_added_terms(tapes, self._case, policy, inputs.added_terms)
+        return tapes, objective.shares(tapes, self._case, policy)
 
     def curve(self, run: int | None) -> np.ndarray:
         # Strategies that compute alike share their curves.

@@ -53,6 +53,8 @@ class Loss:
     """The number of targets, if it is one cross-entropy."""
     counted: bool = False
     """It was divided by the count that the framework handed it."""
+    partly_counted: bool = False
+    """Some of its terms are divided by that count, and others are not."""
 
 
 @dataclass

@@ -64,6 +64,7 @@ def take_apart(
         reductions=["mean" if means[id(term)] else _reduction(term.operator) for term in terms],
         targets=_targets(terms[0].operator) if len(terms) == 1 else None,
         counted=count is not None and _divides_by(count, own, operators),
+        partly_counted=len({_divides_by(count, [*term.factors], []) for term in terms} if count else ()) > 1,
     )
 
 

@@ -23,6 +23,8 @@ SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "nu
 GROUPED = SIZES | {"num_key_value_heads": 1, "head_dim": 8}
 GPT = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": LENGTH}
 BART = {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads")}
+# A GPU draws this dropout inside its attention kernel, where it cannot be taped.
+ATTENTION_DROPOUT = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
 FAMILIES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "gemma", "gemma2", "phi3", "starcoder2", "olmo", "granite"), GROUPED),
     **dict.fromkeys(("bert", "phi"), SIZES),
@@ -80,6 +82,12 @@ def _freeze_embedding(model: Any, _: Case) -> Any:
     return model
 
 
+def _balance_experts(model: Any, _: Case) -> Any:
+    """While every token goes to every expert, the balancing loss is a constant."""
+    model.config.update({"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5})
+    return type(model)(model.config)
+
+
 def _add_lora(model: Any, case: Case) -> Any:
     import peft
 
@@ -111,6 +119,7 @@ class Tiny:
 
         transformers.logging.set_verbosity_error()
         config = transformers.AutoConfig.for_model(self.family, **TOKENS, **FAMILIES[self.family], num_labels=CLASSES)
+        config.update({key: 0.0 for key in ATTENTION_DROPOUT if hasattr(config, key)})
         return getattr(transformers, f"AutoModelFor{self.head}").from_config(config).train()
 
     def _loss(self, model: Any, batch: Batch) -> torch.Tensor:
@@ -131,6 +140,7 @@ WORKLOADS = {
     "hf_unmasked": Tiny("llama", "CausalLM", _unmasked),
     "hf_smoothed": Tiny("llama", "CausalLM", _full, smoothing=0.25),
     "hf_frozen_embedding": Tiny("llama", "CausalLM", _full, _freeze_embedding),
+    "hf_balanced": Tiny("mixtral", "CausalLM", _padded, _balance_experts),
     "hf_lora": Tiny("llama", "CausalLM", _full, _add_lora),
     # Equal counts of targets make all objectives the same, whichever a head takes part in.
     **{f"hf_{family}": Tiny(family, "CausalLM", _full) for family in CAUSAL},

@@ -50,6 +50,11 @@ def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
             f"the workload's optimizer is a {type(optimizer).__name__}, and the stacks need one that takes one step "
             "from one gradient at a learning rate. Return another, or none; `halfcheck run` judges a script with it"
         )
+    if any(group["lr"] is None for group in optimizer.param_groups):
+        raise BadInput(
+            f"the workload's {type(optimizer).__name__} has lr=None, and the stacks need a learning rate. "
+            "Give it one, which for transformers' Adafactor also takes relative_step=False"
+        )
     names = {id(value): name for name, value in model.named_parameters()}
     held = {id(value) for group in optimizer.param_groups for value in group["params"]}
     if held - set(names):

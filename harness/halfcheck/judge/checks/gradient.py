@@ -7,19 +7,15 @@ from halfcheck.judge.facts import Facts
 from halfcheck.judge.gradient.comparison import Hypothesis
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
 from halfcheck.judge.verdict import Finding
-from halfcheck.spec.policy import Policy
 
-OBJECTIVES = {
-    "batches": "the mean of the micro-batches' means",
-    "rank_tokens": "the mean over each rank's own targets",
-    "tokens": "the mean over all targets of the step",
-}
 IGNORED = ". The loss may ignore the count of targets that it is handed"
 
 
 def gradient_is_true(facts: Facts) -> Iterator[Finding]:
     for finding in facts.diagnosis.findings:
         if finding.signature == (UNEXPLAINED,) or facts.window < facts.case.scenario.accumulation:
+            if facts.other_weighting and not facts.other_weighting[0].signature:
+                continue
             finding = _misweighted(facts, finding) or _misplaced(facts, finding) or _unclipped(facts, finding)
         summed = {"accumulation_summed", "ranks_summed"} & set(finding.signature)
         counted = summed and facts.case.policy.objective != "batches"
@@ -34,24 +30,12 @@ def reported_norm_is_true(facts: Facts) -> Iterator[Finding]:
 
 def _misweighted(facts: Facts, finding: Finding) -> Finding | None:
     """Name the finding if the gradient is the true one of an objective that was not declared."""
-    for policy, words in _other_objectives(facts):
-        found = facts.diagnosis_under(policy).findings
-        if not found or (UNEXPLAINED not in found[0].signature and policy.objective != facts.case.policy.objective):
-            more = f"; against that, it {found[0].message}" if found else ""
-            signature = ("wrong_mean", *(found[0].signature if found else ()))
-            return replace(finding, signature=signature, message=f"applied {words}{more}", stray=0.0)
-    return None
-
-
-def _other_objectives(facts: Facts) -> Iterator[tuple[Policy, str]]:
-    policy, window, full = facts.case.policy, facts.window, facts.case.scenario.accumulation
-    if policy.objective != "batches":
-        for other in ("batches", "rank_tokens") if policy.objective == "tokens" else ("batches",):
-            yield replace(policy, objective=other), f"{OBJECTIVES[other]}, in place of {OBJECTIVES[policy.objective]}"
-    elif window < full and policy.short_window == "mean":
-        yield replace(policy, short_window="full"), f"a short window of {window} micro-batches divided by {full}"
-    elif window < full:
-        yield replace(policy, short_window="mean"), f"the mean of a short window, declared to be divided by {full}"
+    if not facts.other_weighting:
+        return None
+    other, rest = facts.other_weighting
+    more = f"; against that, it {rest[0].message}" if rest else ""
+    signature = (str(other.signature), *(rest[0].signature if rest else ()))
+    return replace(finding, signature=signature, message=f"applied {other.words}{more}", stray=0.0)
 
 
 def _misplaced(facts: Facts, finding: Finding) -> Finding | None:

@@ -87,9 +87,10 @@ class Comparison:
         value_limit: float | None,
         exact: bool,
         progress: Callable[[str], None],
+        no_kink: Callable[[], bool],
         kept: range | None = None,
     ) -> None:
-        self._case = case
+        self._case, self._no_kink = case, no_kink
         self.names = list(applied)
         self._reference, self._step, self._scale, self._exact = reference, step, scale, exact
         self._value_limit, self._progress, self._kept = value_limit, progress, kept
@@ -115,9 +116,11 @@ class Comparison:
         """Tell whether `used`, a share of some budget, ends up within it. Draws samples only while it is not."""
         while not (share := used()) <= 1:
             drawn = self._drawn
-            final = not self._kinked and drawn >= ENOUGH_FOR_HOPELESS and share > HOPELESS
+            final = drawn >= ENOUGH_FOR_HOPELESS and share > HOPELESS and (not self._kinked or self._no_kink())
             if not (self._exact or final or drawn >= noise.MOST_SAMPLES):
-                self._progress(f"step {self._step}: over budget, noise sample {drawn + 1} of {noise.MOST_SAMPLES}")
+                self._progress(
+                    f"step {self._step}: {share:.2g} times its budget, noise sample {drawn + 1} of {noise.MOST_SAMPLES}"
+                )
                 self._draw()
             elif self._kernels_untried:  # it comes last, since most CPUs are slow at fp16 attention
                 self._kernels_untried = False

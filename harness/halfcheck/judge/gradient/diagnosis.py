@@ -31,10 +31,14 @@ class Diagnosis:
         applied: dict[str, Recovered],
         scales: tuple[float, float],
         progress: Callable[[str], None],
+        no_kink: Callable[[], bool] = lambda: False,
     ) -> None:
+        """`no_kink` is asked of an error far over budget. It says if something other than a flipped kink is at work."""
         self._step, self._scenario, self._scale = step, case.scenario, scales[0]
         self._causes = possible_causes(case, *scales)
-        self._compare = cache(partial(Comparison, case, reference, step, true, applied, progress=progress))
+        self._compare = cache(
+            partial(Comparison, case, reference, step, true, applied, progress=progress, no_kink=no_kink)
+        )
         self._hypothesis = Hypothesis(case.scenario.clip_norm)
         self._exact = exact
         self._as_if: str | None = None

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -48,6 +48,8 @@ class Inputs:
     """Those of the stack's own forward passes, if they are to be compared with the taped ones."""
     policy: Policy | None = None
     """Weigh the micro-batches as this policy does, in place of the case's own."""
+    added_terms: Literal["averaged", "summed"] | None = None
+    """How to count what the model adds to its cross-entropy, if not by the targets too."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,9 @@ class Gradients(Protocol):
 
 class Reference(Gradients, Protocol):
     """One step of a case."""
+
+    def has_added_terms(self) -> bool:
+        """Tell whether the model adds something to its cross-entropy."""
 
     def peaks(self) -> Peaks:
         """Return the largest magnitudes that the step meets."""

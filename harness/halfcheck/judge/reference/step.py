@@ -10,12 +10,11 @@ from halfcheck.errors import NoReference
 from halfcheck.judge.reference import operators, ranges
 from halfcheck.judge.reference.interface import Peaks, Result, Tensors
 from halfcheck.judge.reference.noise import Noise, Rounding
+from halfcheck.judge.reference.objective import Tapes, has_added_terms
 from halfcheck.judge.reference.replay import Replay, take_gradients
 from halfcheck.judge.verdict import Layer
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.trace.tape import Tape, flat
-
-Tapes = list[list[Tape]]  # by rank and micro-batch
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,9 @@ class TapedStep:
                     result.buffers = {name: value.cpu() for name, value in replay.buffers().items()}
         result.gradients = {name: gradient.div_(scale).cpu() for name, gradient in result.gradients.items()}
         return result
+
+    def has_added_terms(self) -> bool:
+        return any(map(has_added_terms, self._all()))
 
     def peaks(self) -> Peaks:
         with replaying():

@@ -51,8 +51,16 @@ def describe(records: list[StepRecord]) -> str:
     apart = any(x != records[0].digests.get(span, x) for record in records for span, x in record.digests.items())
     words += ", averaged over the ranks" * (len(records) > 1 and not apart)
     if last.promise and (name(records) == OVER_TARGETS or _is_mean(weights)):
-        return f"{words}, as {last.promise.by} promises{_weighted(own)}"
+        return f"{words}, as {last.promise.by} promises{_weighted(own)}{_undivided(records)}"
     return f"{words}: the script's own choice"
+
+
+def _undivided(records: list[StepRecord]) -> str:
+    """The weight of such a term may have been chosen with this in mind, so it is stated and no fault."""
+    last = records[0].passes[-1]
+    times = len(_pool(last, records[0], records))
+    words = f"; but a further term, such as a router's loss, is not divided, and so counts {times} times its weight"
+    return words if last.loss.partly_counted and times > 1 else ""
 
 
 def _is_mean(weights: list[float]) -> bool:
