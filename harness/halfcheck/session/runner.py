@@ -34,8 +34,11 @@ class Runner:
         """Train and judge one case, or raise `Unavailable` if this machine cannot run the case."""
         verdict = Verdict({"run"})
         try:
+            self.launcher.prepare(source.template, partial(prepare, source, case.scenario, self.device), "building")
             references = self.worker.call(TapedReferences, case, self.device)
             self._run(Judge(case, references, verdict, self.progress, self.is_known), source, case, timeout)
+        except RunFailed as failure:  # in the template, before any rank
+            verdict.findings.append(Finding("run", (failure.kind,), None, str(failure)))
         except (NoReference, TemplateLost) as error:
             message = f"the workload has no fp32 reference, so the rest was not judged: {error}"
             verdict.findings.append(Finding("run", ("no_reference",), None, message))
@@ -43,7 +46,6 @@ class Runner:
 
     def _run(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
         try:
-            self.launcher.prepare(source.template, partial(prepare, source, case.scenario, self.device), "building")
             self._judge(judge, source, case, timeout)
         except RunFailed as failure:
             expected = judge.expected_error() if failure.kind == "raised" else None

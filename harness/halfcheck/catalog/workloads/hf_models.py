@@ -90,6 +90,7 @@ def _balance_experts(model: Any, _: Case) -> Any:
 
 def _add_lora(model: Any, case: Case) -> Any:
     import peft
+    import torch.distributed.tensor  # noqa: F401  # PEFT counts on transformers to have, and older ones have not
 
     for weight in model.parameters():  # as from_pretrained does with a dtype, which leaves the buffers alone
         weight.data = weight.data.to(case.dtype)
