@@ -43,6 +43,8 @@ BEHIND = {
     "torch-fsdp-fused-clipping": ("clip_fused-fsdp1-fp16", *EARLIER),
     "torch-fused-sgd-half": ("fused_sgd_half-pure_bf16-bf16", "dies_at_the_end", "climbs_at_the_end", *EARLIER),
     "deepspeed-stage0-load-undone": ("load_weights-deepspeed_zero0-bf16", *LATER),
+    "deepspeed-stage1-export-drops-frozen": ("export-deepspeed_zero1-bf16", *LATER),
+    "deepspeed-bf16-optimizer-no-export": ("export-deepspeed_zero1_fp32_accum-bf16", *EARLIER),
     "deepspeed-universal-adam-count": ("resume_other_ranks-deepspeed_zero3-bf16", *LATER),
     "deepspeed-muon-clipping": ("own_muon_clip-deepspeed_zero2-bf16", "dies_at_the_end", "starts_halved"),
     "deepspeed-autocast-muon-unscaled": ("own_muon-deepspeed_autocast-fp16", "dies_at_the_end", "starts_halved"),
@@ -52,7 +54,7 @@ BEHIND = {
     "hf-trainer-count-ignored": ("head_bert_classification-hf_trainer-bf16", *LATER),
     "accelerate-fsdp2-embedding-twice": ("head_bert_classification-hf_trainer_fsdp2-bf16", "raises_another_error"),
 }
-SLOW = ("head_", "trainer_", "compiled", "resume_other_ranks")
+SLOW = ("head_", "trainer_", "compiled", "resume_other_ranks", "export")
 ISSUES = {issue.id: issue for issue in issue_files.load(issue_files.BUILT_IN)}
 
 

@@ -84,6 +84,8 @@ def fsdp2_state(parameters: dict[str, torch.Tensor], optimizer: torch.optim.Opti
 
 
 def fsdp2_refuses(scenario: Scenario) -> str | None:
+    if torch.__version__ < "2.8" and not torch.cuda.device_count():
+        return "on a CPU, FSDP2 needs torch 2.8, whose gloo can average"
     if scenario.optimizer.kind == "adafactor":
         return "DTensor cannot square a sharded norm in place, as Adafactor does"
     fused_sgd = (scenario.optimizer.kind, scenario.optimizer.kernel) == ("sgd", "fused")
