@@ -827,6 +827,15 @@ class KeepsAnIdleLayersGradient(Base):
         self.model.zero_grad()
 
 
+@caught("update", "untied", "tied_weights")
+class UntiesSharedWeights(NativeAmp):
+    def wrap(self, job):
+        for module in job.model().modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, nn.Parameter(weight.detach().clone()))
+        return super().wrap(job)
+
+
 @caught("gradient", "no_gradient", "sgd")
 class LosesOneGradient(Base):
     def clip(self):

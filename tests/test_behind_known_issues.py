@@ -52,9 +52,17 @@ BEHIND = {
     "hf-trainer-own-loss-undivided": ("trainer_own_loss-hf_trainer-bf16", *LATER),
     "hf-trainer-router-loss-summed": ("trainer_router_loss-hf_trainer-bf16", *LATER),
     "hf-trainer-count-ignored": ("head_bert_classification-hf_trainer-bf16", *LATER),
+    "accelerate-fsdp2-unties": ("head_t5_seq2seq-hf_trainer_fsdp2-bf16", "raises_another_error"),
+    "hf-trainer-fsdp2-smoothing-unshifted": (
+        "setting_label_smoothing-hf_trainer_fsdp2-bf16",
+        "dies_at_the_end",
+        *EARLIER,
+    ),
+    "deepspeed-bf16-optimizer-drops-side-loss": ("side_loss-deepspeed_zero1_fp32_accum-bf16", *LATER),
+    "torch-stateless-optimizer-load": ("export_tied-fsdp2-bf16", *EARLIER),
     "accelerate-fsdp2-embedding-twice": ("head_bert_classification-hf_trainer_fsdp2-bf16", "raises_another_error"),
 }
-SLOW = ("head_", "trainer_", "compiled", "resume_other_ranks", "export")
+SLOW = ("head_", "trainer_", "compiled", "resume_other_ranks", "export", "setting_")
 ISSUES = {issue.id: issue for issue in issue_files.load(issue_files.BUILT_IN)}
 
 

@@ -53,6 +53,7 @@ def offered(stage: int, has_muon: bool) -> Iterator[Scenario]:
         yield replace(muon, name="own_muon_clip", about="the same, with a limit that no gradient reaches", clip_norm=1)
     rows = {key.rpartition(".")[2]: {key: value} for key, (value, stages) in SETTINGS.items() if stage in stages}
     rows |= {"overlap_comm": {f"{ZERO}.overlap_comm": False}} if stage == 3 else {}
+    rows["gradient_predivide_factor"] |= {f"{ZERO}.reduce_scatter": False} if stage > 1 else {}  # as it demands
     for scenario in offers.settings(rows):  # on a GPU, overlap_comm is what puts a second stream to work
         yield replace(scenario, wide=scenario.name != "setting_overlap_comm")
 

@@ -65,6 +65,8 @@ def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **
     for name, master in masters.items():
         for key in {key for theirs in everyone for key in theirs[name]}:
             parts = [theirs[name][key] for theirs in everyone if key in theirs[name]]
+            if parts[0].dim() and sum(map(torch.numel, parts)) > master.numel():  # NO_SHARD: each has all of it
+                parts = [everyone[job.rank][name][key]]
             whole[name][key] = (
                 max(parts) if not parts[0].dim() else torch.cat([p.flatten() for p in parts]).view_as(master)
             )

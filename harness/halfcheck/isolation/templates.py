@@ -40,6 +40,7 @@ class Templates:
             "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
             **child_environment(environment),
             **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else older torch starts a thread as soon as it is imported
         }
         self._live: dict[str, Template] = {}
         self._warm_ups: dict[str, list[Call]] = defaultdict(list)

@@ -15,7 +15,7 @@ from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
 from halfcheck.trace.records import BUFFER, MASTER, Incomplete, Record, Step
 
-PARTED = {"masters_differ", "scale_differs"}  # once ranks differ in these, there is no one true gradient
+PARTED = {"untied", "masters_differ", "scale_differs"}  # after these there is no one true gradient
 
 
 class Judge:

@@ -18,7 +18,7 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
     ),
     "update": (
         *("moved_at_start", "counted_at_start", "wrong_master", "wrong_moment", "step_count"),
-        *("biased_rounding", "not_finite", "frozen_moved", "buffer", "not_orthogonal"),
+        *("biased_rounding", "not_finite", "frozen_moved", "buffer", "not_orthogonal", "untied"),
     ),
     "scaler": (
         "wrong_start",

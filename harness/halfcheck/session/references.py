@@ -43,6 +43,7 @@ class TapedReferences(Resident):
         model, built_in = self.plain.model, workloads.is_built_in(self._case.scenario)
         weights = {name: value.detach().cpu() for name, value in model.named_parameters()}
         buffers = {name: value.cpu() for name, value in model.named_buffers(remove_duplicate=False)}
+        first = {id(value): name for name, value in model.named_parameters()}
         # A user's model may keep some layers in fp32 on purpose.
         ours = built_in and not self._case.scenario.model_loss
         half = frozenset(name for name, each in model.named_modules() if ours and isinstance(each, MATRIX_LAYERS))
@@ -55,6 +56,9 @@ class TapedReferences(Resident):
             owners={name: type(model.get_submodule(name.rpartition(".")[0])).__name__ for name in weights},
             half_layers=half,
             built_in=built_in,
+            tied={
+                name: first[id(x)] for name, x in model.named_parameters(remove_duplicate=False) if name not in weights
+            },
             exact=exact.is_exact(self._case),
         )
 

@@ -44,7 +44,6 @@ def prepare() -> None:
         raise Unavailable("torch.compile is switched off: unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
     # Each rank has a temporary folder of its own, where every case would compile anew.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
-    importlib.import_module("torch._inductor.config").compile_threads = 1  # type: ignore[attr-defined]
     importlib.import_module("torch._inductor.compile_fx")
 
 

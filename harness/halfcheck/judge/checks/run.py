@@ -8,6 +8,13 @@ from halfcheck.trace.records import MASTER
 
 
 def record_is_complete(facts: Facts) -> Iterator[Finding]:
+    masters = facts.after.tensors[MASTER]
+    if untied := [(name, first) for name, first in facts.model.tied.items() if {name, first} <= masters.keys()]:
+        message = (
+            f"the model ties it to {untied[0][1]}, but the stack has made them two weights, which will drift apart"
+        )
+        yield Finding("update", ("untied",), facts.number, message, 0, untied[0][0])
+        return
     for message in _gaps(facts):
         yield Finding("run", ("incomplete_record",), facts.number, message)
 

@@ -33,6 +33,8 @@ class Model:
     built_in: bool
     exact: bool
     """The gradient is exact in every precision, so it has no noise budget."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """Each further name of a weight that several layers share, with its first name."""
     unmoved: Tensors = field(default_factory=dict)
     """The workload's own weights, from a dummy step that moved the masters until the first real one."""
 
