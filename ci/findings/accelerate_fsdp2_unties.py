@@ -1,4 +1,4 @@
-"""Under FSDP2, Accelerate turns the one embedding of T5 into two weights, on which newer torch raises in the forward pass.
+"""Under FSDP2, Accelerate turns the one embedding of T5 into two weights, on which newer torch later raises.
 
 It shards the input and output embeddings as a unit. The encoder's and the decoder's own layers, which share that
 weight, keep the old one and are sharded with the root.

@@ -76,7 +76,7 @@ def tasks(
     """Yield tasks for every so many of the cases. Strategies that import the same frameworks share a task."""
     known, counts = registry.registered(), defaultdict(int)
     for launcher, size, cases in chosen:
-        sample = {case.id for case in random.Random(size).sample(cases, -(-len(cases) // every))}
+        sample = _sample(cases, every, random.Random(f"{launcher} {size}"))
         by_frameworks = defaultdict(list)
         for case in (case for case in cases if case.id in sample):
             by_frameworks[known[case.strategy].needs].append(case)
@@ -86,6 +86,14 @@ def tasks(
                 strategies = ",".join(dict.fromkeys(case.strategy for case in some))
                 selection = [*options, f"--strategy={strategies}", *(f"{SUITE}[{case.id}]" for case in some)]
                 yield task(device, launcher, size, output, selection, len(some), f"-{counts[launcher, size]}")
+
+
+def _sample(cases: list[Case], every: int, draws: random.Random) -> set[str]:
+    """Return the ids of one in so many cases. Every strategy keeps at least one."""
+    by_strategy = defaultdict(list)
+    for case in cases:
+        by_strategy[case.strategy].append(case.id)
+    return {each for ids in by_strategy.values() for each in draws.sample(ids, max(len(ids) // every, 1))}
 
 
 def task(
