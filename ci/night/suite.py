@@ -84,7 +84,8 @@ def tasks(
             for some in (group[start : start + MOST_CASES] for start in range(0, len(group), MOST_CASES)):
                 counts[launcher, size] += 1
                 strategies = ",".join(dict.fromkeys(case.strategy for case in some))
-                selection = [*options, f"--strategy={strategies}", *(f"{SUITE}[{case.id}]" for case in some)]
+                selection = ["-phalfcheck.plugin", *options, f"--strategy={strategies}"]
+                selection += [f"{SUITE}[{case.id}]" for case in some]
                 yield task(device, launcher, size, output, selection, len(some), f"-{counts[launcher, size]}")
 
 
