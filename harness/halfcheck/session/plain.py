@@ -17,6 +17,7 @@ from halfcheck.judge.reference.kernels import thread_count
 from halfcheck.judge.reference.step import Tapes
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
+from halfcheck.trace import functions
 from halfcheck.trace.model_recorder import ModelRecorder
 from halfcheck.trace.observer import floats
 from halfcheck.trace.tape import Tape
@@ -24,6 +25,7 @@ from halfcheck.trace.tape import Tape
 Attributes = list[dict[str, Any]]  # of each module
 PLAIN_STATE = (int, float, torch.Tensor, type(None))
 _reusable: dict[tuple[Any, ...], Tape] = {}  # most built-in models run the same operators on every batch
+functions.look_up_apply_at_each_call()
 
 
 class PlainRun:

@@ -35,6 +35,13 @@ class CustomFunction:
             return self.kind.apply(*args, **kwargs)
 
 
+def look_up_apply_at_each_call() -> None:
+    """Call this before a model is imported. From torch 2.16, `apply` is a builtin that nothing could wrap later."""
+    function = torch.autograd.Function
+    if not isinstance(vars(function)["apply"], classmethod):
+        function.apply = classmethod(lambda kind, *args, **kwargs: super(function, kind).apply(*args, **kwargs))  # type: ignore
+
+
 @contextmanager
 def intercepted(recorder: Recorder) -> Iterator[None]:
     """Neither reaches a dispatch mode, so both are wrapped for as long as the recording lasts."""

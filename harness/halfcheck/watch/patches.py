@@ -12,6 +12,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.optim import Optimizer
 
 from halfcheck.spec.precision import name_of
+from halfcheck.trace import functions
 from halfcheck.watch import autograd, backward, places
 from halfcheck.watch.scaler_patches import ScalerPatches
 from halfcheck.watch.updates import Receipt
@@ -56,6 +57,7 @@ def install(_: Any) -> None:
     ]
     for owner, name, wrapper in wrappers:
         watcher.wrap(owner, name, partial(wrapper, watcher))
+    functions.look_up_apply_at_each_call()
     _SingleLevelFunction.apply = classmethod(lambda *args, **kwargs: autograd.apply(watcher, *args, **kwargs))  # type: ignore[attr-defined]
     # Torch puts this around the `step` of each class of optimizer.
     hooked = Optimizer.profile_hook_step
