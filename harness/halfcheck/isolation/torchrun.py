@@ -30,7 +30,8 @@ def seat() -> Seat | None:
     """Return this process's place, if torchrun started it."""
     if not dist.is_torchelastic_launched():
         return None
-    return Seat(*(int(os.environ[key]) for key in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")))
+    rank, local, size, node = (int(os.environ[key]) for key in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"))
+    return Seat(rank, local, size, node)
 
 
 def join(rank: int, world_size: int) -> dict[int, Connection]:
