@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 from torch.utils import cpp_extension
+from torch.utils.checkpoint import checkpoint
 
 from halfcheck_strategies.deepspeed import DeepSpeed
 from halfcheck_strategies.native import NativeAmp
@@ -52,6 +53,32 @@ def written_for_the_cpu():
         return collections.UserDict(x=torch.randn(8, 16), y=Targets(torch.randint(4, (8,))), packed=packed)
 
     return model(), [batch() for _ in range(4)], loss
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.last = nn.Linear(16, 16), nn.Linear(16, 4)
+
+    def block(self, x):
+        return self.inner(x).masked_fill(torch.ones(5, 16).triu(8).bool(), 0).tanh()
+
+    def forward(self, x):
+        return self.last(checkpoint(self.block, x, use_reentrant=False))
+
+
+def makes_its_own_tensors():
+    """It gathers its loss in a new tensor, recomputes a new mask, and has lengths, draws and metrics for the CPU."""
+    draws = torch.Generator()
+
+    def loss(model, batch):
+        out = model(batch[0]).float()
+        each = torch.zeros(2, 2)
+        each[0][0] = out.square().mean()
+        each[1].add_(pack_padded_sequence(out, batch[1], batch_first=True).data.mean())
+        return (each * torch.rand(2, 2, generator=draws)).sum() * (out.detach().numpy().size > 0)
+
+    return Masked(), [(torch.randn(2, 5, 16), torch.tensor([5, 3])) for _ in range(4)], loss
 
 
 def asks_for_tf32():

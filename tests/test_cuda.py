@@ -38,7 +38,13 @@ def test_ranks_never_wait_between_layers_and_no_group_times_out(tmp_path):
 
 
 @emulated
-@pytest.mark.parametrize("workload", ["written_for_the_cpu", pytest.param("asks_for_tf32", marks=pytest.mark.nightly)])
+@pytest.mark.parametrize(
+    "workload",
+    [
+        "written_for_the_cpu",
+        *(pytest.param(name, marks=pytest.mark.nightly) for name in ("makes_its_own_tensors", "asks_for_tf32")),
+    ],
+)
 def test_a_workload_needs_to_know_nothing_of_gpus(tmp_path, workload):
     chosen = ["--strategy=fp32,native_amp,apex_o2", f"--workload={HERE}:{workload}", "--steps=2"]
     result = run(tmp_path, *chosen, *launch.only("model_plain"))

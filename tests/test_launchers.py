@@ -1,8 +1,10 @@
 """torchrun and xdist give the verdicts of a plain run."""
 
+import json
 import re
 import socket
 import subprocess
+import time
 from xml.etree import ElementTree
 
 import pytest
@@ -127,3 +129,23 @@ def test_nightly_fails_when_no_test_ran(tmp_path):
     arguments = ["--device=cpu", "--world-sizes=1", "--launchers=own", "--only=suite"]
     done = nightly(tmp_path, *arguments, "--", "--strategy=fp32", "--collect-only")
     assert (done.returncode, "no test ran" in done.stdout) == (1, True)
+
+
+def test_nightly_leaves_a_folder_alone_that_is_not_its_own(tmp_path):
+    (mine := tmp_path / "logs" / "mine.txt").parent.mkdir()
+    mine.write_text("kept")
+    done = nightly(tmp_path, "--device=cpu")
+    assert (done.returncode, "give a new folder" in done.stderr, mine.read_text()) == (1, True, "kept")
+
+
+@pytest.mark.nightly
+def test_a_nightly_run_that_is_cut_off_still_reports(tmp_path):
+    arguments = ["--device=cpu", "--world-sizes=2", "--only=suite", "--lanes=1", "--output", tmp_path]
+    night = subprocess.Popen([launch.ROOT / "ci" / "nightly", *arguments, "--", "--strategy=native_amp", "--wide"])
+    log = tmp_path / "logs" / "own-2.log"
+    while night.poll() is None and not (log.exists() and ".." in log.read_text()):
+        time.sleep(0.2)
+    night.terminate()
+    assert night.wait(60) == 1
+    assert "Incomplete: of 2 tasks, 1 cut off, 1 not run" in (tmp_path / "summary.md").read_text()
+    assert json.loads((tmp_path / "reports" / "own-2" / "report.json").read_text())["cases"]

@@ -12,6 +12,7 @@ from night.task import Task, script
 MARGIN = 0.6  # the share of the time left that the estimate may fill
 CLOSING = 5.0  # seconds for the summary and the clean-up
 THINNEST = 12
+TITLE = "GPU check"
 
 
 def plan(found: suite.Suite, every: int, output: Path) -> list[Task]:
@@ -20,30 +21,31 @@ def plan(found: suite.Suite, every: int, output: Path) -> list[Task]:
     tiers = [("own", 2, telling), ("own", 1, [case for case in telling if case.scenario.name == "growth"])]
     run, device, cases = ["-m", "halfcheck", "run", "examples/train.py"], f"--device={found.device}", 96 // every
     return [
-        Task("run-right", run, 15, ranks=1),
-        Task("run-wrong", [*run, "--clip-first"], 15, ranks=1, exit_code=1),
+        Task("run-right", run, 15, ranks=1, prints=f"1 on {found.device}"),
+        Task("run-wrong", [*run, "--clip-first"], 15, ranks=1, exit_code=1, prints="still scaled"),
         *suite.tasks(found.device, tiers, every, output, []),
         script("ci/proof/false_alarms.py", 40 + cases, device, f"--cases={cases}", "--small", ranks=2),
         script("ci/proof/sensitivity.py", 35, device, "--every=4", ranks=2),
     ]
 
 
-def main(device: str, output: Path, deadline: float) -> int:
+def main(device: str, output: Path, deadline: float, lanes: int) -> int:
+    results.claim(output, TITLE)
     print("Collecting the cases, and timing a few", flush=True)
     found = suite.survey(devices.choose(device), suite.CORE)
     gpus = devices.share(device, devices.gpu_count(), 0)
-    lanes, left = scheduler.default_lanes(len(gpus)), deadline - time.time() - CLOSING
+    lanes, left = lanes or scheduler.default_lanes(len(gpus)), deadline - time.time() - CLOSING
     sizes = range(1, THINNEST)
     every = next((n for n in sizes if results.estimate(plan(found, n, output), found, lanes) < MARGIN * left), THINNEST)
     tasks = plan(found, every, output)
     facts = results.announce(tasks, found, lanes) + [f"Size: one in {every}, to fit the time"] * (every > 1)
-    kept = results.Results("GPU check", output, tasks, facts)
+    kept = results.Results(TITLE, output, tasks, facts)
     scheduler.Scheduler(gpus, lanes, output, kept.add).run(tasks, time.monotonic() + left)
     return kept.close()
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3])))
+        sys.exit(main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])))
     except (BadInput, OSError) as error:
         sys.exit(f"ci/gpu-check: {error}")

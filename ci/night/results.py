@@ -5,23 +5,33 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+from halfcheck.errors import BadInput
 from halfcheck.report import files, markdown
 from halfcheck.report.document import Report
 from night.scheduler import log_of
 from night.suite import Suite
-from night.task import NOT_RUN, OK, Task
+from night.task import CUT_OFF, NOT_RUN, OK, Task
 
 FOLDERS = ("junit", "logs", "parts", "reports")
 SHOWN_LINES, SHOWN_LOGS = 25, 20
+
+
+def claim(output: Path, title: str) -> None:
+    """Empty the folder of an earlier run's files, which must not pass for this one's. Nobody else's are touched."""
+    summary = output / "summary.md"
+    ours = summary.is_file() and summary.read_bytes().startswith(f"# {title}\n".encode())
+    if not ours and (taken := [name for name in (summary.name, *FOLDERS) if (output / name).exists()]):
+        raise BadInput(f"--output {output} has a {taken[0]} that is not from this command; give a new folder")
+    for folder in FOLDERS:
+        shutil.rmtree(output / folder, ignore_errors=True)
+        (output / folder).mkdir(parents=True)
+    summary.write_text(f"# {title}\n\n**Failed: the run ended before its first task**\n")
 
 
 class Results:
     def __init__(self, title: str, output: Path, tasks: list[Task], facts: list[str]) -> None:
         self._title, self._output, self._tasks, self._facts = title, output, tasks, facts
         self._reports: dict[str, Report] = {}
-        for folder in FOLDERS:  # an earlier run's files must not pass for this one's
-            shutil.rmtree(output / folder, ignore_errors=True)
-            (output / folder).mkdir(parents=True)
         self._write()
 
     def add(self, task: Task) -> None:
@@ -46,7 +56,7 @@ class Results:
         return int(any(task.result != OK for task in self._tasks))
 
     def _headline(self) -> str:
-        counts = Counter(task.result if task.result in (OK, NOT_RUN, "cut off") else "failed" for task in self._tasks)
+        counts = Counter(task.result if task.result in (OK, NOT_RUN, CUT_OFF) else "failed" for task in self._tasks)
         state = "Failed" if counts["failed"] else "Passed" if set(counts) == {OK} else "Incomplete"
         return f"{state}: of {len(self._tasks)} tasks, {', '.join(f'{n} {word}' for word, n in counts.items())}"
 
@@ -54,9 +64,10 @@ class Results:
         lines = [f"# {self._title}", "", f"**{self._headline()}**", "", *(f"- {fact}" for fact in self._facts), ""]
         lines += ["| Task | Cases | Time | Result |", "|---|---|---|---|"]
         for task in sorted(self._tasks, key=lambda task: (task.result == OK, task.result == NOT_RUN)):
-            result = task.result if task.result in (OK, NOT_RUN) else f"**FAILED**, {task.result}"
+            result = task.result if task.result in (OK, NOT_RUN, CUT_OFF) else f"**FAILED**, {task.result}"
             lines.append(f"| {task.name} | {task.cases or ''} | {duration(task.seconds)} | {result} |")
-        lines += ["", markdown.summary(self._reports)] if self._reports else []
+        reports = {f"reports/{name}": report for name, report in self._reports.items()}
+        lines += ["", markdown.summary(reports)] if self._reports else []
         failed = [task for task in self._tasks if task.result not in (OK, NOT_RUN)]
         proofs = [task for task in self._tasks if task.result == OK and task.name.startswith("proof")]
         for task in (failed + proofs)[:SHOWN_LOGS]:
@@ -96,7 +107,7 @@ def announce(tasks: list[Task], suite: Suite, lanes: int) -> list[str]:
     cases = sum(task.cases or 0 for task in tasks)
     facts = [
         f"Device: {suite.hardware}",
-        f"Plan: {len(tasks)} tasks with {cases:,} cases of the suite, {lanes} at a time",
+        f"Plan: {len(tasks)} tasks, {lanes} at a time" + f", with {cases:,} cases of the suite" * bool(cases),
         f"Estimate: {duration(estimate(tasks, suite, lanes))}, from a measured {suite.seconds_per_case:.2f} s a case",
         *([f"Not installed: {', '.join(suite.not_installed)}"] if suite.not_installed else []),
     ]

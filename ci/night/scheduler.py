@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from night.task import OK, ROOT, Task
+from night.task import CUT_OFF, OK, ROOT, Task
 
 GRACE = 15.0  # seconds for a task that is cut off to write its report
 LANES_PER_GPU = 4  # the models are tiny, so it is the host that limits a case
@@ -65,6 +65,8 @@ class Scheduler:
     def _result(self, task: Task, code: int) -> str:
         if code != task.exit_code:
             return f"exit code {code}"
+        if task.prints not in " ".join(log_of(task, self._output).read_text(errors="replace").split()):
+            return f"it did not print {task.prints!r}"
         if not task.report:
             return OK
         junit = self._output / "junit" / f"{task.name}.xml"
@@ -85,7 +87,7 @@ class Scheduler:
                 each.process.wait(max(deadline - time.monotonic(), 0))
             with suppress(ProcessLookupError):
                 os.killpg(each.process.pid, signal.SIGKILL)
-            self._finish(each, "cut off")
+            self._finish(each, CUT_OFF)
 
 
 def log_of(task: Task, output: Path) -> Path:

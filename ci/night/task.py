@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-NOT_RUN, OK = "not run", "ok"
+NOT_RUN, CUT_OFF, OK = "not run", "cut off", "ok"
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Task:
     """How many cases it must run, where that is known."""
     exit_code: int = 0
     """The one that counts as success."""
+    prints: str = ""
+    """Its output must also hold this."""
     result: str = NOT_RUN
     seconds: float = 0.0
 

@@ -12,11 +12,15 @@ TIMEOUT = timedelta(minutes=10)  # torch's default for NCCL
 
 
 class AnyGloo(type):
+    """torch checks that what it has made is an NCCL backend, so every gloo backend passes for one."""
+
     def __instancecheck__(cls, backend):
         return isinstance(backend, dist.ProcessGroupGloo)
 
 
 class ProcessGroupNCCL(metaclass=AnyGloo):
+    """torch registers this backend for CUDA alone, and so itself refuses a CPU tensor."""
+
     Options = SimpleNamespace
 
     def __new__(cls, store, rank, size, options):

@@ -1,30 +1,54 @@
 """Runs a workload on a GPU as it ran on the CPU: with all of its tensors there, and with fp32 that is fp32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+NEED_THE_HOST = (torch.Tensor.numpy, torch.Tensor.__array__)
 
-class FollowTheModel(TorchFunctionMode):
-    """Moves a tensor that `model.to` cannot reach, such as a loss's class weights, when it first meets a GPU's.
 
-    Some arguments have to stay on the CPU, so only a call that fails for its devices has its tensors moved.
-    """
+@contextmanager
+def on_the_gpu() -> Iterator[None]:
+    """Make new tensors on this process's GPU, and move there those that `model.to` cannot reach."""
+    with (gpu := torch.device("cuda", torch.cuda.current_device())), _Following(gpu):
+        yield
+
+
+class _Following(TorchFunctionMode):
+    """Moves a tensor, such as a loss's class weights, when a call fails because it is not on the GPU."""
+
+    def __init__(self, gpu: torch.device) -> None:
+        super().__init__()
+        self._gpu = gpu
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _back_on_the_host(function, args, kwargs or {})
         try:
-            return function(*args, **kwargs or {})
-        except RuntimeError:
-            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
-            if len({tensor.device for tensor in tensors}) < 2:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            strays = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.device != self._gpu]
+            # To move one of these would cut it off from its graph, or from the tensor that it writes into.
+            writes = getattr(function, "__name__", "").endswith("_")
+            bound = any(x.grad_fn or (writes and x is args[0] and x._is_view()) for x in strays)
+            if bound or not strays or "device" not in str(error):
                 raise
-        for tensor in tensors:
-            if tensor.device != (own := torch.device("cuda", torch.cuda.current_device())):
-                tensor.data = tensor.data.to(own)
-        return function(*args, **kwargs or {})
+        for tensor in strays:
+            tensor.data = tensor.data.to(self._gpu)
+        return function(*args, **kwargs)
+
+
+def _back_on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the arguments, with those on the CPU that this function takes only there."""
+    if function in NEED_THE_HOST:
+        return (args[0].cpu(), *args[1:]), kwargs
+    if function is torch._pack_padded_sequence:
+        return (args[0], args[1].cpu(), *args[2:]), kwargs
+    makes = not any(map(torch.is_tensor, args)) and kwargs.get("generator")
+    return args, {"device": kwargs["generator"].device} | kwargs if makes else kwargs
 
 
 def use_true_fp32() -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from halfcheck.adapter.batches import unpack
-from halfcheck.adapter.placement import FollowTheModel
+from halfcheck.adapter.placement import on_the_gpu
 from halfcheck.errors import BadInput
 from halfcheck.trace import randomness
 
@@ -59,7 +59,7 @@ class Task(nn.Module):
 
     def loss_of(self, data: Any) -> torch.Tensor:
         on_gpu = self.brought and any(weight.is_cuda for weight in self.parameters())
-        with FollowTheModel() if on_gpu else nullcontext():
+        with on_the_gpu() if on_gpu else nullcontext():
             return self._loss(self.workload_model, unpack(data))
 
     def forward(self, batch: dict[str, Any]) -> torch.Tensor:

@@ -40,7 +40,8 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
     try:
         scenarios, uncalled = _try(plain, case, device)
     except NoReference as error:
-        with loading.blaming(f"{reference}: one step in fp32"):
+        moved = ", with its model and batches moved to the GPU (--device cpu leaves them)" * (device == "cuda")
+        with loading.blaming(f"{reference}: one step in fp32{moved}"):
             raise error.__cause__ or BadInput(f"{reference} cannot be judged: {error}") from None
     size = memory.memory_needed(parameters, ranks_in_memory) / 2**30
     summary = (
