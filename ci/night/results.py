@@ -66,7 +66,7 @@ class Results:
         for task in sorted(self._tasks, key=lambda task: (task.result == OK, task.result == NOT_RUN)):
             result = task.result if task.result in (OK, NOT_RUN, CUT_OFF) else f"**FAILED**, {task.result}"
             lines.append(f"| {task.name} | {task.cases or ''} | {duration(task.seconds)} | {result} |")
-        reports = {f"reports/{name}": report for name, report in self._reports.items()}
+        reports = [(f"reports/{name}", report) for name, report in self._reports.items()]
         lines += ["", markdown.summary(reports)] if self._reports else []
         failed = [task for task in self._tasks if task.result not in (OK, NOT_RUN)]
         proofs = [task for task in self._tasks if task.result == OK and task.name.startswith("proof")]

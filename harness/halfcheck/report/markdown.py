@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from halfcheck.errors import BadInput
 from halfcheck.report import effects, faults, files, gaps, overview
@@ -21,21 +21,21 @@ def main(arguments: list[str] | None = None) -> int:
         "python -m halfcheck.report.markdown", description="Print a Markdown summary of reports."
     )
     parser.add_argument("reports", metavar="REPORT", nargs="+", help="a report.json, or its folder")
-    reports: dict[str, Report | BadInput] = {}
+    reports: list[tuple[str, Report | BadInput]] = []
     for path in parser.parse_args(arguments).reports:
         try:
-            reports[path] = files.read(path)
+            reports.append((path, files.read(path)))
         except BadInput as error:  # a job that died leaves no report, and the others still count
             print(f"ERROR: {error}", file=sys.stderr)
-            reports[path] = error
+            reports.append((path, error))
     sys.stdout.write(summary(reports))
-    return 4 if any(isinstance(each, BadInput) for each in reports.values()) else 0
+    return 4 if any(isinstance(each, BadInput) for _, each in reports) else 0
 
 
-def summary(reports: Mapping[str, Report | BadInput]) -> str:
+def summary(reports: Iterable[tuple[str, Report | BadInput]]) -> str:
     """Return the Markdown for these reports, each given under its name."""
     headlines, details = ["## halfcheck", ""], []
-    for name, report in reports.items():
+    for name, report in reports:
         if isinstance(report, BadInput):
             headlines.append(f"- {escape(name)}: **Unreadable: {escape(str(report))}**")
             continue

@@ -18,7 +18,7 @@ CONTENTS = (
     *("default", "foreach", "fused", "own"),
     *("accumulation", "clip_norm", "clip_value", "scheduler", "resume"),
     *("inf", "nan", "element", "huge", "tiny", "zero", "vast"),
-    *("own_loss", "non_causal"),
+    *("own_loss", "non_causal", "label_smoothing"),
     *PRACTICES,
 )
 
@@ -98,6 +98,7 @@ def contents(scenario: Scenario) -> set[str]:
         "load_weights": scenario.load == "weights" and not scenario.option("module_only"),
         "own_loss": scenario.option("loss") == "subclass",
         "non_causal": scenario.option("non_causal"),
+        "label_smoothing": dict(scenario.option("settings", ())).get("label_smoothing_factor"),
         "export": scenario.load == "export",
         "other_ranks": scenario.load == "other_ranks",
         **dict.fromkeys(scenario.needs, True),
