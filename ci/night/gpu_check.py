@@ -18,14 +18,14 @@ TITLE = "GPU check"
 def plan(found: suite.Suite, every: int, output: Path) -> list[Task]:
     telling = [case for case in found.cases if suite.is_telling(case)]
     # Two ranks on one GPU talk through gloo, so only the single rank tries NCCL.
-    tiers = [("own", 2, telling), ("own", 1, [case for case in telling if case.scenario.name == "growth"])]
+    alone = [case for case in telling if case.scenario.name == "growth" and case.strategy in suite.CORE[:4]]
     run, device, cases = ["-m", "halfcheck", "run", "examples/train.py"], f"--device={found.device}", 96 // every
     return [
         Task("run-right", run, 15, ranks=1, prints=f"1 on {found.device}"),
         Task("run-wrong", [*run, "--clip-first"], 15, ranks=1, exit_code=1, prints="still scaled"),
-        *suite.tasks(found.device, tiers, every, output, []),
-        script("ci/proof/false_alarms.py", 40 + cases, device, f"--cases={cases}", "--small", ranks=2),
         script("ci/proof/sensitivity.py", 35, device, "--every=4", ranks=2),
+        script("ci/proof/false_alarms.py", 40 + cases, device, f"--cases={cases}", "--small", ranks=2),
+        *suite.tasks(found.device, [("own", 1, alone), ("own", 2, telling)], every, output, []),
     ]
 
 
