@@ -43,7 +43,7 @@ def proof(device: str, every: int) -> Iterator[Task]:
     yield script("ci/proof/seeded_faults.py", 15 + 800 / every, *sized, ranks=2)
     yield script("ci/proof/false_alarms.py", 200 + cases, sized[0], f"--cases={cases}", ranks=2)
     yield script("ci/proof/single_tensors.py", 100 + 600 / every, *sized, ranks=2)
-    yield script("ci/proof/real_model.py", 400, sized[0], ranks=2)
+    yield script("ci/proof/real_model.py", 600 / min(every, 2), *sized, ranks=2)
     yield script("ci/proof/correct_scripts.py", 3000 / min(every, 36), sized[1])
 
 
