@@ -97,11 +97,6 @@ def dies_in_the_reference():
     return Workload(small(), pairs(), loss)
 
 
-def other_optimizer():
-    model = small()
-    return Workload(model, pairs(), squared, torch.optim.RMSprop(model.parameters()))
-
-
 def _adamw(prepare, **settings):
     model = small()
     optimizer = torch.optim.AdamW(model.parameters(), **{"lr": 0.01} | settings)

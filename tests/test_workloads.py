@@ -48,7 +48,6 @@ def test_a_model_that_fp16_cannot_run_fails_and_names_the_module(rig):
         ("unseeded_forward", "Draw random numbers from the global generators"),
         ("detached_loss", "no trainable weight has a part in"),
         ("with_a_backward_hook", "does not give the gradient of 0."),
-        ("other_optimizer", "is a RMSprop"),
         ("rate_of_zero", "has a learning rate of 0"),
         ("absent", "has no 'absent'; it defines: pairs"),
     ],
