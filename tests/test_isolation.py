@@ -53,6 +53,7 @@ def test_other_world_sizes(ranks):
             assert rig.verdict("fsdp1", scenario, "fp16").findings == []
 
 
+@pytest.mark.nightly
 def test_an_import_that_starts_a_thread_falls_back_to_spawn(rig, tmp_path):
     (file := tmp_path / "threaded.py").write_text(
         "import os, threading, time\n"

@@ -43,6 +43,7 @@ def exit_codes(output):
     return re.findall(r"^  exitcode +: (-?\d+)", output, re.MULTILINE)
 
 
+@pytest.mark.nightly
 def test_xdist(plain, tmp_path):
     result = launch.run(tmp_path, *CASES, "-n", "2")
     assert (result.code, result.cases) == (0, plain.cases), result.output

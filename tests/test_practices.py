@@ -34,6 +34,7 @@ def test_a_subclass_of_a_built_in_adapter_is_handed_only_what_its_released_metho
     assert [str(finding) for case in handed for finding in rig.judge(case).findings] == []
 
 
+@pytest.mark.nightly
 def test_the_stock_trainer_passes_on_padded_rows_only_under_the_objective_that_it_declares(rig):
     (case,) = rig.cases("hf_trainer", ["trainer_tokens"], ["bf16"])
     assert (case.policy.objective, signatures(rig.judge(case))) == ("tokens", set())

@@ -76,6 +76,7 @@ def run_own(folder, function):
     return launch.start(folder, *options, *launch.only("model_plain"))
 
 
+@pytest.mark.nightly
 def test_a_workload_never_runs_in_the_judges_process(tmp_path):
     process = run_own(tmp_path, "tells_its_process")
     assert launch.finish(process, tmp_path).code == 0
