@@ -59,7 +59,7 @@ def test_mistakes_are_named(function, message):
 
 def test_a_model_that_will_not_fit_is_refused_with_the_estimate():
     with pytest.raises(BadInput, match=r"1,000,000 million parameters need about [\d,.]+ GiB"):
-        memory.require_memory(10**12, 2)
+        memory.require_room(memory.Size(10**12, 0, 0, 1, 0), 2)
 
 
 def test_the_example_runs_and_reports_ranges(tmp_path):

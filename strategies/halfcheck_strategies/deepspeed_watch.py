@@ -45,6 +45,9 @@ class DeepSpeed(Framework):
         watch.wrap(module.DeepSpeedEngine, "_take_model_step", step)
         watch.wrap(WarmupLR, "__init__", self._schedule)
 
+    def is_transient(self, weight: torch.Tensor) -> bool:
+        return hasattr(weight, "ds_id")
+
     def engine(self, optimizer: torch.optim.Optimizer) -> Engine | None:
         engine = next((each for each in self._engines if layout.inner_optimizer(each) is optimizer), None)
         if engine is None:

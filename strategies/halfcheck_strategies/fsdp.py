@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,10 +19,10 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import CustomPolicy
-from torch.distributed.tensor import DTensor
 
 from halfcheck import Job, Policy, Scenario, State
 from halfcheck_strategies import fsdp_units, offers
+from halfcheck_strategies.fsdp_state import fsdp1_state, fsdp2_state
 from halfcheck_strategies.scaled import Scaled, scaler_settings
 
 WHOLE = states.StateDictOptions(full_state_dict=True)
@@ -44,45 +43,6 @@ def wrap_policy(job: Job) -> Any:
 
 def sharded_scaler(job: Job) -> ShardedGradScaler:
     return ShardedGradScaler(job.device.type, **scaler_settings(job))
-
-
-def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **reported: Any) -> State:
-    """Join the shards here: `get_optimizer_state_dict` would take a step on an optimizer that has no state yet."""
-    shards = job.parameters(model)
-    with FullyShardedDataParallel.summon_full_params(model, writeback=False):
-        masters = {name: value.detach().clone() for name, value in job.parameters(model).items()}
-    slots = {name: optimizer.state.get(shard, {}) for name, shard in shards.items()}
-    everyone: list[Any] = [None] * job.world_size
-    numbers = (torch.Tensor, int, float)
-    dist.all_gather_object(
-        everyone,
-        {
-            name: {k: torch.as_tensor(v).cpu() for k, v in own.items() if isinstance(v, numbers)}
-            for name, own in slots.items()
-        },
-    )
-    whole: dict[str, dict[str, Any]] = {name: {} for name in shards}
-    for name, master in masters.items():
-        for key in {key for theirs in everyone for key in theirs[name]}:
-            parts = [theirs[name][key] for theirs in everyone if key in theirs[name]]
-            if parts[0].dim() and sum(map(torch.numel, parts)) > master.numel():  # NO_SHARD: each has all of it
-                parts = [everyone[job.rank][name][key]]
-            whole[name][key] = (
-                max(parts) if not parts[0].dim() else torch.cat([p.flatten() for p in parts]).view_as(master)
-            )
-    return State(masters=masters, optimizer=whole, lrs=[group["lr"] for group in optimizer.param_groups], **reported)
-
-
-def fsdp2_state(parameters: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any) -> State:
-    def whole(value: Any) -> Any:
-        return value.full_tensor() if isinstance(value, DTensor) else value
-
-    shards = State.of(parameters, optimizer, **reported)
-    return replace(
-        shards,
-        masters={name: whole(value) for name, value in shards.masters.items()},
-        optimizer={name: {k: whole(v) for k, v in slots.items()} for name, slots in shards.optimizer.items()},
-    )
 
 
 def fsdp2_refuses(scenario: Scenario) -> str | None:

@@ -62,6 +62,9 @@ class Fsdp(Framework):
                     self._originals[original] = [Piece(piece.weight, piece.shape, piece.start, 0, piece.length)]
         return self._originals[tensor]
 
+    def is_transient(self, weight: torch.Tensor) -> bool:
+        return self.pieces(weight) is not None
+
     def _shard(self, tensor: DTensor) -> Piece:
         shape, corner = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
         if shape[0] and tuple(shape[1:]) != tensor.shape[1:] or sum(x.is_shard() for x in tensor.placements) > 1:

@@ -14,6 +14,7 @@ from halfcheck.judge.reference.step import TapedStep
 from halfcheck.spec.precision import HALF
 from halfcheck.trace import randomness
 from halfcheck.trace.model_recorder import ModelRecorder
+from halfcheck.trace.spool import Spool
 from real_models import Reverse, Swish
 
 
@@ -66,7 +67,7 @@ def taped(model, run=None, precision=torch.bfloat16):
     tape, weights = recorder.finish(loss), {name: x.detach() for name, x in model.named_parameters()}
     loss.backward()
     real = {name: x.grad.float() for name, x in model.named_parameters() if x.grad is not None}
-    return TapedStep([[tape]], weights, weights.keys(), precision), real
+    return TapedStep([[tape]], Spool(weights), weights.keys(), precision), real
 
 
 @given(PROGRAMS, st.integers(0, 1000))

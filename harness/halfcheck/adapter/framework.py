@@ -113,6 +113,10 @@ class Framework:
         """Say which weights a flat, gathered or sharded tensor of this framework holds. None for any other."""
         return None
 
+    def is_transient(self, weight: torch.Tensor) -> bool:
+        """Tell whether the framework frees this frozen weight after its use, so that a tape needs a copy of it."""
+        return False
+
     def engine(self, optimizer: torch.optim.Optimizer) -> Engine | None:
         """Describe the wrapper around this optimizer, if it is one of this framework's."""
         return None

@@ -28,8 +28,8 @@ class Scales:
         return cls(edge, max(2.0 ** math.ceil(headroom_bits + 0.5), 2 * edge))
 
 
-def absolute(reference: str) -> str:
-    return hf.absolute(reference) if reference.startswith(hf.PREFIX) else loading.absolute(reference)
+def absolute(reference: str, shrunk: bool = False) -> str:
+    return hf.absolute(reference, shrunk) if reference.startswith(hf.PREFIX) else loading.absolute(reference)
 
 
 def plain(reference: str, optimizer: Optim, steps: int | None) -> Scenario:

@@ -121,6 +121,9 @@ class Template:
         how = how or describe_exit(self._process.returncode)
         return TemplateLost(f"{self._name} {how}\n{self._output}".strip())
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def close(self) -> None:
         if self.control.closed:
             return

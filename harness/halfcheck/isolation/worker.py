@@ -18,6 +18,7 @@ from halfcheck.isolation.templates import CALL_TIMEOUT, child_environment
 T = TypeVar("T")
 _residents: dict[int, Any] = {}  # in the worker
 _numbers = itertools.count()
+_last_result: list[Any] = []  # it may be pickled by reference to files, which the caller has yet to open
 
 
 class Resident:
@@ -32,22 +33,32 @@ class _Handle:
 class Worker:
     """The process starts with the first call, and again after a call that it did not survive."""
 
-    def __init__(self, environment: dict[str, str], progress: Callable[[str], None]) -> None:
-        self._environment, self._progress = environment, progress
+    def __init__(
+        self,
+        environment: dict[str, str],
+        progress: Callable[[str], None],
+        name: str = "the workload's process",
+        timeout: float = CALL_TIMEOUT,
+    ) -> None:
+        self._environment, self._progress, self._name, self._timeout = environment, progress, name, timeout
         self._process: Template | None = None
         self._released: list[int] = []
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._process and self._process.alive)
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Return what the function returns there, or raise its `BadInput` or `NoReference`, or `TemplateLost`."""
         if not (self._process and self._process.alive):
             self.close()
-            self._process, self._released = Template(child_environment(self._environment), "the workload's process"), []
+            self._process, self._released = Template(child_environment(self._environment), self._name), []
         released, self._released[:] = list(self._released), []
         # Pickled here, since a connection would pass tensors through shared memory.
         request = pickle.dumps(partial(function, *args, **kwargs), pickle.HIGHEST_PROTOCOL)
         self._process.submit(partial(_serve, request, released, torch.get_num_threads()))
         del request
-        result = pickle.loads(self._process.result(CALL_TIMEOUT, self._waiting))
+        result = pickle.loads(self._process.result(self._timeout, self._waiting))
         if isinstance(result, Exception):
             raise result
         if isinstance(result, _Handle):
@@ -58,6 +69,11 @@ class Worker:
 
     def _waiting(self, seconds: float) -> None:
         self._progress(f"running the workload in plain PyTorch ({seconds:.0f} s)")
+
+    def kill(self) -> None:
+        """End a call that another thread is waiting for."""
+        if self._process:
+            self._process.kill()
 
     def close(self) -> None:
         if self._process:
@@ -91,6 +107,7 @@ def _serve(request: bytes, released: list[int], threads: int) -> bytes:
     gc.unfreeze()  # a template freezes its heap after each call, for the sake of forks that a worker never makes
     gc.enable()
     torch.set_num_threads(threads)
+    _last_result.clear()
     for number in released:
         del _residents[number]
     try:
@@ -103,4 +120,5 @@ def _serve(request: bytes, released: list[int], threads: int) -> bytes:
     if isinstance(result, Resident):
         _residents[number := next(_numbers)] = result
         result = _Handle(number)
+    _last_result.append(result)
     return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)

@@ -1,6 +1,5 @@
 """Everything that is known about one step. Checks read it, and each costly fact is computed once, on demand."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,6 +19,7 @@ from halfcheck.spec.case import Case
 from halfcheck.spec.precision import is_finite
 from halfcheck.spec.scenario import Optim
 from halfcheck.trace.records import MASTER, MOMENTS, RECEIVED, Record, Step, first_change
+from halfcheck.trace.spool import Spool, parts
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,10 @@ class Facts:
     def groups(self) -> list[tuple[Optim, list[str]]]:
         return self.case.scenario.optimizer.split(self.model.trainable)
 
+    def close(self) -> None:
+        """Let go of this step's tensors now. The diagnosis refers back to the facts, which would keep them longer."""
+        vars(self).clear()
+
     def found(self, check: str) -> bool:
         return any(finding.check == check for finding in self.findings)
 
@@ -98,14 +102,10 @@ class Facts:
         """Some value could have overflowed in half precision."""
         return self.must_skip or self.norm_overflows or self.scale > self.reference.peaks().safe_scale(self.case.dtype)
 
-    @cached_property
-    def true_norm(self) -> float:
-        return math.hypot(*(torch.linalg.vector_norm(x, dtype=torch.float64) for x in self.true.gradients.values()))
-
     @property
     def norm_overflows(self) -> bool:
         """Clipping sums squares that fp32 cannot hold. It may then drop the gradient, as torch's own does."""
-        return self.case.scenario.clip_norm is not None and self.true_norm**2 > torch.finfo(torch.float32).max / 2
+        return self.case.scenario.clip_norm is not None and self.true.norm**2 > torch.finfo(torch.float32).max / 2
 
     @property
     def hides_gradient(self) -> bool:
@@ -122,8 +122,8 @@ class Facts:
     def twin(self) -> dict[str, Expected]:
         gradients = self.after.tensors[RECEIVED]
         if self.hides_gradient:
-            factor = Hypothesis(self.case.scenario.clip_norm).factor(self.true_norm)
-            gradients = {name: value * factor for name, value in self.true.gradients.items()}
+            factor = Hypothesis(self.case.scenario.clip_norm).factor(self.true.norm)
+            gradients = Spool({name: value * factor for name, value in self.true.gradients.items()})
         return self.references.update(self.before.tensors[MASTER], gradients, self.before.first.lrs)
 
     @cached_property
@@ -134,7 +134,7 @@ class Facts:
     @cached_property
     def spoiled(self) -> tuple[str, str] | None:
         """The kind and the parameter of the first master or moment that is no longer finite."""
-        return next(((kind, name) for kind, name, value in self.after.state() if not is_finite(value)), None)
+        return next(((kind, name) for kind, name, x in self.after.state() if not all(map(is_finite, parts(x)))), None)
 
     @cached_property
     def skipped(self) -> bool:

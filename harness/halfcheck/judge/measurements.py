@@ -64,7 +64,7 @@ class Measurements:
             if faint and not (facts.case.policy.masters or facts.model.built_in):  # strong_decay tries it on those
                 self._verdict.leave_open("weight decay, which is too faint to show in half weights")
             for name in names if lr and not facts.case.policy.masters else ():
-                if name in facts.true.gradients and after[name].dtype in HALF:
+                if name in facts.true.gradients and after.kept[name].dtype in HALF:
                     due = facts.true.gradients[name] != 0
                     self._due += int(due.sum())
                     self._swallowed += int((due & (before[name] == after[name])).sum())

@@ -1,6 +1,7 @@
 """Judges a trace one step at a time, each from the strategy's own previous state."""
 
 import copy
+import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ from halfcheck.judge.verdict import SIGNATURES, Finding, Point, Verdict
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
 from halfcheck.trace.records import BUFFER, MASTER, Incomplete, Record, Step
+from halfcheck.trace.spool import Spool
+from halfcheck.words import duration
 
 PARTED = {"untied", "masters_differ", "scale_differs"}  # after these there is no one true gradient
 
@@ -36,6 +39,7 @@ class Judge:
         self._measurements = Measurements(self.verdict)
         self._history: tuple[Past, ...] = ()
         self._before: Step | None = None
+        self._first_step: tuple[int, float] | None = None  # the number of the first that was judged, and when
 
     @property
     def failed(self) -> bool:
@@ -60,11 +64,12 @@ class Judge:
         elif self._before is None:
             self.stopped = not self._run(checks.START, facts)
             moved = any(each.as_if == "dummy_step" for each in facts.findings)
-            self._model = replace(self._model, unmoved=self._model.weights if moved else {})
+            self._model = replace(self._model, unmoved=self._model.weights if moved else Spool())
         else:
             skipped = self._step(facts, [check for check in checks.STEP if check.name not in without])
             biases = {} if self.stopped else facts.biases
         self._history += (Past(skipped, step.first.scale, step.first.lrs, step.loss, biases),)
+        facts.close()
         self._go_on_from(step)
 
     def compare(self, resumed: Step, unbroken: list[Record]) -> list[Finding]:
@@ -116,12 +121,13 @@ class Judge:
     def _go_on_from(self, step: Step) -> None:
         self._before = step
         if not self.stopped:
-            weights, buffers = self._model.weights | step.tensors[MASTER], self._model.buffers | step.tensors[BUFFER]
+            weights = self._model.weights | step.tensors[MASTER]
+            buffers = {**self._model.buffers, **step.tensors[BUFFER]}
             self._model = replace(self._model, weights=weights, buffers=buffers)
 
     def _step(self, facts: Facts, table: Iterable[Check]) -> bool:
         """Judge one optimizer step, and tell whether it counts as skipped."""
-        self._progress(f"judging step {facts.number} of {self._case.scenario.steps}")
+        self._announce(facts.number)
         if not self._run(table, facts):
             self.stopped = True
             return False
@@ -129,11 +135,17 @@ class Judge:
         handed = facts.inputs.buffers
         narrowed = {name for name in facts.true.half_buffers if name in handed and handed[name].dtype not in HALF}
         own = {name: value for name, value in self._model.own_buffers.items() if name not in narrowed}
-        self._model = replace(self._model, own_buffers=own, unmoved=self._model.unmoved if facts.skipped else {})
+        self._model = replace(self._model, own_buffers=own, unmoved=self._model.unmoved if facts.skipped else Spool())
         # Proving one unexplained gradient wrong takes every noise sample, so a case that has failed proves no more.
         unexplained = any(each.signature == (UNEXPLAINED,) for each in facts.findings)
         self.stopped = bool(facts.spoiled) or (unexplained and self.failed)
         return facts.skipped
+
+    def _announce(self, number: int) -> None:
+        first, start = self._first_step = self._first_step or (number, time.monotonic())
+        steps, each = self._case.scenario.steps, (time.monotonic() - start) / max(number - first, 1)
+        left = f", about {duration(each * (steps - number + 1))} left" * (number > first)
+        self._progress(f"judging step {number} of {steps}{left}")
 
     def _free_step(self, facts: Facts) -> None:
         self.verdict.points.append(Point(facts.number, facts.after.loss))

@@ -7,6 +7,7 @@ from halfcheck.spec.case import Case
 from halfcheck.spec.precision import DTYPES, HALF
 from halfcheck.trace.observer import Observation, Version, digest
 from halfcheck.trace.records import Step
+from halfcheck.trace.spool import Spool
 
 
 def allowed_dtypes(case: Case, model: Model, name: str) -> list[torch.dtype]:
@@ -23,13 +24,14 @@ def allowed_dtypes(case: Case, model: Model, name: str) -> list[torch.dtype]:
 def inputs(case: Case, model: Model, number: int, step: Step | None = None) -> Inputs:
     """Return what step `number` starts from. Where the policy leaves a choice, the records in `step` settle it."""
     observed = step.first.observed if step else Observation()
-    weights, buffers = {}, dict(model.buffers)
+    weights, buffers = Spool(model.weights.kept), dict(model.buffers)
     for name, master in model.weights.items():
         allowed, versions = allowed_dtypes(case, model, name), sorted(observed.weights.get(name, ()))
         found = next((each for each in versions if DTYPES.get(each[0]) in allowed), None)
-        if found and is_unmoved(model, name, found):
-            master = model.unmoved[name]
-        weights[name] = _as_handed(master, found, case.dtype) if found else master.to(allowed[0])
+        source = model.unmoved[name] if found and is_unmoved(model, name, found) else master
+        working = _as_handed(source, found, case.dtype) if found else source.to(allowed[0])
+        if working is not master:
+            weights[name] = working
     for name, handed in observed.buffers.items():
         if name in buffers and handed[0] in DTYPES:
             buffers[name] = _as_handed(buffers[name], handed, case.dtype)

@@ -16,12 +16,14 @@ from halfcheck.plugin import options
 from halfcheck.plugin.ranks import Ranks
 from halfcheck.plugin.summary import Summary
 from halfcheck.report import files
+from halfcheck.session import lanes
 from halfcheck.session.outcome import Outcome
 from halfcheck.session.session import Session
 from halfcheck.spec.case import Case
 
 SESSION = pytest.StashKey[Session]()
 CASES = pytest.StashKey[list[Case]]()
+LANES = pytest.StashKey[lanes.Lanes]()
 OUTCOME = pytest.StashKey[Outcome]()
 RANKS = pytest.StashKey[Ranks]()
 QUIET = 3.0  # seconds without news before progress is shown, and between two lines of it
@@ -35,6 +37,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "wide: part of halfcheck's wide grid, which runs only with --wide or -m wide")
+    if (config.option.jobs or 1) > 1 and (reason := _one_at_a_time(config)):
+        raise pytest.UsageError(f"--jobs {config.option.jobs} cannot be used with {reason}; leave one of them out")
     if (seat := torchrun.seat()) and not config.option.help:
         if getattr(config.option, "numprocesses", None):
             raise pytest.UsageError("-n cannot be used under torchrun, whose ranks all work on one case at a time")
@@ -66,6 +70,27 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         config.pluginmanager.register(Summary(config, ours))
     if config.pluginmanager.has_plugin("dsession"):  # the xdist workers run every case
         ours.close()
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    config, ours = session.config, session.config.stash[SESSION]
+    given = (getattr(getattr(item, "callspec", None), "params", {}).get("case") for item in session.items)
+    cases = [case for case in given if isinstance(case, Case)]
+    count = 1 if config.option.collectonly or _one_at_a_time(config) else lanes.count(ours, len(cases))
+    config.stash[LANES] = lanes.Lanes(ours, cases, count, _progress(config))
+    config.add_cleanup(config.stash[LANES].close)
+    if count > 1 and config.option.verbose >= 0 and (reporter := config.pluginmanager.getplugin("terminalreporter")):
+        reporter.write_line(f"running {count} cases side by side")
+
+
+def _one_at_a_time(config: pytest.Config) -> str | None:
+    """Return what keeps this process from running cases side by side, if anything does."""
+    reasons = {
+        "torchrun": torchrun.seat(),
+        "-n": getattr(config.option, "numprocesses", None) or hasattr(config, "workerinput"),
+        "--isolation none": config.option.isolation == "none",
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def _restore_sigterm(handler: signal.Handlers | Callable[..., object] | int | None) -> None:

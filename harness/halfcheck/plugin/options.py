@@ -48,6 +48,7 @@ def add(parser: pytest.Parser) -> None:
         default="fork",
         help="fork ranks from a warm template (default), spawn them, or run one rank in this process",
     )
+    option("--jobs", type=count, help="cases to run side by side (default: as many as cores, GPUs and memory allow)")
     option(
         "--seed",
         type=_number(int, 0, "a whole number from 0 to 2**32 - 1", 2**32),
@@ -63,6 +64,7 @@ def add(parser: pytest.Parser) -> None:
     option("--forbid-skips", action="store_true", help="fail where this machine cannot run something")
     option("--wide", action="store_true", help="also run the wide grid: the cases marked `wide`")
     option("--workload", help="your model: file.py:function, module:function or hf:NAME_OR_FOLDER")
+    option("--shrink", action="store_true", help="build an hf: workload small, from its config alone")
     option("--steps", type=count, help="length of the plain run on your --workload (default: 5)")
     option("--deepspeed-config", metavar="FILE", help="test this DeepSpeed config, as strategy deepspeed_config")
     option(

@@ -17,6 +17,7 @@ from halfcheck.report import files, script
 from halfcheck.run import launchers, outcome
 from halfcheck.run.launchers import Seat
 from halfcheck.run.pace import Pace
+from halfcheck.run.progress import Progress
 from halfcheck.run.ranks import Ranks
 
 INTERRUPTED, INTERNAL_ERROR = 2, 3
@@ -81,12 +82,13 @@ def _checked(options: Any, seat: Seat) -> list[str]:
 
 
 def _lead(options: Any, seat: Seat, command: list[str], target: str, typed: str) -> int:
-    pace, reason = Pace(options.steps, not options.no_provoke), None
+    pace, progress, reason = Pace(options.steps, not options.no_provoke), Progress(), None
     ending = f"The script was stopped there. {SIDE_EFFECTS}"
     with closing(Ranks(seat, command, options.world_size if seat.ranks == 1 else None, options.timeout)) as ranks:
-        judge = Judge(ranks.ask, _progress)
+        judge = Judge(ranks.ask, progress.show)
         try:
             while records := ranks.next_step():
+                progress.step(len(judge.history), pace.left)
                 judge.see(records)
                 if judge.stopped or not (order := pace.after(records)):
                     break
@@ -104,8 +106,3 @@ def _lead(options: Any, seat: Seat, command: list[str], target: str, typed: str)
     if options.report:
         print(f"report: {files.write(options.report, report)}")
     return report["exit_code"]
-
-
-def _progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"halfcheck: {text}\033[K", end="\r", file=sys.stderr, flush=True)

@@ -19,6 +19,12 @@ class Pace:
         self._due: dict[int, list[Provocation | None]] = {}
         self._scalers: set[int] = set()
 
+    @property
+    def left(self) -> int:
+        """The steps that are still to come, if none is skipped."""
+        own = (max(0, self._steps - each["taken"]) + len(self._due[number]) for number, each in self._counts.items())
+        return max(1, sum(own)) if self._counts else self._steps
+
     def after(self, records: list[StepRecord]) -> Resume | None:
         """Return how to go on after this step, or None if the script is to be stopped."""
         first = records[0]

@@ -11,10 +11,12 @@ class Options:
     world_size: int | None = None
     device: str | None = None
     isolation: str = "fork"
+    jobs: int | None = None
     seed: int = 0
     case_timeout: float | None = None
     forbid_skips: bool = False
     workload: str | None = None
+    shrink: bool = False
     steps: int | None = None
     deepspeed_config: str | None = None
     known_issues: Sequence[str] = ()

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,13 @@ from halfcheck.isolation.host import rank_threads
 from halfcheck.judge.reference.interface import Inputs, Tensors
 from halfcheck.judge.reference.kernels import thread_count
 from halfcheck.judge.reference.step import Tapes
+from halfcheck.judge.reference.totals import Totals
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
 from halfcheck.trace import functions
 from halfcheck.trace.model_recorder import ModelRecorder
 from halfcheck.trace.observer import floats
+from halfcheck.trace.spool import Spool
 from halfcheck.trace.tape import Tape
 
 Attributes = list[dict[str, Any]]  # of each module
@@ -54,18 +57,26 @@ class PlainRun:
             module.register_forward_pre_hook(_cast_to_its_weights)
         return self.tape(inputs)
 
-    def fp32_step(self, inputs: Inputs) -> tuple[float, Tensors]:
+    def fp32_step(self, inputs: Inputs) -> tuple[float, Spool]:
         """Return the loss and the gradient of one step by plain autograd, with no tape and no casts."""
-        loss, count = 0.0, self.case.ranks * self.case.scenario.accumulation
+        loss, count, totals = 0.0, self.case.ranks * self.case.scenario.accumulation, Totals()
+
+        def take(name: str, weight: torch.Tensor) -> None:
+            if weight.grad is not None:
+                totals.add(name, weight.grad.to_dense())
+            weight.grad = None
+
         for _, batches in self._ranks(inputs):
-            for batch in batches:
-                with _eagerly():
-                    share = self.task(batch) / count
-                share.backward()
-                loss += share.item()
-        found = {name: x.grad.to_dense() for name, x in self._weights.items() if x.grad is not None}
-        self.model.zero_grad()
-        return loss, found
+            with ExitStack() as hooks:
+                for name, weight in self._weights.items():
+                    if weight.requires_grad:
+                        hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(take, name)))
+                for batch in batches:
+                    with _eagerly():
+                        share = self.task(batch) / count
+                    share.backward()
+                    loss += share.item()
+        return loss, totals.over()
 
     def _tape(self, inputs: Inputs) -> Tapes:
         with thread_count(rank_threads()), _eagerly():

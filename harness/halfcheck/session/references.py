@@ -23,6 +23,7 @@ from halfcheck.judge.reference.step import TapedStep, Tapes
 from halfcheck.session.plain import PlainRun
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
+from halfcheck.trace.spool import Spool
 from halfcheck.trace.tape import flat
 
 MATRIX_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
@@ -41,7 +42,8 @@ class TapedReferences(Resident):
 
     def describe(self) -> Model:
         model, built_in = self.plain.model, workloads.is_built_in(self._case.scenario)
-        weights = {name: value.detach().cpu() for name, value in model.named_parameters()}
+        weights = Spool()
+        weights.update((name, value.detach()) for name, value in model.named_parameters())
         buffers = {name: value.cpu() for name, value in model.named_buffers(remove_duplicate=False)}
         first = {id(value): name for name, value in model.named_parameters()}
         # A user's model may keep some layers in fp32 on purpose.
@@ -50,7 +52,7 @@ class TapedReferences(Resident):
         return Model(
             weights=weights,
             buffers=buffers,
-            dtypes={name: value.dtype for name, value in weights.items()},
+            dtypes={name: value.dtype for name, value in weights.kept.items()},
             own_buffers=buffers,
             trainable=self._trainable,
             owners={name: type(model.get_submodule(name.rpartition(".")[0])).__name__ for name in weights},
@@ -63,17 +65,16 @@ class TapedReferences(Resident):
         )
 
     def at(self, inputs: Inputs) -> TapedStep:
-        inputs = replace(inputs, weights={name: x.to(self.plain.device) for name, x in inputs.weights.items()})
         tapes, shares = self._tape(inputs)
 
-        def retape(weights: Tensors) -> Tapes:
+        def retape(weights: Spool) -> Tapes:
             return self._tape(replace(inputs, weights=weights, fingerprints=[]))[0]
 
         in_doubt = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
-        trainable = set(self._trainable)
-        return ResidentStep(tapes, inputs.weights, trainable, self._case.dtype, retape if in_doubt else None, shares)
+        trainable, again = set(self._trainable), retape if in_doubt else None
+        return ResidentStep(tapes, inputs.weights, trainable, self._case.dtype, again, shares, self.plain.device)
 
-    def update(self, masters: Tensors, gradients: Tensors, lrs: list[float]) -> dict[str, Expected]:
+    def update(self, masters: Spool, gradients: Spool, lrs: list[float]) -> dict[str, Expected]:
         self._twin = self._twin or Twin(self._build_optimizer)
         return self._twin.step({name: masters[name].to(self.plain.device) for name in self._trainable}, gradients, lrs)
 
@@ -101,7 +102,7 @@ def _curve(case: Case, device: str, run: int | None) -> np.ndarray:
     references = TapedReferences(case, device)
     model, losses = references.describe(), []
     masters = {name: model.weights[name].clone() for name in model.trainable}
-    model = replace(model, weights=model.weights | masters)
+    model = replace(model, weights=model.weights | Spool(masters))
     rules = {name: rule_for(settings) for settings, names in case.scenario.optimizer.split(masters) for name in names}
     states: dict[str, Tensors] = {name: {} for name in masters}
     draws = torch.Generator().manual_seed(run or 0) if case.policy.rounding == "stochastic" else None

@@ -14,7 +14,7 @@ import torch
 from halfcheck.adapter import registry
 from halfcheck.catalog import user_scenarios
 from halfcheck.catalog.scenarios import SCENARIOS
-from halfcheck.catalog.workloads import hf_models
+from halfcheck.catalog.workloads import hf, hf_models
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.isolation import devices, torchrun
 from halfcheck.isolation.host import Host, LocalHost
@@ -42,8 +42,12 @@ class Session:
         progress: Callable[[str], None] = lambda _: None,
         links: dict[int, Connection] | None = None,
         share: int = 0,
+        fitted: trial.Fitted | None = None,
     ) -> None:
-        """Check the options. `links` lead to the other ranks under torchrun; `share` picks among the GPUs."""
+        """Check the options. `links` lead to the other ranks under torchrun; `share` picks among the GPUs.
+
+        `fitted` is what another session has already found out about the workload.
+        """
         self.options, self._progress = options, progress
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for module:name
@@ -62,7 +66,7 @@ class Session:
         # transformers imports the frameworks, which must stay out of this process.
         self._hf_worker = Worker(devices.environment(self.device, gpus), progress)
         try:
-            self.fitted = self._fit_workload(seat)
+            self.fitted = fitted or self._fit_workload(seat)
         except BaseException:
             self.close()
             raise
@@ -112,7 +116,7 @@ class Session:
     def judge(self, case: Case) -> Verdict:
         """Train and judge one case, or raise `Unavailable` if this machine cannot run it."""
         scenario = case.scenario
-        millions = self.fitted.parameters / 1e6 if self.fitted else 0
+        millions = (self.fitted.size.trainable + self.fitted.size.frozen) / 1e6 if self.fitted else 0
         timeout = BASE_TIMEOUT + TIMEOUT_PER_MILLION * millions * scenario.steps * scenario.accumulation
         issues = self._issues_of(case)
         runner = Runner(
@@ -182,12 +186,14 @@ class Session:
 
     def _fit_workload(self, seat: Seat | None) -> trial.Fitted | None:
         options = self.options
+        if options.shrink and not (options.workload or "").startswith(hf.PREFIX):
+            raise BadInput("--shrink builds a Hugging Face model from its config; give --workload hf:NAME_OR_FOLDER")
         if not options.workload:
             if options.steps:
                 raise BadInput("--steps sets the length of a --workload run; built-in scenarios have their own")
             torch.set_num_threads(1)  # on models this small, the judge's threads would only get in the ranks' way
             return None
-        reference = user_scenarios.absolute(options.workload)
+        reference = user_scenarios.absolute(options.workload, options.shrink)
         self._progress(f"trying {options.workload} in fp32")
         here = seat.local_size if seat else self.ranks
         in_memory = here if self.device == "cpu" else 0
@@ -219,5 +225,6 @@ class Session:
         words += ["--device", self.device, "--world-size", str(self.ranks), "--seed", str(options.seed)]
         for flag, value in (("--workload", options.workload), ("--steps", options.steps)):
             words += [flag, str(value)] if value else []
+        words += ["--shrink"] * options.shrink
         words += [word for path in options.known_issues for word in ("--known-issues", path)]
         return shlex.join([*words, *(["--wide"] if case.scenario.wide else []), "-k", f"[{case.id}]"])

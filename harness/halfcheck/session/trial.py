@@ -1,5 +1,6 @@
 """Tries a user's workload in fp32, to reject it early or to fit scenarios to it. It runs in the workload's process."""
 
+import gc
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -20,21 +21,28 @@ from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.spec.scenario import Optim, Scenario
+from halfcheck.trace.spool import Spool
 
 
 @dataclass
 class Fitted:
     scenarios: tuple[Scenario, ...]
-    parameters: int
+    size: memory.Size
     notes: list[str]
     not_tested: list[str]
 
 
 def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int, steps: int | None) -> Fitted:
-    if reference.startswith(hf.PREFIX):
-        memory.require_memory(hf.parameter_count(reference.removeprefix(hf.PREFIX)), ranks_in_memory)
-    optimizer, name, parameters, notes, not_tested = _read(reference)
-    memory.require_memory(parameters, ranks_in_memory)
+    name = reference.removeprefix(hf.PREFIX)
+    shrunk = name != reference and name.startswith(hf.SHRUNK)
+    if name != reference:
+        memory.require_room(memory.Size.of(hf.on_meta(name)), ranks_in_memory, can_shrink=not shrunk)
+    optimizer, kind, size, notes, not_tested = _read(reference)
+    memory.require_room(size, ranks_in_memory, can_shrink=name != reference and not shrunk)
+    if shrunk:
+        notes.insert(0, hf.what_was_shrunk(name))
+        not_tested.append("the model's own size and weights, and so the loss scales at which it overflows")
+    gc.collect()
     plain = user_scenarios.plain(reference, optimizer, steps)
     case = Case(replace(plain, steps=MOST_USER_BATCHES), "", "fp32", Policy(), ranks, seed)
     try:
@@ -43,18 +51,18 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
         moved = ", with its model and batches moved to the GPU (--device cpu leaves them)" * (device == "cuda")
         with loading.blaming(f"{reference}: one step in fp32{moved}"):
             raise error.__cause__ or BadInput(f"{reference} cannot be judged: {error}") from None
-    size = memory.memory_needed(parameters, ranks_in_memory) / 2**30
     summary = (
-        f"{parameters:,} parameters, {name} at lr {optimizer.lr:g}, "
-        f"fp16 loss scale {scenarios[0].scaling.initial:g}, about {size:.1f} GiB of memory"
+        f"{size.trainable + size.frozen:,} parameters, {kind} at lr {optimizer.lr:g}, "
+        f"fp16 loss scale {scenarios[0].scaling.initial:g}, about {size.memory(ranks_in_memory) / memory.GIB:.1f} GiB "
+        f"of memory and {size.files / memory.GIB:.1f} of temporary files"
     )
     if uncalled:
         not_tested.append(f"the LightningModule's own hooks, which never run here: {', '.join(sorted(uncalled))}")
-    return Fitted(scenarios, parameters, [summary, *notes], not_tested)
+    return Fitted(scenarios, size, [summary, *notes], not_tested)
 
 
-def _read(reference: str) -> tuple[Optim, str, int, list[str], list[str]]:
-    """Return the workload's optimizer and its name, the number of parameters, notes, and what will not be tested."""
+def _read(reference: str) -> tuple[Optim, str, memory.Size, list[str], list[str]]:
+    """Return the workload's optimizer and its name, its size, notes, and what will not be tested."""
     workload = user.load(reference)
     model, own = workload.model, workload.optimizer
     if not any(value.requires_grad for value in model.parameters()):
@@ -85,7 +93,7 @@ def _read(reference: str) -> tuple[Optim, str, int, list[str], list[str]]:
     return (
         optimizer,
         type(own).__name__ if optimizer.kind == "other" else optimizer.kind,
-        sizes.total(),
+        memory.Size.of(workload, has_twin=optimizer.kind == "other"),
         notes,
         not_tested,
     )
@@ -93,6 +101,8 @@ def _read(reference: str) -> tuple[Optim, str, int, list[str], list[str]]:
 
 def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...], set[str]]:
     """Return the scenarios that suit the workload, and the hooks of its model that its loss does not call."""
+    plainly = _by_autograd(case, device)
+    gc.collect()  # so that two copies of the model are never held
     references, inputs = _build(case, device)
     with hooks.uncalled(references.plain.model) as uncalled:
         step = references.at(inputs)
@@ -103,7 +113,7 @@ def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...]
         raise BadInput(
             f"{plain.workload}: the gradient is not finite even in fp32, so there is nothing to compare with"
         )
-    _require_repeatable(case, device, step, first)
+    _require_repeatable(plain.workload, plainly, step, first)
     rooms = [layer.headroom_bits for layer in step.layers(1.0) if layer.headroom_bits is not None]
     scales = user_scenarios.Scales.of(replace(step.peaks(), forward=0).safe_scale(torch.float16), min(rooms, default=0))
     norm = math.hypot(*(gradient.norm().item() for gradient in first.gradients.values()))
@@ -132,19 +142,29 @@ def _build(case: Case, device: str) -> tuple[TapedReferences, Inputs]:
     if not references.plain.data.batches:
         raise BadInput(f"{name} gave no batches. An iterator has to be made anew by each call of the function")
     model = references.describe()
-    weights, buffers = (
-        {key: x.float() if x.dtype in HALF else x for key, x in each.items()} for each in (model.weights, model.buffers)
-    )
+    weights = Spool(model.weights.kept)
+    weights.update((key, model.weights[key].float()) for key, dtype in model.dtypes.items() if dtype in HALF)
+    buffers = {key: x.float() if x.dtype in HALF else x for key, x in model.buffers.items()}
     return references, Inputs(1, weights, buffers)
 
 
-def _require_repeatable(case: Case, device: str, step: TapedStep, replayed: Result) -> None:
-    """Hold the replay against plain autograd on a second copy of the workload, which must agree in fp32."""
+def _by_autograd(case: Case, device: str) -> tuple[float, Spool] | BadInput:
+    """Return the loss and the gradient of a copy of the workload, or the error, which a replay may tell better."""
+    references, inputs = _build(case, device)
+    try:
+        with loading.blaming(f"{case.scenario.workload}: one step in fp32"):
+            return references.plain.fp32_step(inputs)
+    except BadInput as error:
+        return BadInput(str(error))
+
+
+def _require_repeatable(name: str, plainly: tuple[float, Spool] | BadInput, step: TapedStep, replayed: Result) -> None:
+    """Hold the replay against plain autograd on another copy of the workload, which must agree in fp32."""
     if any(each and each.dtype in HALF for operator in step.tapes[0][0].operators for each in operator.outputs):
         return  # the model casts to half itself, so it has no fp32 pass to compare with
-    name, (references, inputs) = case.scenario.workload, _build(case, device)
-    with loading.blaming(f"{name}: one step in fp32"):
-        loss, gradients = references.plain.fp32_step(inputs)
+    if isinstance(plainly, BadInput):
+        raise plainly
+    loss, gradients = plainly
     if not math.isclose(loss, replayed.loss, rel_tol=noise.unit(torch.float32), abs_tol=noise.unit(torch.float32) ** 2):
         raise BadInput(
             f"{name} gave the loss {replayed.loss:.9g}, then {loss:.9g} for the same step. Draw random numbers from "

@@ -8,6 +8,7 @@ import torch
 
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.scenario import Optim
+from halfcheck.trace.spool import Kept
 
 Span = tuple[str, int, int]  # a weight's name, and the start and length of a run of its elements
 Provocation = Literal["growth", "overflow"]
@@ -179,7 +180,7 @@ class StepRecord:
     weights: Weights
 
     passes: list[Pass]
-    gradients: dict[Span, torch.Tensor | None]
+    gradients: dict[Span, Kept | None]
     """They are unscaled as the script did it. An engine's are clipped too, and others are as before clipping."""
     unseen: set[str]
     """The weights whose gradient did not come from a backward pass, or could not be seen."""
@@ -219,7 +220,7 @@ class StepRecord:
     dummy_step: str | None = None
     """A weight whose optimizer state is that of one step on a zero gradient."""
     updates: Updates = field(default_factory=Updates)
-    moves: dict[Span, torch.Tensor] = field(default_factory=dict)
+    moves: dict[Span, Kept] = field(default_factory=dict)
     """Where Muon was promised, the update over the learning rate and without decay."""
 
 

@@ -12,13 +12,18 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from halfcheck.spec.precision import name_of
+from halfcheck.trace import spool
 
 Version = tuple[str, int]  # the dtype and the digest of a tensor
+MOST_PENDING_BYTES = 2**28
 
 
-def digest(tensor: torch.Tensor) -> int:
+def digest(tensor: spool.Kept) -> int:
     """Return a checksum of the values, in which -0 equals 0: gathering by summation loses that sign."""
-    return zlib.crc32((tensor.detach() + 0).cpu().reshape(-1).view(torch.uint8).numpy().data)
+    checksum = 0
+    for part in spool.parts(tensor):
+        checksum = zlib.crc32(spool.raw(part.detach() + 0), checksum)
+    return checksum
 
 
 def version(tensor: torch.Tensor) -> Version:
@@ -64,6 +69,7 @@ class Observer:
         self._totals: list[float] = []
         self._passes = 0
         self._pending: list[Callable[[], None]] = []
+        self._pending_bytes = 0
         # Frameworks later wrap modules and swap parameters, so the names are settled now.
         self._modules = dict(model.named_modules())
         names = {id(value): name for name, value in model.named_parameters()}
@@ -84,12 +90,9 @@ class Observer:
         self._read(term, self._note_term)
 
     def take(self, keep_watching: bool) -> Observation:
-        """Return what happened since the last call. Only here does the host wait for a GPU."""
-        if self._pending:
-            torch.cuda.synchronize()
-        for note in self._pending:
-            note()
-        self._pending, self._passes = [], 0
+        """Return what happened since the last call."""
+        self._catch_up()
+        self._passes = 0
         observed, self._observed, self._watching = self._observed, Observation(), keep_watching
         return observed
 
@@ -104,10 +107,21 @@ class Observer:
         """Pass the tensor's present value to `note`, on a GPU after the step: to wait now would hide stream races."""
         if tensor.is_cuda:
             self._pending.append(partial(note, tensor.detach().to("cpu", non_blocking=True)))
+            self._pending_bytes += tensor.nbytes
+            if self._pending_bytes > MOST_PENDING_BYTES:  # or else the host would collect the whole model
+                self._catch_up()
         elif self._pending:
             self._pending.append(partial(note, tensor.detach().clone()))
         else:
             note(tensor)
+
+    def _catch_up(self) -> None:
+        """Only here does the host wait for a GPU."""
+        if self._pending:
+            torch.cuda.synchronize()
+        for note in self._pending:
+            note()
+        self._pending, self._pending_bytes = [], 0
 
     def _before_pass(self, *_: Any) -> None:
         self._evaluating = not torch.is_grad_enabled()

@@ -113,6 +113,9 @@ class Recorder(Mode):
     def _hold(self, tensor: torch.Tensor) -> None:
         self._alive.append(tensor)
 
+    def _copy(self, tensor: torch.Tensor) -> Any:
+        return tensor.detach().clone()
+
     def _memory(self, tensor: torch.Tensor) -> int:
         return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
@@ -126,7 +129,7 @@ class Recorder(Mode):
     def _encode(self, x: Any) -> Any:
         """Return the value that stands for a taped tensor, a copy of any other tensor, and all else as it is."""
         if not self._is_taped(x):
-            return x.detach().clone() if isinstance(x, torch.Tensor) else x
+            return self._copy(x) if isinstance(x, torch.Tensor) else x
         if (value := self.values.get(id(x))) is None:
             whole, value = self.overwritten[self._memory(x)], self.new_value(x)
             layout = (x.shape, x.stride(), x.storage_offset())

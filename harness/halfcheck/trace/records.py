@@ -1,23 +1,24 @@
 """The trace: how records leave the ranks and are put together again, one step at a time.
 
-Rank 0 sends its tensors, as safetensors. Every rank sends digests of its own.
+Rank 0 sends its tensors, a part at a time. Every rank sends digests of its own.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 
+from halfcheck.trace import spool
 from halfcheck.trace.observer import Observation, digest
+from halfcheck.trace.spool import Kept, Spool
 from halfcheck.trace.state import State
 
 MASTER, BUFFER, EXPORTED = "master", "buffer", "exported"
 RECEIVED = "received_gradient"  # in the state of an optimizer whose update cannot be read backwards
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-PIECE_BYTES = 2**24  # tensors travel in pieces, so that a large state is never held twice
+MESSAGE_BYTES = 2**22
 
 
 class Incomplete(Exception):
@@ -48,10 +49,21 @@ class Reached:
     step: int
 
 
+class Part(NamedTuple):
+    """A run of one tensor's elements, on its way from rank 0."""
+
+    kind: str
+    name: str
+    dtype: torch.dtype
+    shape: torch.Size
+    start: int
+    data: bytearray
+
+
 @dataclass
 class Step:
     records: list[Record]
-    tensors: dict[str, dict[str, torch.Tensor]]
+    tensors: dict[str, Spool]
     """The tensors of rank 0, by kind and name."""
 
     @property
@@ -67,9 +79,9 @@ class Step:
         losses = [loss for record in self.records for loss in record.observed.losses]
         return sum(losses) / len(losses) if losses else None
 
-    def state(self) -> Iterator[tuple[str, str, torch.Tensor]]:
-        """Yield the kind, the parameter and the value of every master and moment."""
-        return ((kind, name, value) for kind in (MASTER, *MOMENTS) for name, value in self.tensors[kind].items())
+    def state(self) -> Iterator[tuple[str, str, Kept]]:
+        """Yield the kind, the parameter and the value of every master and moment, without reading any."""
+        return ((kind, name, x) for kind in (MASTER, *MOMENTS) for name, x in self.tensors[kind].kept.items())
 
 
 def send(
@@ -82,62 +94,81 @@ def send(
 ) -> None:
     record = Record(step, observed)
     if state is not None:
-        tensors = {(MASTER, name): value for name, value in state.masters.items()}
-        for name, slots in state.optimizer.items():
-            tensors |= {(kind, name): slots[kind] for kind in MOMENTS if slots.get(kind) is not None}
-            record.slots[name] = {str(key) for key, value in slots.items() if value is not None}
-            if slots.get("step") is not None:
-                record.counts[name] = int(slots["step"])
-        record.digests = {key: digest(value) for key, value in tensors.items()}
         record.lrs = [float(lr) for lr in state.lrs]
         record.scale = None if state.scale is None else float(state.scale)
         record.skipped = None if state.skipped is None else bool(state.skipped)
         record.grad_norm = None if state.grad_norm is None else float(state.grad_norm)
-        if rank == 0:
-            received = {name: own[RECEIVED] for name, own in state.optimizer.items() if own.get(RECEIVED) is not None}
-            for kind, more in ((BUFFER, buffers), (EXPORTED, state.exported or {}), (RECEIVED, received)):
-                tensors |= {(kind, name): value for name, value in more.items()}
-            for piece in _pieces(tensors):
-                channel(safetensors.torch.save(piece))
+        message, size = [], 0
+        for kind, name, value in _tensors(state, buffers, record):
+            for part in _parts(kind, name, value) if rank == 0 else ():
+                message.append(part)
+                if (size := size + len(part.data)) >= MESSAGE_BYTES:
+                    channel(message)
+                    message, size = [], 0
+        if message:
+            channel(message)
     channel(record)
 
 
-def _pieces(tensors: dict[tuple[str, str], torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
-    piece, size = {}, 0
-    for (kind, name), value in tensors.items():
-        piece[f"{kind}:{name}"] = value.detach().to("cpu", copy=True).contiguous()
-        size += value.nbytes
-        if size >= PIECE_BYTES:
-            yield piece
-            piece, size = {}, 0
-    if piece:
-        yield piece
+def _tensors(state: State, buffers: dict[str, torch.Tensor], record: Record) -> Iterator[tuple[str, str, torch.Tensor]]:
+    """Yield each tensor with its kind and name, and note it in the record.
+
+    All ranks go through the parameters once and in one order, so a state may gather them as they are asked for.
+    """
+    for name in dict.fromkeys([*state.masters, *state.optimizer]):
+        master, slots = state.masters.get(name), state.optimizer.get(name)
+        own = {key: value for key, value in (slots or {}).items() if value is not None}
+        if slots is not None:
+            record.slots[name] = set(map(str, own))
+        if "step" in own:
+            record.counts[name] = int(own["step"])
+        for kind, value in {MASTER: master, **{key: own.get(key) for key in (*MOMENTS, RECEIVED)}}.items():
+            if value is not None:
+                if kind != RECEIVED:
+                    record.digests[kind, name] = digest(value)
+                yield kind, name, value
+    for kind, more in ((BUFFER, buffers), (EXPORTED, state.exported or {})):
+        yield from ((kind, name, value) for name, value in more.items())
+
+
+def _parts(kind: str, name: str, value: torch.Tensor) -> Iterator[Part]:
+    for index, part in enumerate(spool.parts(value)):
+        yield Part(kind, name, value.dtype, value.shape, index * spool.PART, bytearray(spool.raw(part)))
 
 
 def read(messages: Iterable[tuple[int, Any]], ranks: int) -> Iterator[Step]:
     """Yield each step once all ranks have reported it."""
     waiting: list[deque[Record]] = [deque() for _ in range(ranks)]
-    states: deque[dict[str, dict[str, torch.Tensor]]] = deque([defaultdict(dict)])
+    states: deque[dict[str, Spool]] = deque([defaultdict(Spool)])
     for rank, message in messages:
-        if isinstance(message, bytes):
-            for key, value in sorted(safetensors.torch.load(message).items()):
-                kind, name = key.split(":", 1)
-                states[-1][kind][name] = value
-            continue
+        for part in message if isinstance(message, list) else ():
+            _put(part, states[-1][part.kind])
         if not isinstance(message, Record):
             continue
         waiting[rank].append(message)
         if rank == 0:
-            states.append(defaultdict(dict))
+            for tensors in states[-1].values():  # so that findings do not depend on an adapter's order
+                tensors.kept = dict(sorted(tensors.kept.items()))
+            states.append(defaultdict(Spool))
         if all(waiting):
             yield Step([queue.popleft() for queue in waiting], states.popleft())
+
+
+def _put(part: Part, tensors: Spool) -> None:
+    values = torch.frombuffer(part.data, dtype=part.dtype) if part.data else torch.empty(0, dtype=part.dtype)
+    if values.numel() == part.shape.numel():
+        tensors[part.name] = values.view(part.shape)
+        return
+    if not part.start:
+        tensors.kept[part.name] = tensors.file.empty(part.shape, part.dtype)
+    spool.flattened(tensors.kept[part.name])[part.start : part.start + len(values)] = values
 
 
 def first_change(before: Step, after: Step) -> tuple[str, str] | None:
     """Return the first kind and parameter that differ. State that does not exist yet counts as zero."""
     for kind, name, new in after.state():
-        old = before.tensors[kind].get(name)
-        if bool(new.any()) if old is None else not torch.equal(old, new):
+        old = before.tensors[kind].kept.get(name)
+        if not (spool.is_zero(new) if old is None else spool.equal(old, new)):
             return kind, name
     moved = (name for name, count in after.first.counts.items() if count != before.first.counts.get(name, 0))
     return next((("step count", name) for name in moved), None)

@@ -9,7 +9,10 @@ import torch
 
 @dataclass(kw_only=True)
 class State:
-    """Tensors are whole (unsharded), and stand under the names that `Job.parameters` gives."""
+    """Tensors are whole (unsharded), and stand under the names that `Job.parameters` gives.
+
+    The two mappings are read once, name by name and in one order on all ranks, so they may gather on demand.
+    """
 
     masters: Mapping[str, torch.Tensor]
     """The values that the optimizer updates."""

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from halfcheck.trace.spool import Kept
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
@@ -20,6 +22,17 @@ class Value:
     dtype: torch.dtype
     memory: int
     """Values with the same number here are views of one another."""
+
+
+@dataclass(eq=False)
+class Constant:
+    """Stands for a large float tensor that needs no gradient, exactly as the operator read it."""
+
+    value: Kept
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
 
 
 @dataclass(eq=False, slots=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from halfcheck.trace.spool import File
 from halfcheck.trace.tape import Value
 from halfcheck.watch import losses, places
 from halfcheck.watch.autograd import Hook, setting
@@ -67,7 +68,8 @@ def grad(watcher: Watcher, original: Callable[..., Any], outputs: Any, inputs: A
         result = original(outputs, inputs, *args, **kwargs)
     with watcher.aside():
         pairs = zip(_listed(inputs), result, strict=True)
-        watcher.ledger.computed = {x: (taped, local(found).clone()) for x, found in pairs if found is not None}
+        file = File()
+        watcher.ledger.computed = {x: (taped, file.copy(local(found))) for x, found in pairs if found is not None}
     return result
 
 
@@ -120,7 +122,7 @@ def cut_tape(watcher: Watcher, roots: list[torch.Tensor], seeds: list[Any], inpu
 def _note_limits(watcher: Watcher, taped: TapedPass) -> None:
     for name in taped.kernels():
         watcher.setup.not_seen.add(f"whether the backward pass of {name} is right: the fp32 replay calls it too")
-    if any(leaf.value.is_cuda for leaf in taped.leaves.values()):
+    if any(leaf.value.device.type == "cuda" for leaf in taped.leaves.values()):
         allowed = {"mm": torch.get_float32_matmul_precision() != "highest", "conv": torch.backends.cudnn.allow_tf32}
         in_fp32 = {str(x.function) for x in taped.tape.operators if all(y.dtype == torch.float32 for y in x.inputs)}
         if any(allowed[kind] and kind in name for kind in allowed for name in in_fp32):

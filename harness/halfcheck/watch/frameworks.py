@@ -24,6 +24,9 @@ class Frameworks:
     def pieces(self, tensor: torch.Tensor) -> list[Piece]:
         return self._first("pieces", tensor) or [Piece.whole(tensor, tensor.shape)]
 
+    def is_transient(self, weight: torch.Tensor) -> bool:
+        return bool(self._first("is_transient", weight))
+
     def engine(self, optimizer: Optimizer) -> Engine | None:
         return self._first("engine", optimizer)
 

@@ -10,6 +10,7 @@ from halfcheck.spec.precision import HALF, is_finite
 from halfcheck.trace.events import Span
 from halfcheck.trace.observer import digest
 from halfcheck.trace.records import MASTER
+from halfcheck.trace.spool import File, Kept, Stored, load
 from halfcheck.watch.names import Names
 from halfcheck.watch.recorder import Leaf
 from halfcheck.watch.tensors import is_empty, local, same
@@ -24,7 +25,8 @@ def weights_in(held: Held) -> dict[Hashable, torch.Size]:
 class Snapshot:
     def __init__(self, held: Held, state: Callable[[torch.Tensor], Mapping[str, Any]], names: Names) -> None:
         self._held, self._state, self._names = held, state, names
-        self._masters = {tensor: local(tensor).clone() for tensor in held}
+        file = File()
+        self.masters = {tensor: file.copy(local(tensor)) for tensor in held}
         self._digests, self._counts = self._state_digests(), self._step_counts()
         moments = any(key.startswith("exp_avg") for tensor in held for key in state(tensor))
         counted = [tensor for tensor, count in self._counts.items() if count == 1]
@@ -34,20 +36,21 @@ class Snapshot:
     def name(self, tensor: torch.Tensor) -> str:
         return self._names[max(self._held[tensor], key=lambda piece: piece.length > 0).weight]
 
-    def by_span(self, tensors: Mapping[torch.Tensor, torch.Tensor | None]) -> dict[Span, Any]:
+    def by_span(self, tensors: Mapping[torch.Tensor, Kept | None]) -> dict[Span, Any]:
         pieces = ((piece, value) for tensor, value in tensors.items() for piece in self._held[tensor] if piece.length)
-        return {
-            (self._names[x.weight], x.start, x.length): value if value is None else x.of(value).to("cpu", copy=True)
-            for x, value in pieces
-        }
+        return {(self._names[x.weight], x.start, x.length): None if own is None else _run(x, own) for x, own in pieces}
 
     def master_digests(self, before: bool) -> dict[Span, int]:
-        masters = self._masters if before else {tensor: local(tensor) for tensor in self._held}
-        return {span: digest(value) for span, value in self.by_span(masters).items()}
+        found = {}
+        for tensor, pieces in self._held.items():
+            for x in (piece for piece in pieces if piece.length):
+                value = _run(x, self.masters[tensor]) if before else x.of(local(tensor))
+                found[self._names[x.weight], x.start, x.length] = digest(value)
+        return found
 
     def changes(self) -> Iterator[tuple[str, str]]:
         """Yield the kind and the weight of each tensor that is no longer as it was."""
-        yield from ((MASTER, self.name(x)) for x, before in self._masters.items() if not same(before, local(x)))
+        yield from ((MASTER, self.name(x)) for x, before in self.masters.items() if not same(before, local(x)))
         for (kind, tensor), now in self._state_digests().items():
             if now != self._digests.get((kind, tensor)):
                 yield kind, self.name(tensor)
@@ -69,10 +72,10 @@ class Snapshot:
         for leaf in leaves:
             for piece in (x for x in leaf.pieces if x.weight in masters and x.length == x.shape.numel()):
                 tensor, part = masters[piece.weight]
-                got, wanted = piece.of(leaf.value), part.of(self._masters[tensor]).to(leaf.value.device)
                 # The script may move a weight of its own between the passes and the step, as SAM does.
                 fresh = leaf.tensor is tensor and leaf.steps_before > last_step
-                matches = fresh or _is_cast_of(got[part.start : part.start + part.length], wanted)
+                got, own = _run(piece, leaf.value), slice(part.start, part.start + part.length)
+                matches = fresh or _is_cast_of(got[own], load(_run(part, self.masters[tensor])))
                 current[piece.weight] = current.get(piece.weight, False) or matches
                 if leaf.tensor is not tensor:
                     digests.setdefault(self._names[piece.weight], digest(got))
@@ -92,6 +95,11 @@ class Snapshot:
             for kind, value in {MASTER: tensor, **self._state(tensor)}.items():
                 if torch.is_tensor(value) and value.is_floating_point():
                     yield str(kind), tensor, local(value)
+
+
+def _run(piece: Piece, kept: Kept) -> Kept:
+    """Return a piece of a tensor, on the CPU and apart from the rest."""
+    return kept.run(piece.offset, piece.length) if isinstance(kept, Stored) else piece.of(kept).to("cpu", copy=True)
 
 
 def _is_cast_of(got: torch.Tensor, master: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from halfcheck.spec.precision import HALF
 from halfcheck.trace.events import Clip, Edit
+from halfcheck.trace.spool import File, Kept, load
 from halfcheck.watch.passes import TapedPass
 from halfcheck.watch.tensors import is_empty, local, norm, same, wide
 
@@ -21,12 +22,12 @@ from halfcheck.watch.tensors import is_empty, local, norm, same, wide
 class Account:
     """The history of one tensor's gradient since it was last cleared or used."""
 
-    seen: torch.Tensor | None = None
+    seen: Kept | None = None
     """The gradient as it was at the last look."""
     passes: list[TapedPass] = field(default_factory=list)
-    total: torch.Tensor | None = None
+    total: Kept | None = None
     """The gradient straight after the last of those passes."""
-    foreign: torch.Tensor | float = 0.0
+    foreign: Kept | None = None
     """The part of that total which the passes did not make."""
     divisor: float = 1.0
     """What a scaler has since divided it by."""
@@ -38,12 +39,13 @@ class Account:
     used_by: set[int] = field(default_factory=set)
     cleared: list[TapedPass] = field(default_factory=list)
 
-    @property
-    def gradient(self) -> torch.Tensor | None:
-        """What the passes have added up to, unscaled as the script did it."""
-        return None if self.total is None else (wide(self.total) - self.foreign) / self.divisor
+    def gradient(self, file: File) -> Kept | None:
+        """Return what the passes have added up to, unscaled as the script did it."""
+        if self.total is None or (self.foreign is None and self.divisor == 1):
+            return self.total
+        return file.copy((wide(self.total) - _or_zero(self.foreign)) / self.divisor)
 
-    def note_edit(self, now: torch.Tensor | None) -> None:
+    def note_edit(self, now: Kept | None) -> None:
         if (limit := _clamped_at(self.seen, now)) is not None and self.passes and not self.used_by:
             scaled = self.passes[-1].loss.scale != 1 and not (self.unscaled or self.edit)
             self.clips.append(Clip(f"a line after {self.passes[-1].place}", limit, True, None, scaled, True, True))
@@ -58,7 +60,7 @@ class Ledger:
         self.accounts: dict[torch.Tensor, Account] = {}
         self.working: dict[torch.Tensor, torch.Tensor] = {}
         """For each master that the script keeps by hand, the half weight in which its gradient arises."""
-        self.computed: dict[torch.Tensor, tuple[TapedPass, torch.Tensor]] = {}
+        self.computed: dict[torch.Tensor, tuple[TapedPass, Kept]] = {}
         """What `autograd.grad` last returned for each tensor, which the script may go on to put into `.grad`."""
 
     def pair(self, masters: list[torch.Tensor], weights: list[Any]) -> None:
@@ -72,6 +74,7 @@ class Ledger:
 
     def look(self, optimizers: Iterable[list[torch.Tensor]]) -> None:
         """Note what the script itself has done to the gradients of these optimizers' tensors."""
+        file = File()
         for tensors in optimizers:
             accounts = {tensor: self.accounts.setdefault(tensor, Account()) for tensor in tensors}
             filled = [tensor for tensor, account in accounts.items() if not is_empty(account.seen)]
@@ -81,27 +84,30 @@ class Ledger:
                 now = self._gradient(tensor)
                 if is_empty(now) and (all_cleared or not same(now, account.seen)):
                     lost = [] if account.used_by else account.cleared + account.passes
-                    self.accounts[tensor] = Account(_copy(now), cleared=lost)
-                elif not same(now, account.seen) and not self._adopt(tensor, now):
-                    account.note_edit(_copy(now))
+                    self.accounts[tensor] = Account(_copy(now, file), cleared=lost)
+                elif not same(now, account.seen) and not self._adopt(tensor, now, file):
+                    account.note_edit(_copy(now, file))
 
     def before_pass(self) -> None:
+        file = File()
         for tensor, account in self.accounts.items():
             empty = is_empty(account.seen)
-            start = 0.0 if empty or account.seen is None else wide(account.seen)
+            start = None if empty else account.seen
             if account.used_by:
                 place = account.passes[-1].place if account.passes else account.left_over
                 # A script that scales down the last step's gradient means to keep some of it.
                 left_over = None if empty or account.edit else place
                 self.accounts[tensor] = Account(account.seen, foreign=start, left_over=left_over, edit=account.edit)
             elif not same(account.seen, account.total):
-                account.foreign = account.foreign + start - (0.0 if account.total is None else wide(account.total))
+                foreign = _or_zero(account.foreign) + _or_zero(start) - _or_zero(account.total)
+                account.foreign = file.copy(foreign) if isinstance(foreign, torch.Tensor) else None
 
     def after_pass(self, taped: TapedPass, reached: Iterable[torch.Tensor]) -> None:
         for tensor in reached:
             self.accounts[tensor].passes.append(taped)
+        file = File()
         for tensor, account in self.accounts.items():
-            account.seen = account.total = _copy(self._gradient(tensor))
+            account.seen = account.total = _copy(self._gradient(tensor), file)
 
     def after_unscaling(self, tensors: Iterable[torch.Tensor]) -> None:
         for account, before, after in self._changes():
@@ -120,41 +126,47 @@ class Ledger:
         return bool(waiting)
 
     def after_step(self, optimizer: int, tensors: Iterable[torch.Tensor]) -> None:
+        file = File()
         for tensor in tensors:
             if account := self.accounts.get(tensor):
-                account.seen = _copy(self._gradient(tensor))  # some optimizers work in the gradient's memory
+                if not same(now := self._gradient(tensor), account.seen):  # some optimizers work in its memory
+                    account.seen = _copy(now, file)
                 account.used_by.add(optimizer)
                 account.edit = None
 
-    def _adopt(self, tensor: torch.Tensor, now: torch.Tensor | None) -> bool:
+    def _adopt(self, tensor: torch.Tensor, now: torch.Tensor | None, file: File) -> bool:
         """Tell whether the script has stored or added a computed gradient, and if so count that as a pass."""
         account, (taped, gradient) = self.accounts[tensor], self.computed.pop(tensor, (None, None))
         if taped is None or gradient is None:
             return False
         if same(now, gradient):
             account = self.accounts[tensor] = Account()
-        elif account.used_by or account.edit or account.seen is None or not same(now, account.seen + gradient):
-            return False
+        else:
+            untouched = None if account.used_by or account.edit else account.seen
+            if untouched is None or not same(now, load(untouched) + load(gradient)):
+                return False
         account.passes.append(taped)
-        account.seen = account.total = _copy(now)
+        account.seen = account.total = _copy(now, file)
         return True
 
     def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
         gradient = self.working.get(tensor, tensor).grad
         return None if gradient is None else local(gradient)
 
-    def _changes(self) -> Iterator[tuple[Account, torch.Tensor, torch.Tensor]]:
+    def _changes(self) -> Iterator[tuple[Account, Kept, torch.Tensor]]:
+        file = File()
         for tensor, account in self.accounts.items():
             before, after = account.seen, self._gradient(tensor)
             if before is not None and after is not None and not same(before, after):
-                account.seen = after.clone()
+                account.seen = file.copy(after)
                 yield account, before, after
 
 
-def _clamped_at(before: torch.Tensor | None, after: torch.Tensor | None) -> float | None:
+def _clamped_at(old: Kept | None, new: Kept | None) -> float | None:
     """Return the limit, if the one gradient is the other clipped by value."""
-    if before is None or after is None or is_empty(before) or not after.is_floating_point():
+    if old is None or new is None or is_empty(old) or not new.dtype.is_floating_point:
         return None
+    before, after = load(old), load(new)
     limit, sizes = after.abs().max().item(), before[before != 0].abs()
     # Where all elements are alike in size, as in the bias of two classes, any division would look the same.
     return limit if 2 * sizes.min() < sizes.max() < math.inf and same(before.clamp(-limit, limit), after) else None
@@ -164,5 +176,9 @@ def _flat_gradient(tensor: Any) -> torch.Tensor:
     return local(tensor.grad).double().flatten()
 
 
-def _copy(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return None if gradient is None else gradient.clone()
+def _copy(gradient: torch.Tensor | None, file: File) -> Kept | None:
+    return None if gradient is None else file.copy(gradient)
+
+
+def _or_zero(gradient: Kept | None) -> torch.Tensor | float:
+    return 0.0 if gradient is None else wide(gradient)

@@ -39,7 +39,8 @@ class Link:
         with ThreadPoolExecutor(1) as thread, randomness.restored():
             while isinstance(request := self._receive(), Ask):
                 try:
-                    self.send(thread.submit(getattr(step, request.method), *request.args).result())
+                    answer = thread.submit(getattr(step, request.method), *request.args).result()
+                    self.send(answer)  # it is kept until the next request, by when the judge has opened its files
                 except NoReference as error:
                     self.give_up(f"the step at {record.place} cannot be judged: {error}")
         return request

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from halfcheck.trace.events import Loss
-from halfcheck.trace.tape import Operator, Value
+from halfcheck.trace.tape import Constant, Operator, Value
 from halfcheck.watch.recorder import SCALER
 
 UNCHANGED = ("_to_copy", "alias", "clone", "squeeze", "unsqueeze", "view", "neg")
@@ -96,7 +96,9 @@ def _factor(operator: Operator, origins: dict[Operator, str]) -> Factor | None:
         return None
     first, second = operator.args
     other = second if isinstance(first, Value) else first if name == "mul" else None
-    if other is None or (torch.is_tensor(other) and other.numel() != 1) or not (number := float(other)):
+    if other is None or isinstance(other, Constant) or (torch.is_tensor(other) and other.numel() != 1):
+        return None
+    if not (number := float(other)):
         return None
     origin = origins.get(operator, "")
     return Factor(number, origin, None) if name == "mul" else Factor(1 / number, origin, other)

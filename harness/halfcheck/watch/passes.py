@@ -1,15 +1,16 @@
 """One backward pass of a script, with the tape of the forward pass behind it."""
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
 from halfcheck.adapter.framework import Piece
 from halfcheck.judge.reference import noise, operators, ranges
-from halfcheck.judge.reference.interface import Peaks, Tensors
+from halfcheck.judge.reference.interface import Peaks
 from halfcheck.judge.reference.replay import Replay
+from halfcheck.judge.reference.weights import Sink, Weights
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.precision import HALF
 from halfcheck.trace.events import Loss, Pass
@@ -18,7 +19,6 @@ from halfcheck.trace.recorder import aten
 from halfcheck.trace.tape import Operator, Tape, Value, flat, needed
 from halfcheck.watch.autograd import Hook
 from halfcheck.watch.recorder import Leaf
-from halfcheck.watch.tensors import wide
 
 Keys = Collection[Hashable]  # weights, each as `Piece.weight` gives it
 
@@ -79,20 +79,23 @@ class TapedPass:
     def record(self, keys: Keys) -> Pass:
         return Pass(self.place, self.loss, self.promise, self.poisoned in keys, self.reentrant)
 
-    def gradients(self, keys: Keys, factor: float, errors: noise.Noise | None) -> Iterator[tuple[Piece, torch.Tensor]]:
-        """Replay the pass, and yield these weights' gradients of the loss times `factor`."""
-        weights, half = self._weights(keys), self.dtypes & set(HALF)
+    def replay(
+        self, keys: Keys, factor: float, errors: noise.Noise | None, add: Callable[[Piece, torch.Tensor], None]
+    ) -> None:
+        """Hand `add` each of these weights' gradients of the loss times `factor`."""
+        half, leaves = self.dtypes & set(HALF), {self.tape.weights[x]: leaf for x, leaf in self.leaves.items()}
+
+        def sink(name: str, gradient: torch.Tensor) -> None:
+            for piece in (each for each in leaves[name].pieces if each.weight in keys):
+                add(piece, piece.of(gradient))
+
         rounding = noise.Rounding(errors, next(iter(half), torch.float32)) if errors else None
-        replay = Replay(self._with_hooks, weights, rounding)
+        replay = Replay(self._with_hooks, self._weights(keys, sink), rounding)
         self._losses[errors is not None].append(replay.loss.item())
         replay.backward(factor / self.loss.factor)
-        for value, leaf in self.leaves.items():
-            if (gradient := weights[self.tape.weights[value]].grad) is not None:
-                dense = gradient.to_dense()
-                yield from ((piece, piece.of(dense)) for piece in leaf.pieces if piece.weight in keys)
 
     def peaks(self) -> Peaks:
-        return ranges.peaks([self._with_hooks], self._weights(self.reached), 1 / self.loss.factor)
+        return ranges.peaks([self._with_hooks], partial(self._weights, self.reached), 1 / self.loss.factor)
 
     @property
     def replayed_loss(self) -> float:
@@ -112,7 +115,7 @@ class TapedPass:
         changing = {value: [x.function for x in each if isinstance(x, Hook) and x.changes] for value, each in hooks}
         return replace(self.tape, hooks=changing)
 
-    def _weights(self, keys: Keys) -> Tensors:
-        wanted = {value for value, leaf in self.leaves.items() if any(x.weight in keys for x in leaf.pieces)}
-        leaves = (self.leaves | self.others).items()
-        return {self.tape.weights[x]: wide(leaf.value).detach().requires_grad_(x in wanted) for x, leaf in leaves}
+    def _weights(self, keys: Keys, sink: Sink) -> Weights:
+        names = self.tape.weights
+        wanted = {names[value] for value, leaf in self.leaves.items() if any(x.weight in keys for x in leaf.pieces)}
+        return Weights({names[value]: leaf.value for value, leaf in (self.leaves | self.others).items()}, wanted, sink)

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,14 @@ import torch
 
 from halfcheck.adapter.framework import Piece
 from halfcheck.spec.precision import HALF, name_of
+from halfcheck.trace import spool
 from halfcheck.trace.events import Setup
 from halfcheck.trace.recorder import Recorder, aten, is_float
 from halfcheck.trace.schemas import UNMARKED_WRITES, schema_of
 from halfcheck.trace.tape import Operator, Tape, Value, flat, needed
 from halfcheck.watch import places
+from halfcheck.watch.constants import Constants
+from halfcheck.watch.frameworks import Frameworks
 from halfcheck.watch.tensors import same
 
 COLLECTIVES = ("c10d", "_c10d_functional")
@@ -26,7 +29,7 @@ class Leaf:
     """A tensor that needs a gradient, with the value that it had when an operator read it."""
 
     tensor: torch.Tensor
-    value: torch.Tensor
+    value: spool.Kept
     pieces: list[Piece]
     steps_before: int
 
@@ -34,7 +37,7 @@ class Leaf:
 class ScriptRecorder(Recorder):
     supports_higher_order_operators = True
 
-    def __init__(self, pieces: Callable[[torch.Tensor], list[Piece]], setup: Setup) -> None:
+    def __init__(self, frameworks: Frameworks, setup: Setup) -> None:
         super().__init__()
         self.leaves: dict[Value, Leaf] = {}
         self.foreign: dict[Value, str] = {}
@@ -47,7 +50,8 @@ class ScriptRecorder(Recorder):
         self.rounded: dict[int, str] = {}
         self.steps = 0
         self.in_function = self.in_plumbing = self.in_backward = self.scaling = False
-        self._pieces, self._setup = pieces, setup
+        self._pieces, self._setup = frameworks.pieces, setup
+        self._constants = Constants(frameworks.is_transient)
         self._tensors: dict[int, weakref.ref[torch.Tensor]] = {}
         self._storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count(1)
@@ -56,6 +60,8 @@ class ScriptRecorder(Recorder):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._constants.borrowed and func.namespace == "aten" and schema_of(func).written:
+            self._constants.before_writing(x for x in self._targets(func, args, kwargs) if is_float(x) and is_plain(x))
         if func.namespace in COLLECTIVES or (self._paused and not self.rounded) or func.namespace == "higher_order":
             if func.namespace in COLLECTIVES and self.in_backward:
                 self._note_exchange(args)
@@ -110,6 +116,7 @@ class ScriptRecorder(Recorder):
     def end_step(self) -> None:
         """What is carried into the next step without a gradient, as a recurrent state is, becomes a constant."""
         self.steps += 1
+        self._constants.file = spool.File()  # the last one goes with its tapes
         for key, reference in list(self._tensors.items()):
             if (tensor := reference()) is not None and not tensor.requires_grad:
                 self.values.pop(key, None)
@@ -145,7 +152,7 @@ class ScriptRecorder(Recorder):
             torch.cuda.synchronize(x.device)
         source, value = self.values.get(id(x)), self.new_value(x)
         self._note_cut(None if source in self.leaves else source, value)
-        self.leaves[value] = Leaf(x, x.detach().clone(), self._pieces(x), self.steps)
+        self.leaves[value] = Leaf(x, self._constants.file.copy(x), self._pieces(x), self.steps)
         self._leaf_memory.add(value.memory)
 
     def _note_origin(self, operator: Operator, result: Any) -> None:
@@ -177,6 +184,10 @@ class ScriptRecorder(Recorder):
 
         if id(tensor) not in self._tensors:
             self._tensors[id(tensor)] = weakref.ref(tensor, forget)
+
+    def _copy(self, tensor: torch.Tensor) -> Any:
+        large = tensor.layout == torch.strided and tensor.is_floating_point() and spool.is_large(tensor.nbytes)
+        return self._constants.keep(tensor) if large and is_plain(tensor) else super()._copy(tensor)
 
     def _memory(self, tensor: torch.Tensor) -> int:
         if tensor.layout != torch.strided:

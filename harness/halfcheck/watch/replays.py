@@ -2,13 +2,16 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
+from halfcheck.adapter.framework import Piece
 from halfcheck.judge.reference.interface import Peaks, Result
-from halfcheck.judge.reference.noise import Noise, Rounding
+from halfcheck.judge.reference.noise import Noise
 from halfcheck.judge.reference.step import replaying
+from halfcheck.judge.reference.totals import Totals
 from halfcheck.watch.names import Names
 from halfcheck.watch.passes import TapedPass
 
@@ -20,22 +23,19 @@ class Replays:
 
     def run(self, weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype) -> Result:
         """Return the sum of the passes' gradients, each times its weight and the scale."""
-        result = Result({}, 0.0, {}, set(), set(), any(each.is_kinked for each in self.passes), False)
-        # No script says in which dtype its gradients are accumulated, so the coarsest that it uses is assumed.
-        rounding = noise and Rounding(noise, precision)
+        totals, loss = Totals(noise, precision), 0.0  # the coarsest dtype that the script uses
+
+        def add(piece: Piece, gradient: torch.Tensor) -> None:
+            padding = piece.start, piece.shape.numel() - piece.start - piece.length
+            share = F.pad(gradient.real.float(), padding) if any(padding) else gradient.real.float()
+            totals.add(self.names[piece.weight], share.view(piece.shape))
+
         for index, ((taped, keys), weight) in enumerate(zip(self.passes.items(), weights, strict=True)):
-            errors = noise and replace(noise, seed=f"{noise.seed} {index}")
-            with _in_true_fp32(taped):
-                found = list(taped.gradients(keys, weight * scale, errors)) if weight else []
-            result.loss += weight * taped.replayed_loss if weight else 0
-            for piece, gradient in found:
-                share = gradient.real.float().cpu()
-                total = result.gradients.setdefault(self.names[piece.weight], torch.zeros(piece.shape))
-                part = total.view(-1)[piece.start : piece.start + piece.length]
-                part += rounding.round(share, precision) if rounding else share
-                if rounding and index:
-                    part.copy_(rounding.round(part, precision))
-        return result
+            if weight:
+                with _in_true_fp32(taped):
+                    taped.replay(keys, weight * scale, noise and noise.named(index), add)
+                loss += weight * taped.replayed_loss
+        return Result(totals.over(), loss, {}, set(), set(), any(each.is_kinked for each in self.passes), False)
 
     def peaks(self) -> Peaks:
         found = []

@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from halfcheck.spec.precision import name_of
 from halfcheck.trace.events import Clip, Group, ScalerState, StepRecord, Updates
+from halfcheck.trace.spool import File, Kept
 from halfcheck.watch import places, updates, window
 from halfcheck.watch.held import Snapshot, weights_in
 from halfcheck.watch.optimizers import Tracked, rate
-from halfcheck.watch.tensors import local, wide
+from halfcheck.watch.tensors import local, same, wide
 from halfcheck.watch.window import Window
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Step:
         """The receipts of the optimizer that was called last. None if no optimizer has been called."""
         self._place, self._updates, self._found_inf = places.place(), Updates(), False
         self._snapshot = Snapshot(self.held, partial(self._frameworks.state, optimizer), watcher.names)
-        self._moves: dict[torch.Tensor, torch.Tensor] = {}
+        self._moves: dict[torch.Tensor, Kept] = {}
         self._groups = [(group, dict(group)) for group in optimizer.param_groups]
         self._collect()
 
@@ -50,24 +51,27 @@ class Step:
         self._collect()
         self._found_inf |= bool(getattr(optimizer, "found_inf", None))
         fused_scale = getattr(optimizer, "grad_scale", None)
-        factor, receipts = self._frameworks.gradient_factor(optimizer, kwargs), []
+        factor, receipts, file = self._frameworks.gradient_factor(optimizer, kwargs), [], File()
         factor /= 1.0 if fused_scale is None else float(fused_scale)
         self.window.unscaled |= fused_scale is not None
         for group in optimizer.param_groups:
             settings, own = self._frameworks.settings(optimizer, group), dict(group)
             index = next((at for at, (each, _) in enumerate(self._groups) if each is group), len(self._groups))
             for tensor in (each for each in group["params"] if each.grad is not None and each in self.held):
-                gradient, peak = wide(local(tensor.grad)) * factor, self.tracked.peak_lr(index, group)
-                state = updates.copy_of(self._frameworks.state(optimizer, tensor))
-                receipts.append(updates.Receipt(tensor, local(tensor).clone(), gradient, state, own, settings, peak))
+                gradient = file.copy(wide(local(tensor.grad)) * factor)
+                state = updates.copy_of(self._frameworks.state(optimizer, tensor), file)
+                weight, peak = self._snapshot.masters[tensor], self.tracked.peak_lr(index, group)
+                weight = weight if same(weight, local(tensor)) else file.copy(local(tensor))
+                receipts.append(updates.Receipt(tensor, weight, gradient, state, own, settings, peak))
                 if self.engine:
                     self.window.gradients[tensor] = gradient
-                elif (unclipped := self.window.gradients.get(tensor)) is not None:
-                    self.window.gradients[tensor] = unclipped * factor
+                elif factor != 1 and (unclipped := self.window.gradients.get(tensor)) is not None:
+                    self.window.gradients[tensor] = file.copy(wide(unclipped) * factor)
         return receipts
 
     def updated(self, optimizer: Optimizer, step: Callable[..., Any], receipts: list[updates.Receipt]) -> None:
         """Check what the optimizer has made of these receipts."""
+        file = File()
         for receipt in () if self._found_inf else receipts:
             tensor, group = receipt.master, receipt.group
             if not self._frameworks.orthogonalizes(optimizer, group):
@@ -76,7 +80,7 @@ class Step:
                 continue
             if group["lr"]:
                 decayed = wide(receipt.weight) * (1 - group["lr"] * group.get("weight_decay", 0))
-                self._moves[tensor] = (decayed - local(tensor)) / group["lr"]
+                self._moves[tensor] = file.copy((decayed - local(tensor)) / group["lr"])
             if self.engine and tensor.dim() < 2:  # what it was given is the update already
                 self.window.unseen.update(piece.weight for piece in self.held[tensor])
 
@@ -92,7 +96,7 @@ class Step:
         return StepRecord(
             rank=rank,
             ranks=ranks,
-            device=next((x.device.type for x in (*own, *self.held)), "cpu"),
+            device=next((device.type for device in [*(x.device for x in own), *(x.device for x in self.held)]), "cpu"),
             optimizer=number,
             kind=type(self._optimizer).__name__,
             created_at=self.tracked.created_at,

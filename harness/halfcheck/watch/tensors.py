@@ -1,6 +1,11 @@
-"""Reads the tensors of a script, whatever their layout."""
+"""Reads the tensors of a script, whatever their layout, and the copies that are kept of them."""
+
+import math
 
 import torch
+
+from halfcheck.trace import spool
+from halfcheck.trace.spool import Kept, Stored
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -8,24 +13,29 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach().to_dense()
 
 
-def same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
-    if one is None or other is None:
+def same(one: Kept | None, other: Kept | None) -> bool:
+    if one is None or other is None or one is other:
         return one is other
     if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
         return False
+    if isinstance(one, Stored) or isinstance(other, Stored):
+        pairs = zip(spool.parts(one), spool.parts(other), strict=True)
+        return all(same(x.reshape(-1).cpu(), y.reshape(-1).cpu()) for x, y in pairs)
     return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
-def is_empty(gradient: torch.Tensor | None) -> bool:
+def is_empty(gradient: Kept | None) -> bool:
     if gradient is None or not gradient.numel():
         return True
-    return not any(gradient.aminmax()) if gradient.is_floating_point() else not gradient.any()  # the first is faster
+    # The first way is faster.
+    return not any(any(x.aminmax()) if x.is_floating_point() else x.any() for x in spool.parts(gradient))
 
 
-def wide(tensor: torch.Tensor) -> torch.Tensor:
+def wide(kept: Kept) -> torch.Tensor:
     """Return the tensor in fp32, unless it is wider than that."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return spool.load(kept).to(torch.promote_types(kept.dtype, torch.float32))
 
 
-def norm(tensor: torch.Tensor) -> float:
-    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float64)).item()
+def norm(kept: Kept) -> float:
+    dtype = torch.promote_types(kept.dtype, torch.float64)
+    return math.hypot(*(torch.linalg.vector_norm(part, dtype=dtype).item() for part in spool.parts(kept)))

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
 from halfcheck.adapter.framework import Engine, Framework
+from halfcheck.catalog import memory
+from halfcheck.errors import BadInput, NoReference
 from halfcheck.spec.objective import Promise
 from halfcheck.trace.events import Clip, Crashed, Setup
 from halfcheck.watch import places
@@ -37,7 +39,7 @@ class Watcher:
     def __init__(self) -> None:
         self.setup = Setup(versions={"torch": torch.__version__})
         self.frameworks = Frameworks()
-        self.recorder = ScriptRecorder(self.frameworks.pieces, self.setup)
+        self.recorder = ScriptRecorder(self.frameworks, self.setup)
         self.ledger, self.names, self.usage, self.link = Ledger(), Names(), Usage(), Link()
         self.is_plumbing = self.frameworks.is_plumbing
         self.busy = self.recording = self.reentrant = self._clipping = False
@@ -58,6 +60,8 @@ class Watcher:
         try:
             with setting(self, busy=True), _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast():
                 yield
+        except (BadInput, NoReference) as error:
+            self.cannot_follow(str(error))
         except Exception:
             self.cannot_follow(f"halfcheck failed at {places.place()}; please report this\n{traceback.format_exc()}")
 
@@ -82,6 +86,9 @@ class Watcher:
         if optimizer not in self._tracked:
             rates = [rate(group) for group in optimizer.param_groups]
             self._tracked[optimizer] = Tracked(places.place(), rates)
+            held = (x for group in optimizer.param_groups for x in group["params"] if x.requires_grad)
+            with self.aside():
+                memory.require_room_to_watch(sum(getattr(x, "_local_tensor", x).numel() for x in held))
         return self._tracked[optimizer]
 
     def optimizers(self) -> Iterator[tuple[Tracked, Engine | None, Held]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from halfcheck.trace.events import Clip, Edit
+from halfcheck.trace.spool import File, Kept
 from halfcheck.watch.held import Held, weights_in
 from halfcheck.watch.ledger import Account, Ledger
 from halfcheck.watch.passes import TapedPass
@@ -17,7 +18,7 @@ from halfcheck.watch.tensors import is_empty, local, norm
 class Window:
     passes: dict[TapedPass, set[Hashable]] = field(default_factory=dict)
     """Each pass, with the weights for which it counts."""
-    gradients: dict[torch.Tensor, torch.Tensor | None] = field(default_factory=dict)
+    gradients: dict[torch.Tensor, Kept | None] = field(default_factory=dict)
     unseen: set[Hashable] = field(default_factory=set)
     left_over: dict[Hashable, str] = field(default_factory=dict)
     cleared: list[TapedPass] = field(default_factory=list)
@@ -39,7 +40,7 @@ class Window:
 
 
 def from_ledger(ledger: Ledger, held: Held, optimizer: int, all_held: set[Hashable]) -> Window:
-    window, edits = Window(), []
+    window, edits, file = Window(), [], File()
     for tensor, pieces in held.items():
         account, weights = ledger.accounts.get(tensor) or Account(), {piece.weight for piece in pieces}
         if optimizer in account.used_by:  # no backward pass since its last step
@@ -51,7 +52,7 @@ def from_ledger(ledger: Ledger, held: Held, optimizer: int, all_held: set[Hashab
             continue
         for taped in account.passes:
             window.passes.setdefault(taped, set()).update(weights)
-        window.gradients[tensor] = account.gradient
+        window.gradients[tensor] = account.gradient(file)
         window.left_over |= dict.fromkeys(weights if account.left_over else (), account.left_over or "")
         window.unseen |= weights if account.edit and not account.passes and account.total is None else set()
         window.cleared += (each for each in account.cleared if each not in window.cleared)

@@ -13,7 +13,7 @@ import torch
 from halfcheck.adapter.batches import pack
 from halfcheck.adapter.placement import use_true_fp32
 from halfcheck.adapter.task import Task, Workload
-from halfcheck.catalog.workloads import compiled, exact, hf_models, language, models, user
+from halfcheck.catalog.workloads import compiled, exact, hf, hf_models, language, models, user
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 
@@ -50,11 +50,13 @@ def is_built_in(scenario: Scenario) -> bool:
 
 
 def prepare(scenario: Scenario) -> None:
-    """Import what a built-in workload would import on every rank, or raise `Unavailable`."""
+    """Import what a workload of ours would import on every rank, or raise `Unavailable`."""
     if scenario.workload in hf_models.WORKLOADS:
         hf_models.prepare(scenario.workload)
     if scenario.workload in compiled.WORKLOADS:
         compiled.prepare()
+    if scenario.workload.startswith(hf.PREFIX):
+        hf.prepare()
 
 
 def construct(case: Case) -> Workload:

@@ -1,19 +1,23 @@
 """A Hugging Face causal language model as a workload."""
 
+import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from halfcheck.adapter.task import Workload
+from halfcheck.catalog.workloads import shrink
 from halfcheck.errors import BadInput
 from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.trace import randomness
 
 PREFIX = "hf:"
+SHRUNK = "shrunk:"  # follows the prefix under --shrink
 ROWS, LENGTH = 1, 32  # few tokens, since most CPUs multiply fp16 matrices slowly
 # A pretrained model meets random tokens with gradients unlike any in training, so it gets prose.
 TEXT = """
@@ -31,23 +35,64 @@ They measure the temperature of the water every week, count the birds in spring,
 
 def causal_lm(name: str) -> Workload:
     with _loading(name) as transformers:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
+        if name.startswith(SHRUNK):
+            model = transformers.AutoModelForCausalLM.from_config(_config(name)).float()
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
     vocabulary = model.get_input_embeddings().num_embeddings
     return Workload(model, _batches(_tokens(transformers, name) % vocabulary), _loss)
 
 
-def parameter_count(name: str) -> int:
-    """Count from the config alone, so that a model that will not fit is never downloaded."""
+def prepare() -> None:
+    """Import what all models share, which takes seconds."""
+    with _loading(""):
+        importlib.import_module("transformers.modeling_utils")
+        importlib.import_module("transformers.models.auto.modeling_auto")
+
+
+def on_meta(name: str) -> Workload:
+    """Return the workload without any values, so that a model that will not fit is never downloaded."""
     with _loading(name) as transformers:
-        config = transformers.AutoConfig.from_pretrained(name)
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        model = _on_meta(transformers, _config(name))
+    return Workload(model.float(), _batches(torch.zeros(2 * LENGTH, dtype=torch.long, device="meta")), _loss)
+
+
+def what_was_shrunk(name: str) -> str:
+    with _loading(name) as transformers:
+        config = _text_config(transformers, name.removeprefix(SHRUNK))
+        count, changes = _on_meta(transformers, config).num_parameters(), shrink.changes(config, _config(name))
+    listed = ", ".join(changes) or "it was small already"
+    return f"{config.model_type}, shrunk from {count:,} parameters and with random weights: {listed}"
+
+
+@cache
+def _config(name: str) -> Any:
+    with _loading(name) as transformers:
+        if not name.startswith(SHRUNK):
+            return transformers.AutoConfig.from_pretrained(name)
+        config = _text_config(transformers, name.removeprefix(SHRUNK))
+        smaller = partial(shrink.shrunk, config, partial(_on_meta, transformers))
+        # Some architectures tie their widths together in ways of their own. Those keep their hidden size.
+        with suppress(Exception), randomness.seeded(0):
+            model = transformers.AutoModelForCausalLM.from_config(narrow := smaller(narrow=True)).float()
+            _loss(model, next(_batches(torch.arange(2 * LENGTH))))
+            return narrow
+        return smaller(narrow=False)
+
+
+def _text_config(transformers: Any, name: str) -> Any:
+    """Of a model that also takes images or sound, only the language model is trained."""
+    return transformers.AutoConfig.from_pretrained(name).get_text_config()
+
+
+def _on_meta(transformers: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def stored_dtype(name: str) -> torch.dtype | None:
     """Return the dtype of the checkpoint, if its config names one."""
-    with _loading(name) as transformers:
-        settings = transformers.AutoConfig.from_pretrained(name).to_dict()
+    settings = {} if name.startswith(SHRUNK) else _config(name).to_dict()
     return getattr(torch, str(settings.get("dtype") or settings.get("torch_dtype")), None)
 
 
@@ -75,6 +120,7 @@ def traits(model: Any, batch: Mapping[str, Any]) -> dict[str, bool]:
 
 @contextmanager
 def _loading(name: str) -> Iterator[Any]:
+    name = name.removeprefix(SHRUNK)
     hide_unsupported_kernels()
     try:
         import transformers
@@ -84,22 +130,29 @@ def _loading(name: str) -> Iterator[Any]:
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
+    except BadInput:
+        raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise BadInput(
             f"cannot load {name!r} as a causal language model: {reason}\n"
-            "Give a name on the Hugging Face hub, or a folder written by save_pretrained."
+            "Give a name on the Hugging Face hub, or a folder written by save_pretrained. "
+            "With --shrink, its config.json is enough."
         ) from None
 
 
-def absolute(reference: str) -> str:
-    folder = Path(reference.removeprefix(PREFIX)).expanduser()
-    return f"{PREFIX}{folder.resolve()}" if reference != PREFIX and folder.is_dir() else reference
+def absolute(reference: str, shrunk: bool) -> str:
+    path = Path(name := reference.removeprefix(PREFIX)).expanduser()
+    return f"{PREFIX}{SHRUNK * shrunk}{path.resolve() if name and path.exists() else name}"
 
 
 def _tokens(transformers: Any, name: str) -> torch.Tensor:
     try:
-        tokens = transformers.AutoTokenizer.from_pretrained(name)(" ".join(TEXT.split()))["input_ids"]
+        tokens = (
+            []
+            if name.startswith(SHRUNK)
+            else transformers.AutoTokenizer.from_pretrained(name)(" ".join(TEXT.split()))["input_ids"]
+        )
     except Exception:  # a folder with weights and no tokenizer: the text's bytes serve as tokens
         tokens = []
     return torch.tensor(tokens if len(tokens) > LENGTH else list(TEXT.encode()))

@@ -27,7 +27,7 @@ def _gaps(facts: Facts) -> Iterator[str]:
     for kind, name, value in step.state():
         if name not in model.weights:
             yield f"the State has a {kind} for {name!r}, which is no parameter of the model"
-        elif value.shape != (shape := model.weights[name].shape):
+        elif value.shape != (shape := model.weights.kept[name].shape):
             yield f"the {kind} of {name} has shape {[*value.shape]}, not {[*shape]}: gather it first"
     groups = len(facts.groups)
     if len(step.first.lrs) != groups:

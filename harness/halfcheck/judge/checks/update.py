@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.optimizers import rule_for
 from halfcheck.judge.verdict import Finding
+from halfcheck.trace import spool
 from halfcheck.trace.records import MASTER, MOMENTS, RECEIVED
 
 
@@ -19,15 +18,15 @@ def nothing_has_moved(facts: Facts) -> Iterator[Finding]:
         message, as_if = f"before any step, {message}", "dummy_step" if dummy else None
         return Finding("update", (signature,), 0, message, 0, name, as_if=as_if)
 
-    for name, value in step.tensors[MASTER].items():
-        if not torch.equal(value.float(), weights[name].float()):
-            off = (value.float() - weights[name]).abs().max().item()
+    for name, value in step.tensors[MASTER].kept.items():
+        if not spool.equal(value, weights.kept[name]):
+            off = (spool.load(value).float() - weights[name]).abs().max().item()
             yield finding("moved_at_start", name, f"its master is off by {off:.3g}")
     for name, count in step.first.counts.items():
         if count:
             yield finding("counted_at_start", name, f"its step count is {count}")
     for kind, name, value in step.state():
-        if kind in MOMENTS and value.any():
+        if kind in MOMENTS and not spool.is_zero(value):
             yield finding("moved_at_start", name, f"its {kind} is not zero")
 
 
@@ -43,7 +42,7 @@ def _took_a_dummy_step(facts: Facts, name: str) -> bool:
             after = {kind: tensors[kind][name] for kind in (MASTER, *rule.slots)}
             # A scheduler may have set its rate before that step or after it.
             readings = (rule.recover(lr, 1, before, after) for lr in (settings.lr, scheduled))
-            return any(not each.wrong and each.gradient.double().norm() <= each.slack for each in readings)
+            return any(not each.wrong and spool.load(each.gradient).double().norm() <= each.slack for each in readings)
     return False
 
 
@@ -64,8 +63,8 @@ def follows_the_optimizer(facts: Facts) -> Iterator[Finding]:
             if kind == MASTER and update.recovered.within_a_spacing and facts.case.policy.rounding == "nearest":
                 message += '. If the optimizer rounds at random, declare Policy(rounding="stochastic")'
             yield _finding(facts, "wrong_master" if kind == MASTER else "wrong_moment", name, message)
-    for name, value in facts.after.tensors[MASTER].items():
-        if name not in facts.model.trainable and not torch.equal(value.float(), facts.model.weights[name].float()):
+    for name, value in facts.after.tensors[MASTER].kept.items():
+        if name not in facts.model.trainable and not spool.equal(value, facts.model.weights.kept[name]):
             yield _finding(facts, "frozen_moved", name, "it is frozen, yet it changed")
 
 

@@ -2,21 +2,28 @@
 
 Each gradient is boiled down to two inner products for each tensor. Every question about a multiple of
 the true gradient, clipping by norm included, is then arithmetic on those, however large the model.
+
+The applied gradient is compared element by element. Noise samples only set the budget, so sketches of them do.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from halfcheck.errors import NoReference
 from halfcheck.judge.optimizers.rule import Recovered, chunks
-from halfcheck.judge.reference import noise
-from halfcheck.judge.reference.interface import Gradients, Result, Tensors
+from halfcheck.judge.reference import noise, sketch
+from halfcheck.judge.reference.interface import Gradients, Result
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
+from halfcheck.trace import spool
+from halfcheck.trace.spool import Kept, Spool
+from halfcheck.words import duration
 
 CLIP_EPS = 1e-6  # what torch and DeepSpeed add to the norm before they divide by it
 # Without kinks, the largest of 64 samples is some 2.4 standard deviations. The largest of 8 falls below
@@ -96,8 +103,11 @@ class Comparison:
         self._value_limit, self._progress, self._kept = value_limit, progress, kept
         true = true if kept is None else reference.run(kept=kept)
         self._true, self._buffers = self._clamp(true.gradients), true.buffers
-        self.true = self._products(self._true)
-        self.applied = self._products({name: each.gradient for name, each in applied.items()})
+        self.true = self._products(self._true.kept, self._true.kept)
+        self.applied = self._products({name: each.gradient for name, each in applied.items()}, self._true.kept)
+        # Clipping by value has to see each element.
+        self._sketched = value_limit is None and any(sketch.is_sketched(x.numel()) for x in self._true.kept.values())
+        self._seconds = 0.0  # that the last sample took
         self._slack = np.array([each.slack for each in applied.values()])
         self._from_half = [(at, x.gradient, x.slacks) for at, x in enumerate(applied.values()) if x.slacks is not None]
         self._samples: list[tuple[float, Products]] = []  # each with the margin that it still needs
@@ -118,8 +128,10 @@ class Comparison:
             drawn = self._drawn
             final = drawn >= ENOUGH_FOR_HOPELESS and share > HOPELESS and (not self._kinked or self._no_kink())
             if not (self._exact or final or drawn >= noise.MOST_SAMPLES):
+                left = duration(self._seconds * (noise.MOST_SAMPLES - drawn))
                 self._progress(
-                    f"step {self._step}: {share:.2g} times its budget, noise sample {drawn + 1} of {noise.MOST_SAMPLES}"
+                    f"step {self._step}: {share:.2g} times its budget, "
+                    f"noise sample {drawn + 1} of {noise.MOST_SAMPLES}, at most {left} left"
                 )
                 self._draw()
             elif self._kernels_untried:  # it comes last, since most CPUs are slow at fp16 attention
@@ -154,7 +166,7 @@ class Comparison:
             # An element that rounding left alone has room to spare, and must not lend it to those that moved.
             allowed, true = spread[index] + floor * sizes[index], self._true.get(self.names[index], torch.zeros(1))
             expected = true.reshape(-1) * factor[index]
-            if (beyond := _beyond(applied - expected, slacks)) > allowed:
+            if (beyond := _beyond(spool.load(applied) - expected, slacks)) > allowed:
                 errors[index] = self._slack[index] + beyond
             judged[index] |= _beyond(expected, slacks) > allowed
         ratios = np.divide(factor * self.applied.xg, sizes**2, out=np.full_like(sizes, math.nan), where=sizes > 0)
@@ -181,32 +193,52 @@ class Comparison:
         self._add(noise.Noise(f"{self._case.seed} {self._step} {drawn}", amplitude))
 
     def _add(self, errors: noise.Noise) -> None:
-        sample = self._reference.run(errors, self._scale, self._kept)
+        start = time.monotonic()
+        sample = self._reference.run(replace(errors, sketched=self._sketched), self._scale, self._kept)
+        self._seconds = time.monotonic() - start
         if not sample.finite:  # it would allow any error at all
             return
         margin = noise.MARGIN / errors.amplitude
-        self._samples.append((margin, self._products(self._clamp(sample.gradients))))
+        if self._sketched:
+            self._samples.append((margin * (1 + sketch.ERROR), self._from_sketches(sample.gradients)))
+        else:
+            self._samples.append((margin, self._products(self._clamp(sample.gradients).kept, self._true.kept)))
         for name, value in () if errors.real_kernels else sample.buffers.items():  # those leave the buffers alone
             if value.is_floating_point():
                 distance = margin * (value - self._buffers[name]).norm().item()
                 self.buffer_noise[name] = max(self.buffer_noise[name], distance)
 
-    def _clamp(self, gradients: Tensors) -> Tensors:
+    def _clamp(self, gradients: Spool) -> Spool:
         if (limit := self._value_limit) is None:
             return gradients
-        return {name: value.clamp(-limit, limit) for name, value in gradients.items()}
+        clamped = Spool()
+        clamped.update((name, value.clamp(-limit, limit)) for name, value in gradients.items())
+        return clamped
 
-    def _products(self, gradients: Tensors) -> Products:
+    @cached_property
+    def _true_sketches(self) -> tuple[dict[str, torch.Tensor], np.ndarray]:
+        """The sketches of the true gradient, and for each tensor the factor that gives its sketch the true norm."""
+        sketches = {name: sketch.sketch(value) for name, value in self._true.items()}
+        squares = self._products(sketches, {}).xx
+        return sketches, np.divide(self.true.xx, squares, out=np.ones_like(squares), where=squares > 0)
+
+    def _from_sketches(self, sketches: Spool) -> Products:
+        true, factors = self._true_sketches
+        products = self._products(sketches.kept, true)
+        return Products(products.xx * factors, products.xg * factors)
+
+    def _products(self, gradients: Mapping[str, Kept], true: Mapping[str, Kept]) -> Products:
         products = Products(np.zeros(len(self.names)), np.zeros(len(self.names)))
         for index, name in enumerate(self.names):
             if name not in gradients:
                 continue
-            for part in chunks({"x": gradients[name]} | ({"g": self._true[name]} if name in self._true else {})):
-                products.xx[index] += np.einsum("i,i", part["x"], part["x"])
-                products.xg[index] += np.einsum("i,i", part["x"], part["g"]) if "g" in part else 0
+            own = gradients is true
+            for part in chunks({"x": gradients[name]} | ({"g": true[name]} if name in true and not own else {})):
+                products.xx[index] += (square := np.einsum("i,i", part["x"], part["x"]))
+                products.xg[index] += np.einsum("i,i", part["x"], part["g"]) if "g" in part else square * own
         return products
 
 
-def _beyond(errors: torch.Tensor, slacks: torch.Tensor) -> float:
+def _beyond(errors: torch.Tensor, slacks: Kept) -> float:
     """Return the norm of what is left of these errors once each has used up its own slack."""
-    return (errors.abs() - slacks).clamp(min=0).norm().item()
+    return (errors.abs() - spool.load(slacks)).clamp(min=0).norm().item()

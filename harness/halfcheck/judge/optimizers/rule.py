@@ -5,7 +5,7 @@ All of it is in float64. `Arithmetic` says how far off each result may be.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from halfcheck.judge.optimizers.rounding import Arithmetic, Bias, Move
 from halfcheck.spec.scenario import Optim
 from halfcheck.trace.records import MASTER
+from halfcheck.trace.spool import File, Kept, flattened
 
 CHUNK = 2**15  # elements at a time: the float64 copies stay small, and torch starts no threads for them
 
@@ -36,12 +37,12 @@ class Inverted:
 class Recovered:
     """What one optimizer step did to one parameter."""
 
-    gradient: torch.Tensor
+    gradient: Kept
     slack: float = 0.0
     """How far, in L2, rounding in the optimizer can have moved `gradient`."""
     wrong: dict[str, tuple[float, float]] = field(default_factory=dict)
     """Slots that do not follow from that gradient: their worst element's error and allowance."""
-    slacks: torch.Tensor | None = None
+    slacks: Kept | None = None
     """The slack of each element, where the gradient was read from half weights."""
     visible: bool = False
     """Had the weight stayed as it was, that would have been noticed."""
@@ -50,9 +51,9 @@ class Recovered:
     bias: Bias = Bias()
 
 
-def chunks(tensors: Slots) -> Iterator[Arrays]:
-    flat = {key: value.reshape(-1) for key, value in tensors.items()}
-    for start in range(0, len(next(iter(flat.values()))), CHUNK):
+def chunks(tensors: Mapping[str, Kept]) -> Iterator[Arrays]:
+    flat = {key: flattened(value) for key, value in tensors.items()}
+    for start in range(0, next(iter(flat.values())).numel(), CHUNK):
         yield {key: value[start : start + CHUNK].double().numpy() for key, value in flat.items()}
 
 
@@ -79,17 +80,28 @@ class UpdateRule(ABC):
         """Take step number `count` in place. `state` is empty at first, and `gradient` has the sign to descend on."""
 
     def recover(
-        self, lr: float, count: int, before: Slots, after: Slots, arithmetic: Arithmetic | None = None
+        self,
+        lr: float,
+        count: int,
+        before: Mapping[str, Kept],
+        after: Mapping[str, Kept],
+        arithmetic: Arithmetic | None = None,
+        file: File | None = None,
     ) -> Recovered:
-        """Read step number `count` of one parameter. A slot that `before` lacks has not been started."""
+        """Read step number `count` of one parameter. A slot that `before` lacks has not been started.
+
+        With a `file`, a large gradient goes there.
+        """
         arithmetic = arithmetic or Arithmetic(after[MASTER].dtype)
-        size, tiny = after[MASTER].numel(), arithmetic.tiny
-        recovered = Recovered(torch.empty(size), within_a_spacing=arithmetic.half)
-        recovered.slacks = torch.empty(size) if arithmetic.half and not self.slots else None
+        size, tiny, empty = torch.Size([after[MASTER].numel()]), arithmetic.tiny, file.empty if file else torch.empty
+        recovered = Recovered(empty(size, dtype=torch.float32), within_a_spacing=arithmetic.half)
+        recovered.slacks = empty(size, dtype=torch.float32) if arithmetic.half and not self.slots else None
         squares = 0.0
         for index, (old, new) in enumerate(zip(chunks(before), chunks(after), strict=True)):
             inverted, part = self.invert(lr, count, old, new, arithmetic), slice(index * CHUNK, (index + 1) * CHUNK)
-            recovered.gradient[part] = torch.from_numpy(inverted.gradient)
+            recovered.gradient[part] = torch.from_numpy(
+                -inverted.gradient if self.settings.maximize else inverted.gradient
+            )
             squares += float(np.square(inverted.slack + tiny).sum())
             if recovered.slacks is not None:
                 recovered.slacks[part] = torch.from_numpy(inverted.slack)
@@ -100,8 +112,6 @@ class UpdateRule(ABC):
             else:
                 recovered.visible = True  # as far as the gradient can be judged
         recovered.slack = math.sqrt(squares)
-        if self.settings.maximize:
-            recovered.gradient.neg_()
         return recovered
 
 

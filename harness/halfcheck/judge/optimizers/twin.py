@@ -1,6 +1,6 @@
 """The rule for any optimizer: a second one of its class takes the same steps in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Twin:
         self._twins: list[tuple[Tensors, Optimizer]] = []
         self._steps = 0
 
-    def step(self, masters: Tensors, gradients: Tensors, lrs: list[float]) -> dict[str, Expected]:
+    def step(self, masters: Tensors, gradients: Mapping[str, torch.Tensor], lrs: list[float]) -> dict[str, Expected]:
         self._steps += 1
         watch = _Rounding(shakes=False)
         exact = self._step_of(0, watch, masters, gradients, lrs)
@@ -40,7 +40,9 @@ class Twin:
             found[name] = Expected(weight.cpu(), own + MARGIN * spread)
         return found
 
-    def _step_of(self, index: int, mode: Mode, masters: Tensors, gradients: Tensors, lrs: list[float]) -> Tensors:
+    def _step_of(
+        self, index: int, mode: Mode, masters: Tensors, gradients: Mapping[str, torch.Tensor], lrs: list[float]
+    ) -> Tensors:
         try:
             if index == len(self._twins):
                 weights = {name: value.detach().clone().requires_grad_() for name, value in masters.items()}

@@ -10,6 +10,7 @@ from halfcheck.judge.optimizers import RULES, rule_for
 from halfcheck.judge.optimizers.rounding import Arithmetic
 from halfcheck.judge.optimizers.rule import Recovered
 from halfcheck.spec.scenario import Optim
+from halfcheck.trace import spool
 from halfcheck.trace.records import MASTER, RECEIVED, Incomplete, Step
 
 
@@ -32,6 +33,7 @@ def read(
     stochastic: bool,
 ) -> Iterator[tuple[str, Update]]:
     """Yield the update of each parameter that has a true gradient, as those in `used` do, or that changed."""
+    file = spool.File()
     for (settings, names), lr in zip(groups, before.first.lrs, strict=True):
         if settings.kind not in RULES:
             yield from _as_received(names, used, before, after)
@@ -40,13 +42,13 @@ def read(
         kinds = (MASTER, *rule.slots)
         for name in names:
             old, new = (
-                {k: step.tensors[k][name] for k in kinds if name in step.tensors[k]} for step in (before, after)
+                {k: step.tensors[k].kept[name] for k in kinds if name in step.tensors[k]} for step in (before, after)
             )
-            untouched = all(torch.equal(value, old[k]) if k in old else not value.any() for k, value in new.items())
+            untouched = all(spool.equal(x, old[k]) if k in old else spool.is_zero(x) for k, x in new.items())
             if name not in used and untouched:
                 continue  # torch passes over a parameter without a gradient; flat optimizers give it zero
             if untouched:
-                new = {kind: torch.zeros_like(new[MASTER]) for kind in kinds} | new
+                new = dict.fromkeys(kinds, torch.zeros(new[MASTER].shape, dtype=new[MASTER].dtype)) | new
             if missing := [kind for kind in kinds if kind not in new]:
                 raise Incomplete(f"State.optimizer[{name!r}] lacks {missing[0]!r} after step {after.number}")
             count = after.first.counts.get(name, applied_steps)
@@ -54,9 +56,10 @@ def read(
             expected = before.first.counts.get(name, 0) + 1 if counted else count
             uncovered = after.first.slots.get(name, set()) - {*kinds, "step"}
             arithmetic = Arithmetic(new[MASTER].dtype, stochastic, compensated=bool(uncovered))
-            recovered = rule.recover(lr, max(count, 1), old, new, arithmetic)
+            recovered = rule.recover(lr, max(count, 1), old, new, arithmetic, file)
             # A count that other groups advance too may have stood anywhere on its way when this one was updated.
-            earlier = (rule.recover(lr, each, old, new, arithmetic) for each in range(expected, count)[: len(groups)])
+            counts = range(expected, count)[: len(groups)]
+            earlier = (rule.recover(lr, each, old, new, arithmetic, file) for each in counts)
             recovered = next((each for each in earlier if not each.wrong), recovered) if recovered.wrong else recovered
             yield name, Update(recovered, count, expected, uncovered)
 
@@ -75,4 +78,4 @@ def _as_received(names: list[str], used: Collection[str], before: Step, after: S
         if gradient is not None or name in used:
             flat = (torch.zeros_like(new) if gradient is None else gradient).float().reshape(-1)
             slack = arithmetic.error * flat.double().norm().item() + arithmetic.tiny * math.sqrt(len(flat))
-            yield name, Update(Recovered(flat, slack), 0, 0, set())
+            yield name, Update(Recovered(after.tensors[RECEIVED].kept.get(name, flat), slack), 0, 0, set())

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from halfcheck.judge.reference.noise import Noise
 from halfcheck.judge.verdict import Layer
 from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import is_finite
+from halfcheck.trace.spool import Spool, parts
 
 Tensors = dict[str, torch.Tensor]
 
@@ -19,7 +21,7 @@ Tensors = dict[str, torch.Tensor]
 class Model:
     """A description of the workload's model."""
 
-    weights: Tensors
+    weights: Spool
     buffers: Tensors
     dtypes: dict[str, torch.dtype]
     """The dtype in which the workload stores each weight."""
@@ -35,7 +37,7 @@ class Model:
     """The gradient is exact in every precision, so it has no noise budget."""
     tied: dict[str, str] = field(default_factory=dict)
     """Each further name of a weight that several layers share, with its first name."""
-    unmoved: Tensors = field(default_factory=dict)
+    unmoved: Spool = field(default_factory=Spool)
     """The workload's own weights, from a dummy step that moved the masters until the first real one."""
 
 
@@ -44,7 +46,7 @@ class Inputs:
     """What a step starts from. Each tensor has the dtype in which the layers are to be handed it."""
 
     step: int
-    weights: Tensors
+    weights: Spool
     buffers: Tensors
     fingerprints: list[int] | None = None
     """Those of the stack's own forward passes, if they are to be compared with the taped ones."""
@@ -67,7 +69,7 @@ class Expected:
 class Result:
     """The outcome of one step's forward and backward passes, over all ranks and micro-batches."""
 
-    gradients: Tensors
+    gradients: Spool
     """A parameter that got no gradient has no entry."""
     loss: float
     buffers: Tensors
@@ -81,9 +83,14 @@ class Result:
     rerouted: bool
     """The model makes discrete choices, and the stack may have broken near ties the other way."""
 
-    @property
+    @cached_property
     def finite(self) -> bool:
-        return all(map(is_finite, self.gradients.values()))
+        return all(is_finite(part) for kept in self.gradients.kept.values() for part in parts(kept))
+
+    @cached_property
+    def norm(self) -> float:
+        each = (part for kept in self.gradients.kept.values() for part in parts(kept))
+        return math.hypot(*(torch.linalg.vector_norm(part, dtype=torch.float64) for part in each))
 
 
 @dataclass
@@ -132,7 +139,7 @@ class References(Protocol):
     def at(self, inputs: Inputs) -> Reference:
         """Return the reference for a step that starts from these inputs."""
 
-    def update(self, masters: Tensors, gradients: Tensors, lrs: list[float]) -> dict[str, Expected]:
+    def update(self, masters: Spool, gradients: Spool, lrs: list[float]) -> dict[str, Expected]:
         """Take the next step of the case's optimizer in plain PyTorch. Its state is kept from call to call."""
 
     def curve(self, run: int | None) -> np.ndarray:

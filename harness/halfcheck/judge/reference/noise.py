@@ -1,7 +1,7 @@
 """The noise model: fp32 arithmetic with the rounding errors that half precision could have made."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -39,6 +39,12 @@ class Noise:
     amplitude: float = 1.0
     real_kernels: bool = False
     """Kernels that keep intermediate results in half run for real, as they were taped."""
+    sketched: bool = False
+    """Each gradient is wanted only as its sketch."""
+
+    def named(self, part: object) -> "Noise":
+        """Return the noise for one part of this sample."""
+        return replace(self, seed=f"{self.seed} {part}")
 
 
 class Rounding:

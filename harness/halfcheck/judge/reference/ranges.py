@@ -2,15 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from halfcheck.judge.reference.interface import Peaks, Tensors
-from halfcheck.judge.reference.replay import MASKED, Replay, take_gradients
+from halfcheck.judge.reference.interface import Peaks
+from halfcheck.judge.reference.replay import MASKED, Replay
+from halfcheck.judge.reference.weights import Sink, Weights
 from halfcheck.judge.verdict import Layer
 from halfcheck.spec.precision import HALF
 from halfcheck.trace.modes import Mode
@@ -39,7 +40,7 @@ class _Largest(Mode):
         return result
 
 
-def peaks(tapes: Iterable[Tape], weights: Tensors, factor: float = 1.0) -> Peaks:
+def peaks(tapes: Iterable[Tape], weights: Callable[[Sink], Weights], factor: float = 1.0) -> Peaks:
     """Return the peaks of these passes, each with its loss times `factor`."""
     forward, backward = _Largest(), _Largest()
     sums: dict[str, float] = defaultdict(float)  # a framework may add ranks and micro-batches before it divides
@@ -48,12 +49,13 @@ def peaks(tapes: Iterable[Tape], weights: Tensors, factor: float = 1.0) -> Peaks
         if value.dtype in HALF or getattr(operator.function, "half", None):
             forward.add(tensor)
 
+    def add(name: str, gradient: torch.Tensor) -> None:
+        sums[name] += gradient.abs().max().item()
+
     for tape in tapes:
-        replay = Replay(tape, weights, watch=watch)
+        replay = Replay(tape, weights(add), watch=watch)
         with backward:
             replay.backward(PROBE_SCALE * factor)
-        for name, gradient in take_gradients(weights):
-            sums[name] += gradient.abs().max().item()
     return Peaks(forward.value, max([backward.value, *sums.values()]) / PROBE_SCALE)
 
 
@@ -77,20 +79,21 @@ class _Tally:
         return self.flushed / max(self.nonzero, 1)
 
 
-def layers(tapes: Iterable[Tape], weights: Tensors, scale: float) -> list[Layer]:
+def layers(
+    tapes: Iterable[Tape], names: Iterable[str], weights: Callable[[Sink], Weights], scale: float
+) -> list[Layer]:
     """Measure each layer with weights, by the fp32 gradients at its weights and its output, times the scale."""
-    owners = {name.rpartition(".")[0]: _Tally() for name in weights}
+    owners = {name.rpartition(".")[0]: _Tally() for name in names}
     outputs: dict[str, _Tally] = defaultdict(_Tally)
 
     def watch(names: dict[Value, str], _: Operator, value: Value, tensor: torch.Tensor) -> None:
         if value in names and tensor.requires_grad:
             tensor.register_hook(outputs[names[value]].add)
 
+    tallied = weights(lambda name, gradient: owners[name.rpartition(".")[0]].add(gradient))
     for tape in tapes:
-        names = {value: name for name, values in tape.layers.items() for value in values}
-        Replay(tape, weights, watch=partial(watch, names)).backward(scale)
-        for name, gradient in take_gradients(weights):
-            owners[name.rpartition(".")[0]].add(gradient)
+        layer_of = {value: name for name, values in tape.layers.items() for value in values}
+        Replay(tape, tallied, watch=partial(watch, layer_of)).backward(scale)
     found = []
     for name, own in owners.items():
         largest = max(own.largest, outputs[name].largest)

@@ -1,15 +1,18 @@
 """Replays a tape in fp32 under autograd: exactly, or with noise wherever the taped pass rounded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
+from halfcheck.errors import NoReference
 from halfcheck.judge.reference import kernels, operators
 from halfcheck.judge.reference.noise import Rounding
+from halfcheck.judge.reference.weights import Weights
 from halfcheck.spec.precision import HALF
-from halfcheck.trace.tape import Operator, Tape, Value, flat, mapped
+from halfcheck.trace import spool
+from halfcheck.trace.tape import Constant, Operator, Tape, Value, flat, mapped
 
 # Attention masks are filled with the lowest number of their dtype. This takes its place: like that number it
 # swallows whatever is added to it, and no rounding can push it to infinity.
@@ -19,34 +22,31 @@ Watcher = Callable[[Operator, Value, torch.Tensor], None]
 
 
 class Replay:
-    """One run of a tape. `weights` are the fp32 tensors that take the place of the taped ones."""
+    """One run of a tape, in which `weights` take the place of the taped ones."""
 
     def __init__(
-        self, tape: Tape, weights: dict[str, torch.Tensor], noise: Rounding | None = None, watch: Watcher | None = None
+        self, tape: Tape, weights: Weights, noise: Rounding | None = None, watch: Watcher | None = None
     ) -> None:
-        self._tape, self._noise, self._watch = tape, noise, watch
+        self._tape, self._weights, self._noise, self._watch = tape, weights, noise, watch
         self._tensors: dict[Value, torch.Tensor] = {}
         self._uses = tape.uses.copy()
         self._stored = set(tape.weights)  # weights, and what only rearranges them
         self._grids: dict[Value, float] = {}
         self._kernel_grid = noise.stretch() if noise else 1.0
         with torch.enable_grad():
-            for value, name in tape.weights.items():
-                weight = weights[name]
-                self._keep(value, weight.view_as(weight) if tape.hooks.get(value) else weight)
             for value, tensor in tape.data.items():
                 self._keep(value, self._constant(tensor))
             for operator in tape.operators:
                 self._run(operator)
-        self.loss = self._tensors[tape.loss]
+            self.loss = self._tensor(tape.loss)
 
     def backward(self, factor: float) -> None:
-        """Add the gradient of the loss, times this factor, to the weights."""
+        """Hand each weight's gradient of the loss, times this factor, to the sink of the weights."""
         if self.loss.requires_grad:
             self.loss.backward(torch.full_like(self.loss, factor))
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        found = {name: self._tensors[x] if isinstance(x, Value) else x for name, x in self._tape.buffers.items()}
+        found = {name: self._tensor(x) if isinstance(x, Value) else x for name, x in self._tape.buffers.items()}
         return {name: x.detach().float() if x.dtype in HALF else x.detach() for name, x in found.items()}
 
     def _run(self, operator: Operator) -> None:
@@ -59,7 +59,9 @@ class Replay:
         args = mapped(decode, operator.args)
         kwargs = dict(zip(operator.kwargs, mapped(decode, operator.kwargs.values()), strict=True))
         unchanged = args[0].detach().clone() if self._noise and traits.adds and torch.is_tensor(args[0]) else None
-        with torch.set_grad_enabled(operator.differentiable):
+        for tensor in filter(torch.is_tensor, flat(args[:1])) if operator.written else ():
+            self._weights.note_write(tensor)
+        with torch.set_grad_enabled(operator.differentiable), self._weights.saving():
             if real:
                 result = kernels.run_as_taped(operator, args, kwargs, self._kernel_grid, self._tape.threads)
             else:
@@ -76,11 +78,18 @@ class Replay:
                 if narrowed and not operator.written:
                     # This error is no noise: updates too small to change a half weight all point the same way.
                     tensor.data.copy_(tensor.data.to(value.dtype))
+                if operator.function is torch.ops.aten._to_copy.default and tensor.dtype == args[0].dtype:
+                    self._weights.note_cast(args[0], tensor, value.dtype)
             elif traits.rounds or (narrowed and not real):
                 self._round(tensor.data, _dtype(operator, value), traits, unchanged)
             if self._watch:
                 self._watch(operator, value, tensor)
             self._keep(value, tensor)
+
+    def _tensor(self, value: Value) -> torch.Tensor:
+        if value not in self._tensors:  # the first use of a weight
+            self._keep(value, self._weights.use(self._tape.weights[value]))
+        return self._tensors[value]
 
     def _keep(self, value: Value, tensor: torch.Tensor) -> None:
         if self._uses[value]:
@@ -100,6 +109,8 @@ class Replay:
             return self._read(operator, traits, x)
         if isinstance(x, torch.Tensor):
             return self._constant(x)
+        if isinstance(x, Constant):
+            return self._weights.made_by(partial(_exactly, x))
         if isinstance(x, torch.dtype):
             return torch.float32 if x in HALF else x
         return MASKED if isinstance(x, float) and x in LOWEST else x
@@ -107,13 +118,15 @@ class Replay:
     def _constant(self, x: torch.Tensor) -> torch.Tensor:
         if not x.is_floating_point() or x.is_sparse:
             return x
-        wide = (x.float() if x.dtype in HALF else x).masked_fill(x == torch.finfo(x.dtype).min, MASKED)
+        wide = _widened(x).masked_fill(x == torch.finfo(x.dtype).min, MASKED)
         return self._noise.round(wide, x.dtype) if self._noise and x.dtype in self._noise.dtypes else wide
 
     def _read(self, operator: Operator, traits: operators.Traits, value: Value) -> torch.Tensor:
         """Return an operator's input, set up so that the gradient which flows back into it is rounded."""
+        tensor = self._tensor(value)
         self._uses[value] -= 1
-        tensor = self._tensors[value] if self._uses[value] else self._tensors.pop(value)
+        if not self._uses[value]:
+            del self._tensors[value]
         noise, dtype = self._noise, _dtype(operator, value)
         if not noise or dtype not in noise.dtypes or not operator.differentiable:
             return tensor
@@ -138,12 +151,16 @@ class Replay:
         return alias
 
 
-def take_gradients(weights: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the gradients that the weights have, and clear them."""
-    for name, weight in weights.items():
-        if (gradient := weight.grad) is not None:
-            weight.grad = None
-            yield name, gradient.to_dense()
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype in HALF else x
+
+
+def _exactly(constant: Constant) -> torch.Tensor:
+    x, lowest = spool.load(constant.value), torch.finfo(constant.dtype).min
+    if not x.untyped_storage().nbytes():
+        raise NoReference("a frozen weight was freed between the forward pass and the step")
+    wide = _widened(x)
+    return wide.masked_fill(x == lowest, MASKED) if wide.amin() == lowest else wide
 
 
 def _dtype(operator: Operator, value: Value) -> torch.dtype:

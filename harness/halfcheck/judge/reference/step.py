@@ -8,38 +8,38 @@ import torch
 
 from halfcheck.errors import NoReference
 from halfcheck.judge.reference import operators, ranges
-from halfcheck.judge.reference.interface import Peaks, Result, Tensors
+from halfcheck.judge.reference.interface import Peaks, Result
 from halfcheck.judge.reference.noise import Noise, Rounding
 from halfcheck.judge.reference.objective import Tapes, has_added_terms
-from halfcheck.judge.reference.replay import Replay, take_gradients
+from halfcheck.judge.reference.replay import Replay
+from halfcheck.judge.reference.totals import Totals
+from halfcheck.judge.reference.weights import Sink, Weights
 from halfcheck.judge.verdict import Layer
 from halfcheck.spec.precision import HALF, name_of
+from halfcheck.trace.spool import Spool
 from halfcheck.trace.tape import Tape, flat
 
 
 @dataclass(frozen=True)
 class TapedStep:
     tapes: Tapes
-    weights: Tensors
+    weights: Spool
     trainable: Collection[str]
     precision: torch.dtype
-    retape: Callable[[Tensors], Tapes] | None = None
+    retape: Callable[[Spool], Tapes] | None = None
     """Tapes the step again at other weights. It is given where the stack may have made other choices."""
     shares: list[list[float]] | None = None
     """The factor on each loss within its rank. By default a rank's micro-batches are averaged."""
+    device: torch.device | None = None
 
     def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
         rounding = Rounding(noise, self.precision) if noise else None
-        weights, ranks, micro_batches = self._leaves(), len(self.tapes), len(self.tapes[0])
+        totals, ranks, micro_batches = Totals(noise, self.precision), len(self.tapes), len(self.tapes[0])
         layers = (values[0] for tape in self._all() for values in tape.layers.values() if values)
         dtypes, rerouted = {name_of(value.dtype) for value in layers}, self.retape is not None
         half_buffers = {name for name, value in self.tapes[0][-1].buffers.items() if value.dtype in HALF}
-        result = Result({}, 0.0, {}, half_buffers, dtypes, rerouted or self._is_kinked(), rerouted)
-
-        def rounded(x: torch.Tensor) -> torch.Tensor:
-            # No policy says in which dtype gradients are accumulated and reduced, so half is assumed.
-            return rounding.round(x, self.precision) if rounding else x
-
+        result = Result(Spool(), 0.0, {}, half_buffers, dtypes, rerouted or self._is_kinked(), rerouted)
+        weights = self._weights(lambda name, gradient: totals.add(name, gradient / ranks))
         for rank, tapes in enumerate(self._tapes_under(rounding)):
             for index in range(micro_batches) if kept is None else kept:
                 factor = self.shares[rank][index] if self.shares else 1 / micro_batches
@@ -47,12 +47,9 @@ class TapedStep:
                     replay = Replay(tapes[index], weights, rounding)
                     replay.backward(scale * factor)
                 result.loss += replay.loss.item() * factor / ranks
-                for name, gradient in take_gradients(weights):
-                    share, total = rounded(gradient.div_(ranks)), result.gradients.get(name)
-                    result.gradients[name] = share if total is None else rounded(total.add_(share))
                 if rank == 0:
                     result.buffers = {name: value.cpu() for name, value in replay.buffers().items()}
-        result.gradients = {name: gradient.div_(scale).cpu() for name, gradient in result.gradients.items()}
+        result.gradients = totals.over(scale)
         return result
 
     def has_added_terms(self) -> bool:
@@ -60,11 +57,11 @@ class TapedStep:
 
     def peaks(self) -> Peaks:
         with replaying():
-            return ranges.peaks(self._all(), self._leaves(), max([1, *flat(self.shares or ())]))
+            return ranges.peaks(self._all(), self._weights, max([1, *flat(self.shares or ())]))
 
     def layers(self, scale: float) -> list[Layer]:
         with replaying():
-            return ranges.layers(self._all(), self._leaves(), scale / len(self.tapes[0]))
+            return ranges.layers(self._all(), self.weights, self._weights, scale / len(self.tapes[0]))
 
     def _all(self) -> Iterator[Tape]:
         return (tape for tapes in self.tapes for tape in tapes)
@@ -74,16 +71,17 @@ class TapedStep:
             operators.is_kinked(each.function, tape.confirmed) for tape in self._all() for each in tape.operators
         )
 
-    def _leaves(self) -> Tensors:
-        wide = {name: x.float() if x.dtype in HALF else x for name, x in self.weights.items()}
-        return {name: x.detach().requires_grad_(name in self.trainable) for name, x in wide.items()}
+    def _weights(self, sink: Sink) -> Weights:
+        return Weights(self.weights.kept, self.trainable, sink, self.device)
 
     def _tapes_under(self, rounding: Rounding | None) -> Tapes:
         """Return tapes whose choices are those of a pass that rounded a little differently, where that matters."""
         if not (rounding and self.retape):
             return self.tapes
-        shaken = {name: x for name, x in self.weights.items() if x.is_floating_point()}
-        shaken = {name: rounding.round(x.float(), self.precision).to(x.dtype) for name, x in shaken.items()}
+        shaken = Spool()
+        for name, x in self.weights.items():
+            if x.is_floating_point():
+                shaken[name] = rounding.round(x.float(), self.precision).to(x.dtype)
         return self.retape(self.weights | shaken)
 
 

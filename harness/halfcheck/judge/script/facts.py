@@ -2,7 +2,7 @@
 
 import glob
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,15 +12,18 @@ import torch
 
 from halfcheck.judge.gradient.diagnosis import Diagnosis
 from halfcheck.judge.optimizers.rule import Recovered
-from halfcheck.judge.reference.interface import Peaks, Result, Tensors
-from halfcheck.judge.reference.noise import Noise, Rounding
+from halfcheck.judge.reference.interface import Peaks, Result
+from halfcheck.judge.reference.noise import Noise
+from halfcheck.judge.reference.totals import Totals
 from halfcheck.judge.script import objective
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import DTYPES
 from halfcheck.spec.scenario import Group, Optim, Scenario
+from halfcheck.trace import spool
 from halfcheck.trace.events import Ask, Span, StepRecord
+from halfcheck.trace.spool import Kept, Spool
 
 AskRanks = Callable[[list[Ask]], list[Any]]  # puts one question to each rank, and returns their answers
 SCENARIO = "script"
@@ -41,20 +44,18 @@ class RankReplays:
     precision: torch.dtype
 
     def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
-        questions, rounding = [], noise and Rounding(noise, self.precision)
+        questions = []
         for rank, own in enumerate(self.weights):
             weights = [weight * (kept is None or index in kept) for index, weight in enumerate(own)]
-            errors = noise and replace(noise, seed=f"{noise.seed} {rank}")
-            questions.append(Ask("run", (weights, errors, scale, self.precision)))
+            questions.append(Ask("run", (weights, noise and noise.named(rank), scale, self.precision)))
         results: list[Result] = self.ask(questions)
-        total: Tensors = {}
-        for result in results:
-            for name, gradient in result.gradients.items():
-                share = gradient.div_(len(results))
-                total[name] = share if name not in total else total[name].add_(share)
-                if rounding and len(results) > 1:
-                    total[name] = rounding.round(total[name], self.precision)
-        gradients = {name: gradient.div_(scale) for name, gradient in total.items()}
+        gradients = results[0].gradients
+        if len(results) > 1 or scale != 1:
+            totals = Totals(noise if len(results) > 1 else None, self.precision)
+            for result in results:
+                for name, gradient in result.gradients.items():
+                    totals.add(name, gradient / len(results))
+            gradients = totals.over(scale)
         loss, kinked = sum(each.loss for each in results) / len(results), any(each.kinked for each in results)
         return replace(results[0], gradients=gradients, loss=loss, kinked=kinked)
 
@@ -64,7 +65,7 @@ class Facts:
     records: list[StepRecord]
     history: list[list[StepRecord]]
     """The records of all earlier steps, of every optimizer. They have lost their tensors."""
-    last_applied: Tensors
+    last_applied: Spool
     """The gradient of this optimizer's last step."""
     ask: AskRanks
     progress: Callable[[str], None]
@@ -125,7 +126,7 @@ class Facts:
     @cached_property
     def norm_overflows(self) -> bool:
         """The squares of the gradient, finite as it may be, add up to more than fp32 holds."""
-        return math.hypot(*(x.double().norm().item() for x in self.true.gradients.values())) ** 2 > FP32.max
+        return self.true.norm**2 > FP32.max
 
     @cached_property
     def may_skip(self) -> bool:
@@ -138,11 +139,11 @@ class Facts:
         return self.scale > worst.safe_scale(narrowest)
 
     @cached_property
-    def applied(self) -> Tensors:
+    def applied(self) -> Spool:
         """Each weight's gradient, put together from the ranks' pieces. Pieces that several hold are averaged."""
-        gradients, first = self.joined([record.gradients for record in self.records]), self.first
+        first = self.first
         by_hand = first.edit is not None and not (first.unscaled or first.managed)
-        return {name: x / self.scale for name, x in gradients.items()} if by_hand else gradients
+        return self.joined([record.gradients for record in self.records], self.scale if by_hand else 1.0)
 
     @cached_property
     def unseen(self) -> set[str]:
@@ -157,16 +158,22 @@ class Facts:
         for name, shape in self.first.shapes.items():
             if name in self.applied or name in true.gradients:
                 slack = math.inf if name in self.unseen else FP32.smallest_normal * math.sqrt(shape.numel() + 1)
-                applied[name] = Recovered(self.applied.get(name, torch.zeros(shape)), slack)
+                applied[name] = Recovered(
+                    self.applied.kept[name] if name in self.applied else torch.zeros(shape), slack
+                )
         scales = self.scale, self.first.next_scale or self.scale
         return Diagnosis(self.case, False, reference, self.number, true, applied, scales, self.progress)
 
-    def joined(self, ranks: list[dict[Span, Any]]) -> Tensors:
-        wholes: Tensors = {}
+    def joined(self, ranks: list[dict[Span, Any]], divisor: float = 1.0) -> Spool:
         holders = Counter(span for pieces in ranks for span in pieces)
-        for pieces in ranks:
-            for (name, start, length), piece in pieces.items():
-                if piece is not None:
-                    whole = wholes.setdefault(name, torch.zeros(self.first.shapes[name]))
-                    whole.view(-1)[start : start + length] += piece.real / holders[name, start, length]
+        by_name: dict[str, list[tuple[Span, Kept]]] = defaultdict(list)
+        for span, piece in (each for pieces in ranks for each in pieces.items() if each[1] is not None):
+            by_name[span[0]].append((span, piece))
+        wholes = Spool()
+        for name, own in by_name.items():
+            whole = torch.zeros(self.first.shapes[name])
+            for (_, start, length), piece in own:
+                share = 1 / holders[name, start, length]
+                whole.view(-1)[start : start + length].add_(spool.load(piece).real, alpha=share)
+            wholes[name] = whole.div_(divisor)
         return wholes

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from halfcheck.errors import NoReference
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
-from halfcheck.judge.reference.interface import Tensors
 from halfcheck.judge.script import description, gradient, loop, scaler, state, whole_run
 from halfcheck.judge.script.facts import AskRanks, Facts
 from halfcheck.judge.script.whole_run import Steps
@@ -15,6 +14,7 @@ from halfcheck.judge.verdict import SIGNATURES, Finding, Point, Verdict
 from halfcheck.spec.case import Case
 from halfcheck.trace.events import StepRecord
 from halfcheck.trace.records import MASTER
+from halfcheck.trace.spool import Spool
 
 
 def always(_: Facts) -> bool:
@@ -88,7 +88,7 @@ class Judge:
         """Nothing sound is left to go on from, or proving more would take too long."""
         self._ask, self._progress = ask, progress
         self._sensitivity = Sensitivity()
-        self._applied: dict[int, Tensors] = defaultdict(dict)
+        self._applied: dict[int, Spool] = defaultdict(Spool)
         self._saw_gradient = False
 
     @property
@@ -106,7 +106,6 @@ class Judge:
         self.case = self.case or facts.case
         if any((record.optimizer, record.shapes) != (first.optimizer, first.shapes) for record in records):
             raise NoReference("the ranks train different weights, and only data parallelism can be followed")
-        self._progress(f"judging step {facts.number}")
         for column, check, applies in STEP:
             if applies(facts):
                 facts.findings += self._keep(check(facts))
@@ -156,7 +155,7 @@ class Judge:
             point.fp32_loss, point.budget_used = facts.true.loss, facts.diagnosis.settled.used
             self._sensitivity.add(facts.diagnosis, facts.true.gradients.keys() - facts.unseen)
             self._saw_gradient |= bool(facts.diagnosis.settled.judged.any())
-            self._applied[first.optimizer] = facts.applied if first.managed else {}
+            self._applied[first.optimizer] = facts.applied if first.managed else Spool()
         # Where the framework hands on Muon's update in place of the gradient, that update is all there is to judge.
         self._saw_gradient |= bool(first.moves) or (has_gradient(facts) and facts.norm_overflows)
 
