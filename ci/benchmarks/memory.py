@@ -1,51 +1,78 @@
-"""Peak memory and temporary disk use of ZeRO-2 on pretrained distilgpt2, over these numbers of steps (5 and 50)."""
+"""Time and memory of ZeRO-2 on a Llama, judged and not, and again at ten times the parameters, steps and tokens."""
 
+import json
 import os
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections import deque
+from functools import partial
 from pathlib import Path
 
 import psutil
+import sampling
 
-from halfcheck.catalog.workloads import hf
-
-MODEL = "distilbert/distilgpt2"
-OPTIONS = f"-q --device=cpu --strategy=deepspeed_zero2 --precision=bf16 --workload=hf:{MODEL} -k model_plain"
-SAMPLE_EVERY = 0.1  # seconds
+BASE = {"layers": 3, "steps": 2, "tokens": 128}
+GROWN = {"parameters": {"layers": 33}, "steps": {"steps": 20}, "tokens": {"tokens": 1280}}
+VOCABULARY, ROW, MIB = 1024, 128, 2**20
 
 
-def peaks(steps: int) -> dict[str, int]:
-    """In bytes. Pages that processes share count once for each of them."""
-    most: dict[str, int] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "halfcheck", *OPTIONS.split(), f"--steps={steps}"]
-        run = psutil.Popen(command, env=os.environ | {"TMPDIR": folder}, stdout=sys.stderr)
-        while run.poll() is None:
-            with suppress(psutil.NoSuchProcess, FileNotFoundError):
-                judge, children = run.memory_info().rss, [each.memory_info().rss for each in run.children()]
-                ranks = [rank.memory_info().rss for child in run.children() for rank in child.children()]
-                workload = max(children, default=0)  # the other child is the template, which holds no model
-                disk = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-                now = {"all processes": judge + sum(children + ranks), "judge": judge, "workload": workload}
-                now |= {"rank": max(ranks, default=0), "disk": disk}
-                most = {name: max(value, most.get(name, 0)) for name, value in now.items()}
-            time.sleep(SAMPLE_EVERY)
-    if run.returncode:
-        sys.exit(f"the run of {steps} steps failed")
-    return most
+def llama() -> object:
+    import torch
+    import transformers
+
+    size = json.loads(os.environ["SIZE"])
+    shape = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "vocab_size": VOCABULARY}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=size["layers"], **shape))
+    batches = list(torch.randint(VOCABULARY, (4, size["tokens"] // ROW, ROW)))
+    return model, batches, lambda model, rows: model(rows, labels=rows, use_cache=False).loss
+
+
+def run_case(results: Path) -> None:
+    """Train one case with no judge behind it, and then judge it."""
+    from halfcheck.session import training
+    from halfcheck.session.options import Options
+    from halfcheck.session.session import Session
+
+    steps = json.loads(os.environ["SIZE"])["steps"]
+    with Session(Options(device="cpu", workload=f"{__file__}:llama", steps=steps)) as session:
+        (case,) = session.cases("deepspeed_zero2", ["model_plain"], ["bf16"])
+        source, start = session.declarations[case.strategy].source, time.monotonic()
+        deque(session.launcher.run(source.template, partial(training.train, source, case, None), 3600), 0)
+        trained = time.monotonic()
+        outcome = session.run(case)
+        assert outcome["status"] == "passed" and session.fitted, outcome
+        times = {"trained": trained - start, "judged": time.monotonic() - trained}
+        results.write_text(json.dumps(times | {"parameters": session.fitted.size.trainable}))
+
+
+def group_of(depth: int, process: psutil.Process) -> str:
+    """The judge is the first process together with the workload's, which is its oldest child."""
+    oldest = depth == 1 and process.pid == min(process.parent().children(), key=psutil.Process.create_time).pid
+    return "judge" if oldest or not depth else "ranks" if depth == 2 else "template"
+
+
+def measure(size: dict[str, int]) -> dict[str, float]:
+    with tempfile.NamedTemporaryFile() as results:
+        code, peaks = sampling.peaks([__file__, results.name], group_of, SIZE=json.dumps(size))
+        if code:
+            sys.exit(f"the run at {size} failed")
+        return json.load(results) | peaks
 
 
 def main() -> None:
-    parameters = hf.parameter_count(MODEL)
-    for steps in map(int, sys.argv[1:] or (5, 50)):
-        for name, size in peaks(steps).items():
-            print(
-                f"{steps:2} steps  {name:14} {size / 2**20:8.2f} MiB {size / parameters:6.1f} bytes a parameter",
-                flush=True,
-            )
+    base = measure(BASE)
+    memory = ", ".join(f"{key} {base[key] / MIB:,.0f} MiB" for key in ("judge", "ranks", "files"))
+    print(f"{base['parameters']:,} parameters: trained in {base['trained']:.1f} s, judged in {base['judged']:.1f} s")
+    print(f"  {memory}", flush=True)
+    for what, change in GROWN.items():
+        grown = measure(BASE | change)
+        ratios = (f"{key} {grown[key] / base[key]:.2f}x" for key in ("trained", "judged", "ranks", "judge", "files"))
+        print(f"ten times the {what}: {', '.join(ratios)}", flush=True)
+        if more := grown["parameters"] - base["parameters"]:
+            each = (f"{key} {(grown[key] - base[key]) / more:.1f}" for key in ("judge", "ranks", "files"))
+            print(f"  bytes for each of the {more:,} further parameters: {', '.join(each)}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    run_case(Path(sys.argv[1])) if sys.argv[1:] else main()

@@ -6,18 +6,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from halfcheck import Piece, Promise, ScalerState
+from halfcheck import Promise, ScalerState
 from halfcheck.judge.script import objective
 from halfcheck.run.pace import Pace
 from halfcheck.trace.events import Loss, Pass, Setup
 from halfcheck.watch import losses
+from halfcheck.watch.frameworks import Frameworks
 from halfcheck.watch.recorder import ScriptRecorder
 
 TARGETS = torch.tensor([0, 1, -100, 2])
 
 
 def taken_apart(function, count=None):
-    recorder = ScriptRecorder(lambda x: [Piece.whole(x, x.shape)], Setup())
+    recorder = ScriptRecorder(Frameworks(), Setup())
 
     def scaled(x):
         recorder.scaling = True

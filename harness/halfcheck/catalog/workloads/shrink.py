@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 Settings = dict[str, Any]
-VOCABULARY, HEAD, WIDTH, NARROWEST = 512, 32, 128, 32
+VOCABULARY, HEAD, WIDTH, NARROWEST = 512, 32, 128, 16
+MANY_EXPERTS, MOST_QUERIES = 16, 16
 WINDOW = 16  # tokens: fewer than a row has, so that a sliding window takes effect
 INNER_WIDTHS = re.compile(
     r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_inner|d_ff|ff_dim|dff|lora_rank|embed_proj_dim|lru_width"
@@ -31,7 +32,9 @@ def shrunk(config: Any, on_meta: Callable[[Any], nn.Module], narrow: bool) -> An
     if narrow:
         small |= _fewer_heads(own, hidden, heads)
     factor = min(small[hidden], 2 * WIDTH) / own[hidden]
-    small |= {key: _scaled(x, factor) for key, x in small.items() if INNER_WIDTHS.search(key) and x == own[key]}
+    # All experts stay, so where there are many, each has to be as narrow as can be.
+    crowded = any(type(x) is int and x > MANY_EXPERTS for key, x in own.items() if key.endswith("experts"))
+    small |= {key: _scaled(x, 0 if crowded else factor) for key, x in small.items() if INNER_WIDTHS.search(key)}
     small |= {key: WINDOW for key in ("sliding_window", "window_size") if (own.get(key) or 0) > WINDOW}
     small.pop("quantization_config", None)
     return type(config).from_dict(small)
@@ -68,6 +71,8 @@ def _fewer_layers(own: Settings, key: str, model: nn.Module) -> Settings:
     kept = min(count, max(2, 1 + max(map(kinds.index, kinds))))
     small = {name: x[:kept] for name, x in each_layer.items()}
     small |= {name: [at for at in x if at < kept] for name, x in numbers.items()}
+    if own.get("per_layer_config"):
+        small["per_layer_config"] = {at: x for at, x in own["per_layer_config"].items() if int(at) < kept}
     return small | ({key: kept} if key in own else {})
 
 
@@ -83,14 +88,19 @@ def _fewer_heads(own: Settings, hidden: str, heads: str) -> Settings:
         return small
     shared = next((key for key in KEY_VALUE_HEADS if own.get(key)), None)
     group = own[heads] // own[shared] if shared else 1
+    if group == own[heads]:  # one key for all queries, however many they are
+        group = min(group, MOST_QUERIES)
     count = min(own[heads], group * max(1, 4 // group))
     old_head = own.get("head_dim") or own[hidden] // own[heads]
     head = old_head if _fixes_head_size(own) else min(old_head, HEAD)
-    small = {heads: count, hidden: min(own[hidden], count * (HEAD if own.get("qk_rope_head_dim") else head))}
+    # Unless a config states the size of a head, that is the hidden size over the heads.
+    share = 8 * max(1, WIDTH // 8 // count) if own.get("head_dim") or own.get("qk_rope_head_dim") else head
+    small = {heads: count, hidden: min(own[hidden], count * share)}
     small |= {shared: count // group} if shared else {}
     small |= {"head_dim": head} if own.get("head_dim") else {}
     small |= {key: own[key] * head // old_head for key in ("rotary_dim", "query_pre_attn_scalar") if own.get(key)}
-    scans = (key for key in SCAN_HEADS if own.get(key))
+    scans = [key for key in SCAN_HEADS if own.get(key)]
+    small |= {key: 1 for key in ("n_groups", "mamba_n_groups") if scans and key in own}
     return small | {key: max(1, own[key] * small[hidden] // own[hidden]) for key in scans}
 
 
@@ -105,4 +115,8 @@ def _fixes_head_size(own: Settings) -> bool:
 def _scaled(width: Any, factor: float) -> Any:
     if isinstance(width, list):
         return [_scaled(each, factor) for each in width]
-    return min(width, math.ceil(width * factor / NARROWEST) * NARROWEST) if type(width) is int and width > 0 else width
+    return (
+        min(width, max(1, math.ceil(width * factor / NARROWEST)) * NARROWEST)
+        if type(width) is int and width > 0
+        else width
+    )

@@ -122,11 +122,16 @@ class Comparison:
                 )
             self._draw()
 
-    def settle(self, used: Callable[[], float]) -> bool:
+    def holds(self, hypothesis: Hypothesis) -> bool:
+        """Tell whether the applied gradient is within budget of the one that this hypothesis predicts."""
+        return self.settle(lambda: self.fit(hypothesis).used, lambda: self._is_out_of_reach(hypothesis))
+
+    def settle(self, used: Callable[[], float], out_of_reach: Callable[[], bool] = lambda: False) -> bool:
         """Tell whether `used`, a share of some budget, ends up within it. Draws samples only while it is not."""
         while not (share := used()) <= 1:
             drawn = self._drawn
-            final = drawn >= ENOUGH_FOR_HOPELESS and share > HOPELESS and (not self._kinked or self._no_kink())
+            hopeless = drawn >= ENOUGH_FOR_HOPELESS and (share > HOPELESS or (not self._kinked and out_of_reach()))
+            final = hopeless and (not self._kinked or self._no_kink())
             if not (self._exact or final or drawn >= noise.MOST_SAMPLES):
                 left = duration(self._seconds * (noise.MOST_SAMPLES - drawn))
                 self._progress(
@@ -186,6 +191,18 @@ class Comparison:
         spread = max((margin * abs(sample.norm - true) for margin, sample in self._samples), default=0)
         error = abs(reported / factor - true)
         return error and error / (spread + self.floor * true + torch.finfo(torch.float32).smallest_normal)
+
+    def _is_out_of_reach(self, hypothesis: Hypothesis) -> bool:
+        """Tell whether some tensor's error exceeds its budget by more than further samples could add to that.
+
+        The errors of many elements add up to much the same norm in every sample. If the largest so far is r times the
+        smallest, then r squared times the largest lies some six standard deviations further out.
+        """
+        fit, gg = self.fit(hypothesis), self.true.xx
+        errors = np.sqrt(np.maximum([x.xx - 2 * x.xg + gg for _, x in self._samples], 0))
+        least, most = errors.min(axis=0), errors.max(axis=0)
+        scatter = np.divide(most, least, out=np.full_like(most, math.inf), where=least > 0)
+        return len(errors) >= ENOUGH_FOR_HOPELESS and bool((fit.errors > fit.budgets * scatter**2).any())
 
     def _draw(self) -> None:
         drawn, self._drawn = self._drawn, self._drawn + 1

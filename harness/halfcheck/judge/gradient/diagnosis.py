@@ -58,7 +58,7 @@ class Diagnosis:
         off = abs(self.fit.ratio - 1)
         plain = off > max(1 / 4, self.fit.sensitivity - off)
         named = self._diagnose() if plain else None
-        if not named and self.comparison.settle(lambda: self.fit.used):
+        if not named and self.comparison.holds(self._hypothesis):
             return []
         names, words = named or self._diagnose() or ((UNEXPLAINED,), "")
         fit = self.fit
@@ -133,7 +133,7 @@ class Diagnosis:
     def _diagnose(self) -> tuple[tuple[str, ...], str] | None:
         """A diagnosis holds only if the gradient that it predicts passes the same test, tensor by tensor."""
         for causes, hypothesis in self._likeliest():
-            if self._holds(self._comparison_for(causes), hypothesis):
+            if self._comparison_for(causes).holds(hypothesis):
                 return tuple(cause.name for cause in causes), " and ".join(cause.words for cause in causes)
         return self._diagnose_rest()
 
@@ -157,20 +157,20 @@ class Diagnosis:
             return ("zero",), "which is none at all"
         if limit is not None and self._scale != 1:
             tight = self._compare(self._scale, limit / self._scale, False)
-            if self._holds(tight, Hypothesis(None)):
+            if tight.holds(Hypothesis(None)):
                 return ("clipped_while_scaled",), "as if clipped while still scaled"
         micro = self._scenario.accumulation
         parts = {"the last": range(micro - 1, micro), "the first": range(1)}
         parts |= {"all but the first": range(1, micro), "all but the last": range(micro - 1)} if micro > 2 else {}
         for which, kept in parts.items() if micro > 1 and self.fit.ratio < 1 else ():
             part = self._compare(self._scale, limit, self._exact, kept=kept)
-            if part.fit(self._hypothesis).used <= HOPELESS and self._holds(part, self._hypothesis):
+            if part.fit(self._hypothesis).used <= HOPELESS and part.holds(self._hypothesis):
                 return ("accumulation_lost",), f"as if accumulation had kept only {which} of {micro} micro-batches"
         if growth := next((cause for cause in self._causes if cause.name == "growth"), None):
             # Each tensor was unscaled by the old scale, the new one, or one that the scaler passed on its way.
             powers = 2.0 ** -np.arange(round(-math.log2(growth.before)) + 1)
             factors = powers[np.abs(np.nan_to_num(self.fit.tensor_ratios, nan=1)[:, None] - powers).argmin(axis=1)]
-            if factors.min() < 1 and self._holds(comparison, Hypothesis(self._hypothesis.limit, 1.0, factors)):
+            if factors.min() < 1 and comparison.holds(Hypothesis(self._hypothesis.limit, 1.0, factors)):
                 self._as_if = "update_per_group" if self._falls_by_group(powers) else None
                 return ("growth_in_part",), f"with some tensors at {factors.min():g}, {growth.words}"
         return None
@@ -183,8 +183,4 @@ class Diagnosis:
             members = np.isin(comparison.names, names)
             ratio = np.nan_to_num(fit.tensor_ratios[np.argmax(members * fit.sizes / fit.budgets)], nan=1)
             factors[members] = factor = min(factor, powers[np.abs(ratio - powers).argmin()])
-        return self._holds(comparison, Hypothesis(self._hypothesis.limit, 1.0, factors))
-
-    @staticmethod
-    def _holds(comparison: Comparison, hypothesis: Hypothesis) -> bool:
-        return comparison.settle(lambda: comparison.fit(hypothesis).used)
+        return comparison.holds(Hypothesis(self._hypothesis.limit, 1.0, factors))
