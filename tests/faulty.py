@@ -206,3 +206,9 @@ class UpdatesTwice(O2):
     def update(self):
         super().update()
         super().update()
+
+
+class RowsLost(O2):
+    def clip(self):
+        max(self.gradients(), key=torch.numel)[700:708] = 0
+        super().clip()

@@ -361,3 +361,10 @@ def hf_resnet():
     config = ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
     images = [{"pixel_values": torch.randn(4, 3, 16, 16), "labels": torch.randint(2, (4,))} for _ in range(24)]
     return ResNetForImageClassification(config), images, _own_loss
+
+
+def large_layers():
+    """Its weights go through files and sketches, and a sharded stack has to gather them in several goes."""
+    wide = [nn.Sequential(nn.Linear(*sizes), nn.LayerNorm(sizes[1])) for sizes in [(1500, 1500)] * 3]
+    wide[1].requires_grad_(False)
+    return nn.Sequential(nn.Linear(16, 1500), *wide, nn.Tanh(), nn.Linear(1500, 4)), rows(), entropy

@@ -111,6 +111,18 @@ def test_a_script_is_judged_on_a_gpu(tmp_path, arguments, code):
 
 @emulated
 @pytest.mark.nightly
+def test_large_tensors_come_back_from_their_files_to_the_gpu(tmp_path):
+    command = [*EMULATED, *launch.HALFCHECK]
+    result = launch.run_script(tmp_path, launch.SCRIPTS / "large_layers.py", command=command, env=FOUR)
+    assert (result.code, "1 on cuda" in result.output) == (0, True), result.output
+    workload = ["--workload", f"{launch.ROOT / 'tests' / 'real_models.py'}:large_layers", "--device=cuda"]
+    chosen = ["--strategy=native_amp,fsdp2", "--precision=bf16", *launch.only("model_accumulate")]
+    result = launch.run(tmp_path, *workload, *chosen, command=command, env=FOUR)
+    assert (result.code, len(result.cases)) == (0, 2), result.output
+
+
+@emulated
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("code", "error"),
     [

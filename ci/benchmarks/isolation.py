@@ -16,6 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import floors
 import torch
 import torch.distributed as dist
 from torch.testing._internal.common_distributed import MultiProcessTestCase
@@ -83,10 +84,18 @@ def main() -> None:
         (case,) = session.cases(STRATEGY, [SCENARIO], ["fp16"])
         source = session.declarations[STRATEGY].source
         session.judge(case)
-        work = partial(training.train, source, case, None)
-        ours = seconds(lambda: list(session.launcher.run(source.template, work, 60)), 25)
+
+        def launch(work: Callable[[Rank], None]) -> None:
+            list(session.launcher.run(source.template, work, 60))
+
+        ours = seconds(partial(launch, partial(training.train, source, case, None)), 25)
+        empty, bare = (
+            seconds(partial(launch, each), 25) for each in (floors.nothing, partial(floors.unwatched, source, case))
+        )
         judged = seconds(lambda: session.judge(case), 25)
     print(f"MultiProcessTestCase   {theirs:7.3f} s a case")
+    print(f"floor: empty ranks     {empty:7.3f} s a case: {theirs / empty:.0f}x")
+    print(f"floor: DeepSpeed alone {bare:7.3f} s a case: {theirs / bare:.0f}x")
     print(f"halfcheck              {ours:7.3f} s a case: {theirs / ours:.0f}x")
     print(f"halfcheck, judged too  {judged:7.3f} s a case: {theirs / judged:.0f}x", flush=True)
     if options.suite or options.spawn:

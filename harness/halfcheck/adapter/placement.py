@@ -54,4 +54,4 @@ def _back_on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str,
 def use_true_fp32() -> None:
     """Undo a workload's request for TF32, or for bf16 in place of fp32, whose rounding no budget has."""
     torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
+    torch._C._set_cudnn_allow_tf32(False)  # the public flag is locked once torch's own test tools are imported

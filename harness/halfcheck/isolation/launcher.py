@@ -47,8 +47,8 @@ class Launcher:
         self._gpus = gpus
         self._address = address
 
-    def warm(self, calls: dict[str, Call], doing: str) -> dict[str, Any]:
-        return self.local.templates.warm(calls, doing)
+    def warm(self, calls: dict[str, Call], doing: str, meanwhile: Call = lambda: None) -> dict[str, Any]:
+        return self.local.templates.warm(calls, doing, meanwhile)
 
     def prepare(self, key: str, call: Call, doing: str) -> None:
         """Run a call in the template of every host, outside any case's time limit."""
@@ -116,7 +116,7 @@ class InProcess:
         self._before = {key: os.environ.get(key) for key in own}
         os.environ.update(own)
 
-    def warm(self, calls: dict[str, Call], doing: str) -> dict[str, Any]:
+    def warm(self, calls: dict[str, Call], doing: str, meanwhile: Call = lambda: None) -> dict[str, Any]:
         return {key: call() for key, call in calls.items()}
 
     def prepare(self, key: str, call: Call, doing: str) -> None:

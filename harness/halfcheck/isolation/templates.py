@@ -49,10 +49,11 @@ class Templates:
     def spawns(self, key: str) -> bool:
         return self._spawn or key in self._unforkable
 
-    def warm(self, calls: dict[str, Call], doing: str) -> dict[str, Any]:
+    def warm(self, calls: dict[str, Call], doing: str, meanwhile: Call = lambda: None) -> dict[str, Any]:
         """Run one call in each template, side by side. It is run again in any that replaces it."""
         for key, call in calls.items():
             self.get(key).submit(call)
+        meanwhile()
         results = {key: self._result(key, doing) for key in calls}
         for key, call in calls.items():
             self._warm_ups[key].append(call)

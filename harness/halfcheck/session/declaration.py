@@ -9,6 +9,7 @@ from halfcheck.adapter.registry import Source
 from halfcheck.errors import BadInput
 from halfcheck.isolation.launcher import InProcess, Launcher
 from halfcheck.isolation.template import TemplateLost
+from halfcheck.isolation.templates import Call
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import DTYPES
@@ -41,13 +42,15 @@ class Declaration:
     notes: list[str] = field(default_factory=list)
 
 
-def declare(launcher: Launcher | InProcess, sources: list[Source], request: Request) -> list[Declaration]:
+def declare(
+    launcher: Launcher | InProcess, sources: list[Source], request: Request, meanwhile: Call
+) -> list[Declaration]:
     by_template: dict[str, list[Source]] = {}
     for source in sources:
         by_template.setdefault(source.template, []).append(source)
     calls = {key: partial(_declare_all, group, request) for key, group in by_template.items()}
     try:
-        answers = launcher.warm(dict(calls), "warming up")
+        answers = launcher.warm(dict(calls), "warming up", meanwhile)
     except TemplateLost as error:
         raise BadInput(f"while importing a strategy, {error}") from None
     for answer in answers.values():

@@ -1,5 +1,7 @@
 """A session turns options into cases, and cases into outcomes. Every front end and script goes through it."""
 
+import gc
+import importlib
 import os
 import shlex
 import sys
@@ -33,6 +35,7 @@ from halfcheck.spec.scenario import Scenario
 BASE_TIMEOUT = 120.0  # seconds
 # Seconds more for each million parameters and micro-batch: most CPUs multiply fp16 matrices without vector units.
 TIMEOUT_PER_MILLION = 5.0
+FEWEST_FOR_THREADS = 2**20  # elements of a weight: below that, the judge's threads only get in the ranks' way
 
 
 class Session:
@@ -70,6 +73,8 @@ class Session:
         except BaseException:
             self.close()
             raise
+        if not self.fitted or self.fitted.size.largest < FEWEST_FOR_THREADS:
+            torch.set_num_threads(1)
         self.scenarios = self.fitted.scenarios if self.fitted else SCENARIOS
         self.declarations: dict[str, Declaration] = {}
 
@@ -153,9 +158,15 @@ class Session:
         own: bool = False,
     ) -> list[Case]:
         request = Request(tuple(scenarios), tuple(precisions), self.device, self.ranks, self.options.seed, own)
-        declared = declare(self.launcher, sources, request)
+        declared = declare(self.launcher, sources, request, self._warm_up)
         self.declarations |= {each.source.name: each for each in declared}
         return [case for each in declared for case in each.cases]
+
+    def _warm_up(self) -> None:
+        """Import what checkpointing and optimizers would in the middle of a case, while the templates start."""
+        if isinstance(self._worker, NoWorker):
+            importlib.import_module("torch._dynamo")
+            gc.freeze()
 
     def _select(self) -> list[registry.Source]:
         options = self.options
@@ -191,7 +202,6 @@ class Session:
         if not options.workload:
             if options.steps:
                 raise BadInput("--steps sets the length of a --workload run; built-in scenarios have their own")
-            torch.set_num_threads(1)  # on models this small, the judge's threads would only get in the ranks' way
             return None
         reference = user_scenarios.absolute(options.workload, options.shrink)
         self._progress(f"trying {options.workload} in fp32")

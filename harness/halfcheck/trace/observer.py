@@ -22,7 +22,7 @@ def digest(tensor: spool.Kept) -> int:
     """Return a checksum of the values, in which -0 equals 0: gathering by summation loses that sign."""
     checksum = 0
     for part in spool.parts(tensor):
-        checksum = zlib.crc32(spool.raw(part.detach() + 0), checksum)
+        checksum = zlib.crc32(spool.raw((part.detach() + 0).cpu().contiguous()), checksum)
     return checksum
 
 

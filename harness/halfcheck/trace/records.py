@@ -133,7 +133,7 @@ def _tensors(state: State, buffers: dict[str, torch.Tensor], record: Record) -> 
 
 def _parts(kind: str, name: str, value: torch.Tensor) -> Iterator[Part]:
     for index, part in enumerate(spool.parts(value)):
-        yield Part(kind, name, value.dtype, value.shape, index * spool.PART, bytearray(spool.raw(part)))
+        yield Part(kind, name, value.dtype, value.shape, index * spool.PART, bytearray(spool.bytes_of(part)))
 
 
 def read(messages: Iterable[tuple[int, Any]], ranks: int) -> Iterator[Step]:

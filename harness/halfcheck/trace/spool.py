@@ -26,8 +26,13 @@ def is_large(size: int) -> bool:
 
 
 def raw(tensor: torch.Tensor) -> memoryview:
-    """Return the bytes of a tensor's elements, in order. They are its own memory if it is contiguous on the CPU."""
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    """Return the memory of a new contiguous tensor. Never give it a stack's own, which could then not be freed."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Return a copy of a tensor's elements, in order."""
+    return raw(tensor.detach().to(CPU, copy=True, memory_format=torch.contiguous_format))
 
 
 class File:
@@ -94,11 +99,12 @@ class Stored:
         return values
 
     def __setitem__(self, part: slice, values: torch.Tensor) -> None:
-        rest, offset = raw(values.to(self.dtype)), self.offset + (part.start or 0) * self.dtype.itemsize
+        offset = self.offset + (part.start or 0) * self.dtype.itemsize
         try:
-            while rest:
-                count = os.pwrite(self.file.descriptor, rest, offset)
-                rest, offset = rest[count:], offset + count
+            for rest in (bytes_of(each.to(self.dtype)) for each in parts(values)):
+                while rest:
+                    count = os.pwrite(self.file.descriptor, rest, offset)
+                    rest, offset = rest[count:], offset + count
         except OSError as error:
             raise NoReference(
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with more room"
