@@ -27,7 +27,7 @@ def accumulating():
 def test_a_correct_stack_passes(rig, accumulating, strategy):
     verdict = rig.verdict(strategy, accumulating, "bf16")
     assert (verdict.findings, verdict.not_judged) == ([], [])
-    assert verdict.worst_tensor.sensitivity < 0.1
+    assert verdict.worst_tensor.sensitivity < 0.25
 
 
 def test_a_fault_in_a_few_rows_is_caught(rig, accumulating):

@@ -9,7 +9,7 @@ from torch import nn
 
 Settings = dict[str, Any]
 VOCABULARY, HEAD, WIDTH, NARROWEST = 512, 32, 128, 16
-MANY_EXPERTS, MOST_QUERIES = 16, 16
+MANY = 16  # of experts or heads: all that stay of more than these are made narrower still
 WINDOW = 16  # tokens: fewer than a row has, so that a sliding window takes effect
 INNER_WIDTHS = re.compile(
     r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_inner|d_ff|ff_dim|dff|lora_rank|embed_proj_dim|lru_width"
@@ -32,8 +32,7 @@ def shrunk(config: Any, on_meta: Callable[[Any], nn.Module], narrow: bool) -> An
     if narrow:
         small |= _fewer_heads(own, hidden, heads)
     factor = min(small[hidden], 2 * WIDTH) / own[hidden]
-    # All experts stay, so where there are many, each has to be as narrow as can be.
-    crowded = any(type(x) is int and x > MANY_EXPERTS for key, x in own.items() if key.endswith("experts"))
+    crowded = any(type(x) is int and x > MANY for key, x in own.items() if key.endswith("experts"))
     small |= {key: _scaled(x, 0 if crowded else factor) for key, x in small.items() if INNER_WIDTHS.search(key)}
     small |= {key: WINDOW for key in ("sliding_window", "window_size") if (own.get(key) or 0) > WINDOW}
     small.pop("quantization_config", None)
@@ -88,11 +87,10 @@ def _fewer_heads(own: Settings, hidden: str, heads: str) -> Settings:
         return small
     shared = next((key for key in KEY_VALUE_HEADS if own.get(key)), None)
     group = own[heads] // own[shared] if shared else 1
-    if group == own[heads]:  # one key for all queries, however many they are
-        group = min(group, MOST_QUERIES)
     count = min(own[heads], group * max(1, 4 // group))
     old_head = own.get("head_dim") or own[hidden] // own[heads]
-    head = old_head if _fixes_head_size(own) else min(old_head, HEAD)
+    head = min(old_head, HEAD if count <= MANY else HEAD // 4)
+    head = head if _rotary_allows(own, head) else old_head
     # Unless a config states the size of a head, that is the hidden size over the heads.
     share = 8 * max(1, WIDTH // 8 // count) if own.get("head_dim") or own.get("qk_rope_head_dim") else head
     small = {heads: count, hidden: min(own[hidden], count * share)}
@@ -104,12 +102,12 @@ def _fewer_heads(own: Settings, hidden: str, heads: str) -> Settings:
     return small | {key: max(1, own[key] * small[hidden] // own[hidden]) for key in scans}
 
 
-def _fixes_head_size(own: Settings) -> bool:
-    """Tell whether the rotary settings hold only for heads of the present size."""
+def _rotary_allows(own: Settings, head: int) -> bool:
+    """Tell whether the rotary settings also hold for heads of this size."""
     rotary = own.get("rope_parameters") or own.get("rope_scaling") or {}
     share = rotary.get("partial_rotary_factor") or own.get("partial_rotary_factor") or own.get("rotary_pct") or 1
     each_frequency = any(isinstance(x, list) for x in rotary.values())
-    return each_frequency or bool(int(HEAD * share) % 2) or bool(own.get("qk_rope_head_dim"))
+    return not (each_frequency or int(head * share) % 2 or own.get("qk_rope_head_dim"))
 
 
 def _scaled(width: Any, factor: float) -> Any:
