@@ -19,6 +19,7 @@ from halfcheck.trace.tape import flat
 JUDGE_BYTES, RANK_BYTES, FILE_BYTES = 8, 24, 48
 TWIN_BYTES = 24  # more in the judge, for an optimizer that it has to run itself
 LARGEST_BYTES = 32  # for each element of the largest weight, of which the judge and each rank hold a few copies
+FP32_BYTES = 4  # for each frozen parameter in the judge, which first tries the model in fp32
 PROCESS_BYTES = 2**29
 GIB = 2**30
 
@@ -43,12 +44,12 @@ class Size:
 
     @property
     def files(self) -> int:
-        return FILE_BYTES * self.trainable + 2 * self.frozen_bytes
+        return FILE_BYTES * self.trainable + self.frozen_bytes + FP32_BYTES * self.frozen
 
     def memory(self, ranks: int) -> int:
         """Return the bytes that a case needs. `ranks` counts those that keep their state in this machine's memory."""
         weights = self.trainable * (JUDGE_BYTES + TWIN_BYTES * self.has_twin + RANK_BYTES * ranks)
-        copies = (self.frozen_bytes + LARGEST_BYTES * self.largest) * (ranks + 1)
+        copies = FP32_BYTES * self.frozen + self.frozen_bytes * ranks + LARGEST_BYTES * self.largest * (ranks + 1)
         return weights + copies + self.held_activations(ranks) + PROCESS_BYTES * (ranks + 3) + self.files * _in_memory()
 
     def held_activations(self, ranks: int) -> int:

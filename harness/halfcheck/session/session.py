@@ -164,7 +164,7 @@ class Session:
 
     def _warm_up(self) -> None:
         """Import what checkpointing and optimizers would in the middle of a case, while the templates start."""
-        if isinstance(self._worker, NoWorker):
+        if isinstance(self._worker, NoWorker) and "torch._dynamo" not in sys.modules:
             importlib.import_module("torch._dynamo")
             gc.freeze()
 
