@@ -1,4 +1,4 @@
-"""Seeds a wrong gradient factor into ZeRO-2 on pretrained distilgpt2. Needs the Hugging Face hub and 12 GiB."""
+"""Seeds a wrong gradient factor into ZeRO-2 on pretrained distilgpt2. Needs the Hugging Face hub."""
 
 import sys
 from pathlib import Path

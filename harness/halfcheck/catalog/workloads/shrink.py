@@ -68,7 +68,7 @@ def _fewer_layers(own: Settings, key: str, model: nn.Module) -> Settings:
         repr([[x[at] for x in each_layer.values()], [_parts(stack[at]) for stack in stacks]]) for at in range(count)
     ]
     kept = min(count, max(2, 1 + max(map(kinds.index, kinds))))
-    small = {name: x[:kept] for name, x in each_layer.items()}
+    small: Settings = {name: x[:kept] for name, x in each_layer.items()}
     small |= {name: [at for at in x if at < kept] for name, x in numbers.items()}
     if own.get("per_layer_config"):
         small["per_layer_config"] = {at: x for at, x in own["per_layer_config"].items() if int(at) < kept}
