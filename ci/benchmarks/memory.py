@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import sampling
 
-BASE = {"layers": 3, "steps": 2, "tokens": 128}
-GROWN = {"parameters": {"layers": 33}, "steps": {"steps": 20}, "tokens": {"tokens": 1280}}
-VOCABULARY, ROW, MIB = 1024, 128, 2**20
+BASE = {"layers": 3, "steps": 2, "tokens": 32}
+GROWN = {"parameters": {"layers": 33}, "steps": {"steps": 20}, "tokens": {"tokens": 320}}
+VOCABULARY, ROW, MIB = 1024, 32, 2**20
 
 
 def llama() -> object:

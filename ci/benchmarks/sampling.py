@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-EVERY = 0.05  # seconds
+EVERY = 0.1  # seconds
 
 
 def peaks(

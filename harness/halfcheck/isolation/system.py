@@ -7,6 +7,7 @@ from contextlib import suppress
 
 LINUX = sys.platform == "linux"
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+M_MMAP_THRESHOLD = -3
 
 
 def die_with_parent(signal_number: int) -> None:
@@ -25,6 +26,12 @@ def never_preempt() -> None:
     if LINUX:
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def give_back_freed_memory() -> None:
+    """Keep blocks of a mebibyte and more out of the heap, where small ones between them would pin the gaps."""
+    if LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
 def fork_hazard() -> str | None:

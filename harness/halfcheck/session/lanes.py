@@ -10,6 +10,8 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from halfcheck.catalog import memory
 from halfcheck.errors import BadInput
 from halfcheck.isolation import devices
@@ -59,6 +61,7 @@ class Lanes:
         self._outcomes: dict[str, Future[Outcome]] = {case.id: Future() for case in cases}
         self._waiting = deque((case, self._outcomes[case.id]) for case in {each.id: each for each in cases}.values())
         self._folder = tempfile.mkdtemp(prefix="halfcheck-") if lanes > 1 else None
+        torch.set_num_threads(max(1, torch.get_num_threads() // lanes))  # the other lanes take this over
         self._others: dict[threading.Thread, Worker] = {}
         for number in range(1, lanes):
             worker = Worker({"TMPDIR": str(self._folder)}, lambda _: None, "the process of its lane", float("inf"))

@@ -18,7 +18,7 @@ from halfcheck.catalog import user_scenarios
 from halfcheck.catalog.scenarios import SCENARIOS
 from halfcheck.catalog.workloads import hf, hf_models
 from halfcheck.errors import BadInput, Unavailable
-from halfcheck.isolation import devices, torchrun
+from halfcheck.isolation import devices, system, torchrun
 from halfcheck.isolation.host import Host, LocalHost
 from halfcheck.isolation.launcher import InProcess, Launcher
 from halfcheck.isolation.messages import Seat
@@ -208,6 +208,8 @@ class Session:
         here = seat.local_size if seat else self.ranks
         in_memory = here if self.device == "cpu" else 0
         try:
+            system.give_back_freed_memory()
+            self._worker.call(system.give_back_freed_memory)
             return self._worker.call(
                 trial.fit, reference, self.device, self.ranks, in_memory, options.seed, options.steps
             )
