@@ -16,7 +16,7 @@ def figures(case):
     return {key: case[key] for key in ("status", "checks", "series", "sensitivity")}
 
 
-@pytest.mark.parametrize("isolation", ["fork", "spawn"])
+@pytest.mark.parametrize("isolation", ["fork", pytest.param("spawn", marks=pytest.mark.nightly)])
 def test_a_patch_reaches_neither_the_next_case_nor_the_judge(tmp_path, isolation):
     result = launch.run(tmp_path, *LEAKY, "--world-size=1", f"--isolation={isolation}")
     assert result.code == 0, result.output

@@ -70,6 +70,7 @@ def test_on_one_node_the_link_and_the_stores_listen_on_loopback_alone(tmp_path):
     assert (tmp_path / "bound").read_text().split() == ["'127.0.0.1'"] * 2
 
 
+@pytest.mark.nightly
 def test_x_stops_all_ranks_with_one_exit_code(tmp_path):
     arguments = [*launch.strategies("faulty.py", "FailsOnce"), "-x"]
     result = launch.run(tmp_path, *arguments, command=launch.TWO_RANKS)
@@ -89,6 +90,7 @@ def test_nodes_that_share_no_disk(tmp_path):
     assert (follower.cases, "passed" in follower.output) == ({}, False)
 
 
+@pytest.mark.nightly
 def test_nodes_that_collected_different_tests_stop(tmp_path):
     for result in nodes(tmp_path, CASES, [*CASES, "--precision", "bf16"]):
         assert "the ranks collected different tests: 6 on rank 0, 3 on rank 1" in result.output

@@ -27,8 +27,10 @@ RIGHT = {
     "choices.py": "the sum of a summed loss over 2 backward passes, with a loss weight of 0.3",
 }
 EVERY_COMMIT = {
-    *(("with_fsdp.py", 2), ("with_fsdp.py fsdp1 original", 2), ("with_deepspeed.py 3", 2)),
-    *(("with_lightning.py", 1), ("with_trainer.py lora", 1), ("choices.py", 1)),
+    ("with_fsdp.py fsdp1 original", 2),
+    ("with_deepspeed.py 3", 2),
+    ("with_lightning.py", 1),
+    ("choices.py", 1),
 }
 
 

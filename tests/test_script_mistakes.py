@@ -38,10 +38,7 @@ MISTAKES = {
 }
 ONLY_ON = {"drifting_ranks": 2, "shard_norm": 2}  # this many ranks
 ONLY_ON |= dict.fromkeys(("late_generator", "loss_as_number", "rewrapped_loss", "two_players"), 1)
-EVERY_COMMIT = {
-    *("bypassed_scaler", "checkpointed_block", "clip_order", "drifting_ranks"),
-    *("half_weights", "left_over", "replaced_head", "shared_scaler", "undivided"),
-}
+EVERY_COMMIT = {"checkpointed_block", "drifting_ranks", "half_weights", "left_over", "shared_scaler", "undivided"}
 
 
 def runs(every_commit):

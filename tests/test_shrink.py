@@ -41,10 +41,11 @@ def test_the_architecture_is_kept(family, tmp_path, worker):
 
 
 @pytest.mark.parametrize(
-    "family", [each if each == "mixtral" else pytest.param(each, marks=pytest.mark.nightly) for each in CONFIGS]
+    ("family", "cases"),
+    [("mixtral", "model_accumulate"), *(pytest.param(each, "model_", marks=pytest.mark.nightly) for each in CONFIGS)],
 )
-def test_a_shrunk_model_passes_under_zero3(family, tmp_path):
-    workload = ["--workload", f"hf:{folder_of(family, tmp_path)}", "--shrink"]
+def test_a_shrunk_model_passes_under_zero3(family, cases, tmp_path):
+    workload = ["--workload", f"hf:{folder_of(family, tmp_path)}", "--shrink", "-k", cases]
     result = launch.run(tmp_path, "--strategy", "deepspeed_zero3", "--precision", "bf16", *workload)
     assert result.code == 0 and {case["status"] for case in result.cases.values()} == {"passed"}, result.output
     assert f"workload: {family}, shrunk from" in result.output and "vocab_size" in result.output

@@ -43,7 +43,7 @@ class Declaration:
 
 
 def declare(
-    launcher: Launcher | InProcess, sources: list[Source], request: Request, meanwhile: Call
+    launcher: Launcher | InProcess, sources: list[Source], request: Request, meanwhile: Call = lambda: None
 ) -> list[Declaration]:
     by_template: dict[str, list[Source]] = {}
     for source in sources:
