@@ -1,10 +1,12 @@
 """--shrink: large models of several families, from their config.json alone."""
 
 import json
+import re
 
 import pytest
 
 import launch
+from halfcheck import BadInput
 from halfcheck.catalog.workloads import hf
 from halfcheck.isolation.worker import Worker
 
@@ -40,9 +42,36 @@ def test_the_architecture_is_kept(family, tmp_path, worker):
     assert small == large and after < 10**7 < 6 * 10**9 < before
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_may_come_from_any_editor(encoding, tmp_path, worker):
+    clean = folder_of("llama", tmp_path)
+    text = json.dumps(json.loads((clean / "config.json").read_text()), indent=2)
+    (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
+    assert worker.call(outline, f"{hf.SHRUNK}{tmp_path}") == worker.call(outline, f"{hf.SHRUNK}{clean}")
+
+
+@pytest.mark.parametrize(
+    ("text", "folder", "message"),
+    [
+        ('{"model_type": "llama",\n,}', ".", "line 2 column 1"),
+        ("[]", ".", 'has no "model_type"'),
+        (None, ".", "config.json: it cannot be read: No such file"),
+        (None, "absent", "there is no folder"),
+    ],
+)
+def test_a_folder_without_a_usable_config_is_named(text, folder, message, tmp_path):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    with pytest.raises(BadInput, match=re.escape(message)):
+        hf.absolute(f"hf:{tmp_path / folder}", shrunk=True)
+
+
 @pytest.mark.parametrize(
     ("family", "cases"),
-    [("mixtral", "model_accumulate"), *(pytest.param(each, "model_", marks=pytest.mark.nightly) for each in CONFIGS)],
+    [
+        ("mixtral", "model_accumulate"),
+        *(pytest.param(each, "model_", marks=pytest.mark.nightly) for each in CONFIGS if each != "dbrx"),
+    ],
 )
 def test_a_shrunk_model_passes_under_zero3(family, cases, tmp_path):
     workload = ["--workload", f"hf:{folder_of(family, tmp_path)}", "--shrink", "-k", cases]
@@ -50,6 +79,14 @@ def test_a_shrunk_model_passes_under_zero3(family, cases, tmp_path):
     assert result.code == 0 and {case["status"] for case in result.cases.values()} == {"passed"}, result.output
     assert f"workload: {family}, shrunk from" in result.output and "vocab_size" in result.output
     assert all("--shrink" in case["command"] for case in result.cases.values())
+
+
+@pytest.mark.nightly
+def test_experts_that_each_rank_calls_in_its_own_way_pass_only_with_whole_weights(tmp_path):
+    workload = ["--workload", f"hf:{folder_of('dbrx', tmp_path)}", "--shrink", *launch.only("model_plain")]
+    result = launch.run(tmp_path, "--strategy", "deepspeed_zero2,deepspeed_zero3", "--precision", "bf16", *workload)
+    assert [case["status"] for case in result.cases.values()] == ["passed", "failed"], result.output
+    assert "Ranks that run different layers" in result.text("model_plain-deepspeed_zero3-bf16")
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,7 @@ def test_a_hugging_face_folder(tmp_path):
         "t.GPT2LMHeadModel(config).bfloat16().save_pretrained('tiny')"
     )
     subprocess.run([sys.executable, "-c", make], cwd=tmp_path, check=True, capture_output=True)
+    (config := tmp_path / "tiny" / "config.json").write_text(config.read_text(), "utf-8-sig")
     result = launch.run(tmp_path, "--workload=hf:tiny", "--strategy=native_amp", *launch.only("model_plain"))
     assert (result.code, len(result.cases)) == (0, 2), result.output
     assert "the bf16 checkpoint is loaded in fp32" in result.output

@@ -7,8 +7,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
+
+import psutil
 
 from halfcheck.isolation.forker import kill_session
 
@@ -122,6 +125,12 @@ class Template:
         return TemplateLost(f"{self._name} {how}\n{self._output}".strip())
 
     def kill(self) -> None:
+        """Kill it, and the templates that it has started. One that is still importing would not notice."""
+        if self.alive:
+            with suppress(psutil.Error):
+                (process := psutil.Process(self._process.pid)).suspend()
+                for child in process.children():
+                    kill_session(child.pid)
         self._process.kill()
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from halfcheck.isolation import devices
 from halfcheck.report import document, files, overview, terminal
+from halfcheck.report.faults import counted
 from halfcheck.session.known_issues import why_unmatched
 from halfcheck.session.outcome import Outcome
 from halfcheck.session.session import Session
@@ -38,7 +39,7 @@ class Summary:
         lines += [f"workload: {note}" for note in (ours.fitted.notes if ours.fitted else ())]
         for name, each in ours.declarations.items():
             lines += [f"{name}: {note}" for note in each.notes]
-            lines += [f"{name}: leaves out {len(left)} cases: {why}" for why, left in each.refusals.items()]
+            lines += [f"{name}: leaves out {counted(len(left), 'case')}: {why}" for why, left in each.refusals.items()]
             lines += [] if each.cases else [f"{name}: has no case in this precision"]
         return lines
 

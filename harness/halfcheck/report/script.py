@@ -16,7 +16,7 @@ def lines(report: Report, width: int, ending: str) -> Iterator[str]:
         yield from ("", "What halfcheck saw:")
     for label, _, text in (note.partition(": ") for note in notes):
         yield from closing.wrap(text, f"  {label:14}")
-    unjudged = [f"the gradient of {some(case['not_judged'], 3)}, which rounding noise swallows"]
+    unjudged = [f"the gradient of {some(case['not_judged'], 3)}, which is zero or lost in rounding noise"]
     yield from closing.listed("Stated, and no fault", case["notes"])
     yield from closing.listed("Not judged", case["not_tested"] + unjudged * bool(case["not_judged"]))
     kinds: dict[tuple[str, ...], list[StoredFinding]] = {}

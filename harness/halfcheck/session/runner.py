@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from halfcheck.adapter.registry import Source
+from halfcheck.catalog import workloads
 from halfcheck.errors import NoReference
 from halfcheck.isolation.blame import RunFailed
 from halfcheck.isolation.launcher import InProcess, Launcher
@@ -115,4 +116,8 @@ def _whereabouts(case: Case, reached: list[int], kind: str) -> str:
             f". Rank {ahead} was through with step {step}, which overflows, and rank {behind} was still in it: "
             "the ranks seem to disagree on skipping it"
         )
-    return f" (in step {step})" if 0 < step <= case.scenario.steps and kind != "miscounted" else ""
+    if not 0 < step <= case.scenario.steps or kind == "miscounted":
+        return ""
+    diverged = kind == "mismatch" and not workloads.is_built_in(case.scenario)
+    hint = ". Ranks that run different layers, as routed experts make them, cause this in a stack that shards"
+    return f" (in step {step}){hint * diverged}"

@@ -36,7 +36,12 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
     name = reference.removeprefix(hf.PREFIX)
     shrunk = name != reference and name.startswith(hf.SHRUNK)
     if name != reference:
-        memory.require_room(memory.Size.of(hf.on_meta(name)), ranks_in_memory, can_shrink=not shrunk)
+        outline = memory.Size.of(hf.on_meta(name))
+        try:
+            memory.require_room(outline, ranks_in_memory, can_shrink=not shrunk)
+        except BadInput as error:
+            failed = "--shrink could not make this architecture small enough, so lower the sizes in its config.json: "
+            raise BadInput(f"{failed * shrunk}{error}") from None
     optimizer, kind, size, notes, not_tested = _read(reference)
     memory.require_room(size, ranks_in_memory, can_shrink=name != reference and not shrunk)
     if shrunk:

@@ -5,13 +5,12 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from halfcheck.adapter.task import Workload
-from halfcheck.catalog.workloads import shrink
+from halfcheck.catalog.workloads import hf_config, shrink
 from halfcheck.errors import BadInput
 from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.trace import randomness
@@ -38,7 +37,7 @@ def causal_lm(name: str) -> Workload:
         if name.startswith(SHRUNK):
             model = transformers.AutoModelForCausalLM.from_config(_config(name)).float()
         else:
-            model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, config=_config(name)).float()
     vocabulary = model.get_input_embeddings().num_embeddings
     return Workload(model, _batches(_tokens(transformers, name) % vocabulary), _loss)
 
@@ -61,15 +60,16 @@ def what_was_shrunk(name: str) -> str:
     with _loading(name) as transformers:
         config = _text_config(transformers, name.removeprefix(SHRUNK))
         count, changes = _on_meta(transformers, config).num_parameters(), shrink.changes(config, _config(name))
-    listed = ", ".join(changes) or "it was small already"
-    return f"{config.model_type}, shrunk from {count:,} parameters and with random weights: {listed}"
+    if not changes:
+        return f"{config.model_type}, with random weights: it was small already"
+    return f"{config.model_type}, shrunk from {count:,} parameters and with random weights: {', '.join(changes)}"
 
 
 @cache
 def _config(name: str) -> Any:
     with _loading(name) as transformers:
         if not name.startswith(SHRUNK):
-            return transformers.AutoConfig.from_pretrained(name)
+            return hf_config.read(transformers, name)
         config = _text_config(transformers, name.removeprefix(SHRUNK))
         smaller = partial(shrink.shrunk, config, partial(_on_meta, transformers))
         # Some architectures tie their widths together in ways of their own. Those keep their hidden size.
@@ -82,7 +82,7 @@ def _config(name: str) -> Any:
 
 def _text_config(transformers: Any, name: str) -> Any:
     """Of a model that also takes images or sound, only the language model is trained."""
-    return transformers.AutoConfig.from_pretrained(name).get_text_config()
+    return hf_config.read(transformers, name).get_text_config()
 
 
 def _on_meta(transformers: Any, config: Any) -> Any:
@@ -134,27 +134,19 @@ def _loading(name: str) -> Iterator[Any]:
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        raise BadInput(
-            f"cannot load {name!r} as a causal language model: {reason}\n"
-            "Give a name on the Hugging Face hub, or a folder written by save_pretrained. "
-            "With --shrink, its config.json is enough."
-        ) from None
+        raise BadInput(f"cannot load {name!r} as a causal language model: {reason}\n{hf_config.GIVE}") from None
 
 
 def absolute(reference: str, shrunk: bool) -> str:
-    path = Path(name := reference.removeprefix(PREFIX)).expanduser()
-    return f"{PREFIX}{SHRUNK * shrunk}{path.resolve() if name and path.exists() else name}"
+    return f"{PREFIX}{SHRUNK * shrunk}{hf_config.locate(reference.removeprefix(PREFIX))}"
 
 
 def _tokens(transformers: Any, name: str) -> torch.Tensor:
-    try:
-        tokens = (
-            []
-            if name.startswith(SHRUNK)
-            else transformers.AutoTokenizer.from_pretrained(name)(" ".join(TEXT.split()))["input_ids"]
-        )
-    except Exception:  # a folder with weights and no tokenizer: the text's bytes serve as tokens
-        tokens = []
+    tokens = []
+    if not name.startswith(SHRUNK):
+        with suppress(Exception):  # a folder with weights and no tokenizer: the text's bytes serve as tokens
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=_config(name))
+            tokens = tokenizer(" ".join(TEXT.split()))["input_ids"]
     return torch.tensor(tokens if len(tokens) > LENGTH else list(TEXT.encode()))
 
 

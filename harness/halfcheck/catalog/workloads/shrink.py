@@ -15,15 +15,16 @@ INNER_WIDTHS = re.compile(
     r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_inner|d_ff|ff_dim|dff|lora_rank|embed_proj_dim|lru_width"
     r"|time_step_rank|dt_rank|moe_latent_size|attention_hidden_size"
 )
-KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
+KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_n_heads")
 # The heads of a state-space layer, which together have to be as wide as that layer.
 SCAN_HEADS = ("mamba_n_heads", "n_mamba_heads", "mamba_num_heads", "mamba_d_ssm")
+SECTIONS = ("attn_config", "ffn_config")  # where some families keep a part of their settings
 LAYER_NUMBERS = re.compile(r"(layers|layer_indices|layer_ids|_idxs)$")
 
 
 def shrunk(config: Any, on_meta: Callable[[Any], nn.Module], narrow: bool) -> Any:
     """Return a config with few layers and a small vocabulary. If `narrow`, the hidden size and the heads shrink too."""
-    own = config.to_dict()
+    own = _flat(whole := config.to_dict())
     names = {
         key: config.attribute_map.get(key, key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
     }
@@ -35,15 +36,26 @@ def shrunk(config: Any, on_meta: Callable[[Any], nn.Module], narrow: bool) -> An
     crowded = any(type(x) is int and x > MANY for key, x in own.items() if key.endswith("experts"))
     small |= {key: _scaled(x, 0 if crowded else factor) for key, x in small.items() if INNER_WIDTHS.search(key)}
     small |= {key: WINDOW for key in ("sliding_window", "window_size") if (own.get(key) or 0) > WINDOW}
-    small.pop("quantization_config", None)
-    return type(config).from_dict(small)
+    changed = {key: x for key, x in small.items() if x != own.get(key)}
+    sections = {name: {key: changed.get(key, x) for key, x in each.items()} for name, each in _sections(whole).items()}
+    kept = {key: x for key, x in small.items() if key in whole or key not in own}
+    kept.pop("quantization_config", None)
+    return type(config).from_dict(kept | sections)
 
 
 def changes(config: Any, small: Any) -> list[str]:
     """Return a phrase for each size that differs."""
-    old, new = config.to_dict(), small.to_dict()
+    old, new = _flat(config.to_dict()), _flat(small.to_dict())
     sizes = (key for key, x in old.items() if type(x) is int and new.get(key, x) != x and not key.endswith("_id"))
     return [f"{key} {old[key]} to {new[key]}" for key in sizes]
+
+
+def _sections(whole: Settings) -> dict[str, Settings]:
+    return {name: whole[name] for name in SECTIONS if isinstance(whole.get(name), dict)}
+
+
+def _flat(whole: Settings) -> Settings:
+    return {key: x for section in _sections(whole).values() for key, x in section.items()} | whole
 
 
 def _vocabulary(own: Settings) -> Settings:
@@ -85,8 +97,8 @@ def _fewer_heads(own: Settings, hidden: str, heads: str) -> Settings:
         if "num_heads" in own:
             small |= {"num_heads": own["num_heads"] * small[hidden] // own[hidden], "n_groups": 1}
         return small
-    shared = next((key for key in KEY_VALUE_HEADS if own.get(key)), None)
-    group = own[heads] // own[shared] if shared else 1
+    shared = [key for key in KEY_VALUE_HEADS if own.get(key)]
+    group = own[heads] // own[shared[0]] if shared else 1
     count = min(own[heads], group * max(1, 4 // group))
     old_head = own.get("head_dim") or own[hidden] // own[heads]
     head = min(old_head, HEAD if count <= MANY else HEAD // 4)
@@ -94,7 +106,7 @@ def _fewer_heads(own: Settings, hidden: str, heads: str) -> Settings:
     # Unless a config states the size of a head, that is the hidden size over the heads.
     share = 8 * max(1, WIDTH // 8 // count) if own.get("head_dim") or own.get("qk_rope_head_dim") else head
     small = {heads: count, hidden: min(own[hidden], count * share)}
-    small |= {shared: count // group} if shared else {}
+    small |= dict.fromkeys(shared, count // group)
     small |= {"head_dim": head} if own.get("head_dim") else {}
     small |= {key: own[key] * head // old_head for key in ("rotary_dim", "query_pre_attn_scalar") if own.get(key)}
     scans = [key for key in SCAN_HEADS if own.get(key)]
