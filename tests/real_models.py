@@ -289,6 +289,16 @@ def frozen_in_fp32():
     return model.float(), batches, loss
 
 
+def listed_for_fp32():
+    class Gate(nn.Linear):
+        def forward(self, x):
+            return F.linear(x.float(), self.weight.float()).to(x.dtype)
+
+    model = Sandwich(lambda m, x: m.gate(x), gate=Gate(32, 32, bias=False))
+    model._keep_in_fp32_modules_strict = ["gate.weight"]
+    return model, rows(), entropy
+
+
 def all_in_bf16():
     return Sandwich(lambda m, x: x.tanh()).bfloat16(), rows(), entropy
 

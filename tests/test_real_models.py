@@ -84,6 +84,11 @@ def test_a_stack_may_store_frozen_weights_in_half(rig, precision):
     assert texts(rig.verdict(faulty("FrozenInHalf"), plain("frozen_in_fp32"), precision)) == []
 
 
+@pytest.mark.parametrize("strategy", ["deepspeed_zero2", "deepspeed_zero3"])
+def test_a_stack_may_keep_in_fp32_what_the_model_lists_or_not(rig, strategy):
+    assert texts(rig.verdict(strategy, plain("listed_for_fp32"), "bf16")) == []
+
+
 def test_a_bf16_model_passes_only_where_the_stack_makes_masters(rig):
     assert texts(rig.verdict("deepspeed_zero2", plain("all_in_bf16"), "bf16")) == []
     findings = rig.verdict("native_amp", plain("all_in_bf16"), "bf16").findings

@@ -9,7 +9,7 @@ from torch import nn
 
 from halfcheck.adapter import optimizers
 from halfcheck.catalog import workloads
-from halfcheck.catalog.workloads import exact
+from halfcheck.catalog.workloads import exact, hf
 from halfcheck.isolation import devices
 from halfcheck.isolation.worker import Resident
 from halfcheck.judge import working
@@ -58,6 +58,7 @@ class TapedReferences(Resident):
             owners={name: type(model.get_submodule(name.rpartition(".")[0])).__name__ for name in weights},
             half_layers=half,
             built_in=built_in,
+            listed_for_fp32=hf.listed_for_fp32(model, self._case.dtype),
             tied={
                 name: first[id(x)] for name, x in model.named_parameters(remove_duplicate=False) if name not in weights
             },

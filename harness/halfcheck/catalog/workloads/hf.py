@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -94,6 +95,19 @@ def stored_dtype(name: str) -> torch.dtype | None:
     """Return the dtype of the checkpoint, if its config names one."""
     settings = {} if name.startswith(SHRUNK) else _config(name).to_dict()
     return getattr(torch, str(settings.get("dtype") or settings.get("torch_dtype")), None)
+
+
+def listed_for_fp32(model: torch.nn.Module, half: torch.dtype) -> frozenset[str]:
+    """Return the weights that the model asks to have in fp32 beside those in `half`, in transformers' two lists."""
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (half == torch.float16)]
+    return frozenset(
+        name
+        for prefix, module in model.named_modules()
+        for attribute in lists
+        for pattern in getattr(module, attribute, None) or ()
+        for name, _ in module.named_parameters(prefix)
+        if re.search(pattern.replace("*", ".*"), name.removeprefix(prefix))
+    )
 
 
 def computes_loss(model: Any, batch: Any, loss: Callable[[Any], torch.Tensor]) -> bool:

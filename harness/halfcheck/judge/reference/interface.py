@@ -35,6 +35,8 @@ class Model:
     built_in: bool
     exact: bool
     """The gradient is exact in every precision, so it has no noise budget."""
+    listed_for_fp32: frozenset[str] = frozenset()
+    """The weights that the model itself asks to keep in fp32. A stack may heed that or not."""
     tied: dict[str, str] = field(default_factory=dict)
     """Each further name of a weight that several layers share, with its first name."""
     unmoved: Spool = field(default_factory=Spool)
