@@ -33,6 +33,7 @@ BEHIND = {
     "lightning-deepspeed-accumulation": ("accumulate_4-lightning_deepspeed_zero2-bf16", *LATER),
     "fabric-deepspeed-step": ("accumulate_2-fabric_deepspeed_zero2-bf16", *EARLIER),
     "lightning-manual-clips-scaled": ("clip_active-lightning_manual-fp16", *LATER[:2]),
+    "lightning-bf16-fused-clipping": ("clip_fused-lightning_amp-bf16", *EARLIER),
     "accelerate-fused-skip-unreported": ("scheduler_skip_fused-accelerate-fp16", *LATER, "rate_drops"),
     "torch-fused-sgd-first-overflow": ("overflow_first_fused_sgd-native_amp-fp16", "dies_at_the_end", *EARLIER),
     "torch-fsdp-tied-no-sync": ("tied_weights-lightning_fsdp-bf16", *EARLIER),
