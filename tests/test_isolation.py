@@ -46,7 +46,7 @@ def test_the_judge_imports_no_framework():
     assert {"halfcheck", "deepspeed", "lightning", "accelerate"} & set(done.stdout.split()) == {"halfcheck"}
 
 
-@pytest.mark.parametrize("ranks", [1, 3, 4])
+@pytest.mark.parametrize("ranks", [1, 3, pytest.param(4, marks=pytest.mark.nightly)])
 def test_other_world_sizes(ranks):
     with Rig(ranks) as rig:
         for scenario in ("accumulate_3", "one_element", "transformer"):

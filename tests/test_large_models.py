@@ -37,7 +37,7 @@ def test_a_fault_in_a_few_rows_is_caught(rig, accumulating):
 
 @pytest.mark.parametrize(
     ("words", "ranks"),
-    [("", 1), ("fsdp", 2), pytest.param("", 2, marks=NIGHTLY), pytest.param("zero3", 2, marks=NIGHTLY)],
+    [("fsdp", 2), *(pytest.param(*each, marks=NIGHTLY) for each in (("", 1), ("", 2), ("zero3", 2)))],
 )
 def test_a_right_script_passes(tmp_path, words, ranks):
     result = run_script(tmp_path, f"--world-size={ranks}", "--steps=2", SCRIPTS / "large_layers.py", *words.split())

@@ -81,6 +81,7 @@ def test_x_stops_all_ranks_with_one_exit_code(tmp_path):
     assert exit_codes(result.output) == ["1", "1"], result.output
 
 
+@pytest.mark.nightly
 def test_nodes_that_share_no_disk(tmp_path):
     leader, follower = nodes(tmp_path, SHARDED, SHARDED)
     assert (leader.code, follower.code) == (0, 0), leader.output + follower.output

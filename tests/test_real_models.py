@@ -36,7 +36,7 @@ def texts(verdict):
 @pytest.mark.parametrize(
     ("function", "strategy", "precision"),
     [
-        (function, *stack)
+        pytest.param(function, *stack, marks=[pytest.mark.nightly] * (stack == ("native_amp", "bf16")))
         for function in KINDS
         for stack in (("native_amp", "fp16"), ("native_amp", "bf16"), ("apex_o2", "bf16"))
         if (function, stack[1]) != ("random_slopes", "fp16")  # torch has no such kernel for the CPU

@@ -65,7 +65,7 @@ def test_ranks_that_the_script_starts_are_followed(tmp_path, command):
     ("command", "issue"),
     [
         ("with_deepspeed.py 2 fp16", "deepspeed-growth-step"),
-        ("with_trainer.py own wrong", "hf-trainer-own-loss-undivided"),
+        pytest.param("with_trainer.py own wrong", "hf-trainer-own-loss-undivided", marks=NIGHTLY),
         pytest.param("with_deepspeed.py 0 adam", "deepspeed-stage0-dummy-step", marks=NIGHTLY),
         pytest.param("with_accelerate.py fused", "accelerate-fused-skip-unreported", marks=NIGHTLY),
     ],
