@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,6 +52,15 @@ def finish(process, folder):
 
 def run(folder, *arguments, **more):
     return finish(start(folder, *arguments, **more), folder)
+
+
+def wait_until(condition):
+    """Return the first result of the condition that is true."""
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
 
 
 def only(*scenarios):

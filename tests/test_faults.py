@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import time
 
 import psutil
 import pytest
@@ -61,13 +60,6 @@ def test_a_hang_shows_the_stack_of_every_rank(result):
     assert "hang_here" in second
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
@@ -85,13 +77,13 @@ def test_nothing_stays_behind(tmp_path, sent):
         env={"TMPDIR": str(temporary)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     )
-    wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
+    launch.wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
     family = psutil.Process(process.pid).children(recursive=True)
     shared = [each.path for member in family for each in member.memory_maps() if each.path.startswith("/dev/shm")]
     assert len(family) == 5  # the template, two ranks, and a child of each
     process.send_signal(sent)
     assert launch.finish(process, tmp_path).code != 0
-    wait_until(lambda: all(map(is_gone, family)))
+    launch.wait_until(lambda: all(map(is_gone, family)))
     assert shared == []
     if sent != signal.SIGKILL:
         assert list(temporary.iterdir()) == []
@@ -108,10 +100,10 @@ def test_a_killed_build_leaves_no_compiler_and_does_not_hang_the_next_run(tmp_pa
         return launch.start(tmp_path, *cases, env=env)
 
     process = start(f"touch {tmp_path}/compiling; sleep 3600")
-    wait_until((tmp_path / "compiling").exists)
+    launch.wait_until((tmp_path / "compiling").exists)
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     launch.finish(process, tmp_path)
-    wait_until(lambda: all(map(is_gone, family)))
+    launch.wait_until(lambda: all(map(is_gone, family)))
     assert list(tmp_path.glob("halfcheck/ops/*/*/lock"))
     assert "compiling again" in launch.finish(start("echo compiling again; exit 1"), tmp_path).output

@@ -39,19 +39,11 @@ def test_a_lane_that_is_closed_while_it_starts_takes_its_templates_along():
     with Rig(1, strategy=["apex_o2"], precision=["fp16"]) as session:
         cases, before = session.collect()[:3], set(psutil.Process().children())
         both = lanes.Lanes(session, cases, 2, print)
-        (lane,) = until(lambda: set(psutil.Process().children()) - before)
-        templates = until(lambda: [each for each in lane.children() if os.getsid(each.pid) == each.pid])
+        (lane,) = launch.wait_until(lambda: set(psutil.Process().children()) - before)
+        templates = launch.wait_until(lambda: [each for each in lane.children() if os.getsid(each.pid) == each.pid])
         both.close()
         time.sleep(0.5)  # less than an import of torch takes
         assert [each for each in templates if each.is_running() and each.status() != psutil.STATUS_ZOMBIE] == []
-
-
-def until(found):
-    deadline = time.monotonic() + 300
-    while not (result := found()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
 
 
 @pytest.mark.parametrize(
