@@ -16,7 +16,9 @@ def allowed_dtypes(case: Case, model: Model, name: str) -> list[torch.dtype]:
     if not own.is_floating_point:
         return [own]
     if case.policy.weights == "half" and not case.policy.keeps_in_fp32(model.owners[name]):
-        return [case.dtype, *[own] * (frozen and own in HALF), *[torch.float32] * (name in model.listed_for_fp32)]
+        as_stored = [own] if frozen and own in HALF else []
+        as_listed = [torch.float32] if name in model.listed_for_fp32 else []
+        return [case.dtype, *as_stored, *as_listed]
     # Every weight starts from a value that half holds, so storing a frozen one in half loses nothing.
     return [own, torch.float32, *([case.dtype] if frozen else [])]
 

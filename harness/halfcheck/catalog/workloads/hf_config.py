@@ -26,7 +26,8 @@ def locate(name: str) -> str:
 
 
 def read(transformers: Any, name: str) -> Any:
-    if not Path(name).exists():
+    """Return transformers' config of the model with this name on the hub, or in this folder."""
+    if not (name and Path(name).exists()):
         return transformers.AutoConfig.from_pretrained(name)
     # transformers reads only plain UTF-8, so it is given a copy in that.
     with tempfile.TemporaryDirectory(prefix="halfcheck-") as folder:
