@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from halfcheck.session.declaration import Declaration
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
 from halfcheck.spec.policy import ALL_FEATURES, Policy
+from halfcheck.suite.declaration import Declaration
+from halfcheck.suite.options import Options
+from halfcheck.suite.session import Session
 
 ROOT = Path(__file__).parents[1]
 INTRO = """\

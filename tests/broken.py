@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from halfcheck.adapter.task import own_name
+from halfcheck.suite.adapter.task import own_name
 from halfcheck_strategies.apex import O2, LossScaler
 from halfcheck_strategies.fsdp import Fsdp1
 from halfcheck_strategies.native import NativeAmp

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from halfcheck.catalog.scenarios import SCENARIOS
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
+from halfcheck.suite.catalog.scenarios import SCENARIOS
+from halfcheck.suite.options import Options
+from halfcheck.suite.session import Session
 
 TESTS = Path(__file__).parent
 BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from halfcheck.adapter import registry
+from halfcheck.suite.adapter import registry
 
 
 def _gain(job, factor, when):

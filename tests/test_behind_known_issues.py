@@ -2,7 +2,7 @@
 
 import pytest
 
-from halfcheck.session import issue_files
+from halfcheck.issues import files
 from rig import TESTS, Rig
 
 # What each second fault has to be found as.
@@ -64,7 +64,7 @@ BEHIND = {
     "accelerate-fsdp2-embedding-twice": ("head_bert_classification-hf_trainer_fsdp2-bf16", "raises_another_error"),
 }
 SLOW = ("head_", "trainer_", "compiled", "resume_other_ranks", "export", "setting_")
-ISSUES = {issue.id: issue for issue in issue_files.load(issue_files.BUILT_IN)}
+ISSUES = {issue.id: issue for issue in files.load(files.BUILT_IN)}
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 
 import launch
 from halfcheck import Scaling
-from halfcheck.session import trial
-from halfcheck.session.known_issues import Issue
+from halfcheck.issues.matching import Issue
+from halfcheck.suite import trial
 from rig import BY_NAME, TESTS
 
 OWN = TESTS / "own_workloads.py"

@@ -9,10 +9,10 @@ import pytest
 
 import launch
 from halfcheck import cli
-from halfcheck.adapter import registry
 from halfcheck.errors import BadInput
-from halfcheck.isolation.launcher import InProcess
-from halfcheck.session.declaration import Request, declare
+from halfcheck.processes.launcher import InProcess
+from halfcheck.suite.adapter import registry
+from halfcheck.suite.declaration import Request, declare
 from rig import BY_NAME
 
 ADAPTER = "from halfcheck import *\nfrom halfcheck_strategies.apex import O2\n"

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import launch
-from halfcheck.isolation import devices
+from halfcheck.processes import devices
 
 EMULATED = [sys.executable, launch.ROOT / "ci" / "emulate-cuda"]
 HERE = launch.ROOT / "tests" / "on_gpus.py"

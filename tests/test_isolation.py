@@ -4,9 +4,9 @@ import sys
 import pytest
 
 import launch
-from halfcheck.isolation import devices, system
-from halfcheck.isolation.blame import Log
-from halfcheck.isolation.messages import Exited, Finished, Located, Raised, Seat
+from halfcheck.processes import devices, system
+from halfcheck.processes.blame import Log
+from halfcheck.processes.messages import Exited, Finished, Located, Raised, Seat
 from rig import TESTS, Rig
 
 LEAKY = [*launch.strategies("faulty.py", "Healthy", "Leaky", "Witness", "HealthyToo"), *launch.only("sgd")]

@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 import launch
-from halfcheck.catalog import memory
-from halfcheck.isolation import devices
-from halfcheck.session import lanes
-from halfcheck.session.options import Options
+from halfcheck.processes import devices
+from halfcheck.suite import lanes
+from halfcheck.suite.catalog import memory
+from halfcheck.suite.options import Options
 from rig import TESTS, Rig
 
 

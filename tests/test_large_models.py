@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from halfcheck.session import trial
+from halfcheck.suite import trial
 from launch import SCRIPTS, run_script, signatures
 from rig import TESTS
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from halfcheck import BadInput, Policy
-from halfcheck.catalog.practices import PRACTICES
-from halfcheck.catalog.workloads import user
+from halfcheck.suite.catalog.practices import PRACTICES
+from halfcheck.suite.catalog.workloads import user
 from rig import BY_NAME, TESTS, Rig
 
 BROUGHT = TESTS / "brought_optimizers.py"

@@ -7,7 +7,7 @@ import pytest
 
 import launch
 from halfcheck import Scaling
-from halfcheck.session import trial
+from halfcheck.suite import trial
 from rig import BY_NAME, TESTS
 
 MODELS = TESTS / "real_models.py"

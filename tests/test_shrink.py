@@ -7,8 +7,8 @@ import pytest
 
 import launch
 from halfcheck import BadInput
-from halfcheck.catalog.workloads import hf
-from halfcheck.isolation.worker import Worker
+from halfcheck.processes.worker import Worker
+from halfcheck.suite.catalog.workloads import hf
 
 CONFIGS = json.loads((launch.ROOT / "tests" / "data" / "large_configs.json").read_text())
 KEPT = ("tie_word_embeddings", "rope_parameters", "num_local_experts", "n_routed_experts", "num_experts_per_tok")

@@ -6,11 +6,11 @@ import pytest
 
 import launch
 from halfcheck import Policy
-from halfcheck.catalog import memory
 from halfcheck.errors import BadInput
-from halfcheck.session import trial
-from halfcheck.session.references import TapedReferences
 from halfcheck.spec.case import Case
+from halfcheck.suite import trial
+from halfcheck.suite.catalog import memory
+from halfcheck.suite.references import TapedReferences
 from rig import BY_NAME, TESTS
 
 

@@ -1,10 +1,10 @@
 """What ranks do in the two floors of isolation.py. They are here so that a rank imports none of torch's test tools."""
 
-from halfcheck.adapter import job
-from halfcheck.adapter.registry import Source
-from halfcheck.isolation.messages import Rank
-from halfcheck.session import training
+from halfcheck.processes.messages import Rank
 from halfcheck.spec.case import Case
+from halfcheck.suite import training
+from halfcheck.suite.adapter import job
+from halfcheck.suite.adapter.registry import Source
 
 
 def nothing(_: Rank) -> None:

@@ -21,14 +21,14 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.common_distributed import MultiProcessTestCase
 
-from halfcheck.adapter import registry
-from halfcheck.catalog.scenarios import ADAM
-from halfcheck.isolation.messages import Rank
-from halfcheck.session import training
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
+from halfcheck.processes.messages import Rank
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
+from halfcheck.suite import training
+from halfcheck.suite.adapter import registry
+from halfcheck.suite.catalog.scenarios import ADAM
+from halfcheck.suite.options import Options
+from halfcheck.suite.session import Session
 
 SCENARIO = Scenario("benchmark", "", ADAM, "mlp", steps=8)
 STRATEGY = "deepspeed_zero2"

@@ -30,9 +30,9 @@ def llama() -> object:
 
 def run_case(results: Path) -> None:
     """Train one case with no judge behind it, and then judge it."""
-    from halfcheck.session import training
-    from halfcheck.session.options import Options
-    from halfcheck.session.session import Session
+    from halfcheck.suite import training
+    from halfcheck.suite.options import Options
+    from halfcheck.suite.session import Session
 
     steps = json.loads(os.environ["SIZE"])["steps"]
     with Session(Options(device="cpu", workload=f"{__file__}:llama", steps=steps)) as session:

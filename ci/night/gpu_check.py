@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from halfcheck.errors import BadInput
-from halfcheck.isolation import devices
+from halfcheck.processes import devices
 from night import results, scheduler, suite
 from night.task import Task, script
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from halfcheck.adapter import registry
-from halfcheck.isolation import devices
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
+from halfcheck.processes import devices
 from halfcheck.spec.case import Case
+from halfcheck.suite.adapter import registry
+from halfcheck.suite.options import Options
+from halfcheck.suite.session import Session
 from night.task import Task
 
 CORE = ("native_amp", "deepspeed_zero2", "deepspeed_zero3", "fsdp2", "hf_trainer", "lightning_amp", "accelerate")

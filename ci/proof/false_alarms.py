@@ -13,11 +13,11 @@ from itertools import count, islice, product
 
 import torch
 
-from halfcheck.catalog.scenarios import SCENARIOS
-from halfcheck.catalog.workloads import exact
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
 from halfcheck.spec.case import Case
+from halfcheck.suite.catalog.scenarios import SCENARIOS
+from halfcheck.suite.catalog.workloads import exact
+from halfcheck.suite.options import Options
+from halfcheck.suite.session import Session
 
 STRATEGIES = ("native_amp", "apex_o2", "apex_o1", "fsdp2", "deepspeed_zero2", "fp32", "pure_bf16", "hf_trainer")
 SMALL = ("native_amp", "apex_o2", "fsdp2", "pure_bf16")

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import sizing
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
+from halfcheck.suite.options import Options
+from halfcheck.suite.session import Session
 
 TESTS = Path(__file__).parents[2] / "tests"
 MODEL = "hf:distilbert/distilgpt2"

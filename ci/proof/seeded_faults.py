@@ -9,13 +9,13 @@ import torch
 
 import sizing
 from halfcheck import loading
-from halfcheck.catalog import workloads
-from halfcheck.isolation.blame import RunFailed
-from halfcheck.session import training
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
+from halfcheck.processes.blame import RunFailed
 from halfcheck.spec.case import Case
-from halfcheck.trace import records
+from halfcheck.suite import training
+from halfcheck.suite.catalog import workloads
+from halfcheck.suite.options import Options
+from halfcheck.suite.recording import records
+from halfcheck.suite.session import Session
 
 BROKEN = Path(__file__).resolve().parents[2] / "tests" / "broken.py"
 USUAL_TOLERANCE = 1e-3
@@ -56,7 +56,7 @@ def allclose_rejects(session: Session, case: Case) -> bool:
             return True
         files = {path: data for _, each in sent if isinstance(each, dict) for path, data in each.items()}
     *_, last = records.read(sent, case.ranks)
-    final = last.tensors[records.MASTER]
+    final = last.tensors["master"]
     pairs = ((final[name].float(), weight) for name, weight in fp32_weights(case).items())
     return not all(
         got.shape == wanted.shape and torch.allclose(got, wanted, atol=USUAL_TOLERANCE) for got, wanted in pairs

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import sizing
 from halfcheck.judge.verdict import Verdict
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
 from halfcheck.spec.case import Case
+from halfcheck.suite.options import Options
+from halfcheck.suite.session import Session
 
 TESTS = Path(__file__).parents[2] / "tests"
 SCENARIOS = ("sgd", "adam", "batchnorm", "transformer")

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import sizing
-from halfcheck.catalog import workloads
-from halfcheck.session.options import Options
-from halfcheck.session.session import Session
+from halfcheck.suite.catalog import workloads
+from halfcheck.suite.options import Options
+from halfcheck.suite.session import Session
 
 TESTS = Path(__file__).parents[2] / "tests"
 MODELS = {

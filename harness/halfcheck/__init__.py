@@ -3,16 +3,16 @@
 The names below are the whole public interface. Every submodule is private.
 """
 
-from halfcheck.adapter.framework import Engine, Framework, LossScaler, Piece, Watch
-from halfcheck.adapter.job import Job
-from halfcheck.adapter.strategy import StepStrategy, Strategy
-from halfcheck.adapter.task import Workload
 from halfcheck.errors import BadInput, Unavailable
+from halfcheck.record.step import ScalerState
+from halfcheck.script.framework import Engine, Framework, LossScaler, Piece, Watch
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.policy import Policy, ScalerPolicy
 from halfcheck.spec.scenario import Group, Optim, Scaling, Scenario
-from halfcheck.trace.events import ScalerState
-from halfcheck.trace.state import State
+from halfcheck.suite.adapter.job import Job
+from halfcheck.suite.adapter.strategy import StepStrategy, Strategy
+from halfcheck.suite.adapter.task import Workload
+from halfcheck.suite.recording.state import State
 
 __all__ = [
     "BadInput",

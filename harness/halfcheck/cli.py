@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from halfcheck.adapter import registry
 from halfcheck.cache import cache_folder
-from halfcheck.catalog.scenarios import SCENARIOS
 from halfcheck.errors import BadInput
 from halfcheck.report import compare
-from halfcheck.run import command
+from halfcheck.script import command
+from halfcheck.suite.adapter import registry
+from halfcheck.suite.catalog.scenarios import SCENARIOS
 
 PACKAGE = Path(__file__).parent
 USAGE = """\

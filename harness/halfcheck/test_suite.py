@@ -4,7 +4,7 @@ import pytest
 
 from halfcheck.plugin import LANES, OUTCOME, SESSION
 from halfcheck.report import terminal
-from halfcheck.session.outcome import blank
+from halfcheck.report.outcome import blank
 from halfcheck.spec.case import Case
 
 

@@ -55,7 +55,9 @@ class DeepSpeed(Framework):
         scaler = self._engines[engine]
         return Engine(
             masters=layout.masters(engine),
-            promise=replace(_mean(engine), hint="The backward pass was not started by engine.backward"),
+            promise=replace(
+                _mean(engine), hint="The backward pass was not started by engine.backward", tags=("direct_backward",)
+            ),
             scaler=layout.grad_scaler(engine) or scaler,
             clip_norm=None if scaler and scaler.is_hastened else engine.gradient_clipping() or None,
             grad_norm=lambda: None if (norm := engine.get_global_grad_norm()) is None else float(norm),

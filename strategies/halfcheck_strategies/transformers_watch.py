@@ -47,4 +47,5 @@ def _promise(stock: Any, trainer: Any, inputs: Any, count: Any) -> Promise:
         rows=len(labels) if isinstance(labels, Sized) else 0,
         across_ranks=count is not None and getattr(trainer.args, "average_tokens_across_devices", False),
         hint=(OWN_LOSS if own_loss else COUNT_IGNORED) if handed else "",
+        tags=("own_loss" if own_loss else "count_ignored",) if handed else (),
     )

@@ -8,9 +8,9 @@ import pytest
 from torch import nn
 
 from halfcheck import BadInput, Optim, Policy, ScalerPolicy, Scaling, Scenario
-from halfcheck.catalog.scenarios import SCENARIOS
 from halfcheck.spec.policy import FEATURES
 from halfcheck.spec.scenario import Group
+from halfcheck.suite.catalog.scenarios import SCENARIOS
 from halfcheck_strategies.deepspeed_config import filling, fitting
 from halfcheck_strategies.deepspeed_config.changes import Changes
 from halfcheck_strategies.deepspeed_config.reading import nest, read

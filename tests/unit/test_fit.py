@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from halfcheck import Policy
 from halfcheck.errors import NoReference
 from halfcheck.judge.gradient.comparison import Comparison, Hypothesis
-from halfcheck.judge.optimizers.rule import Recovered
-from halfcheck.judge.reference.interface import Result
+from halfcheck.optimizers.rule import Recovered
+from halfcheck.replay.interface import Result
 from halfcheck.spec.case import Case
-from halfcheck.trace.spool import Spool
+from halfcheck.tensors.store import TensorStore
 from rig import BY_NAME
 
 CASE = Case(BY_NAME["sgd"], "", "bf16", Policy(), 2, 0)
@@ -34,7 +34,7 @@ class Gaussian:
         return {key: x + error * torch.randn(x.shape, generator=generator) for (key, x), error in pairs}
 
     def run(self, noise=None, scale=1.0, kept=None):
-        return Result(Spool(self.noisy(noise.seed) if noise else self.true), 0.0, {}, set(), set(), False, False)
+        return Result(TensorStore(self.noisy(noise.seed) if noise else self.true), 0.0, {}, set(), set(), False, False)
 
 
 def compare(reference, applied, exact=False):

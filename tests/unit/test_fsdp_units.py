@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from halfcheck.catalog.workloads.language import Experts, Llama
+from halfcheck.suite.catalog.workloads.language import Experts, Llama
 from halfcheck_strategies import fsdp_units
 
 

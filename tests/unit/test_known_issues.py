@@ -5,15 +5,16 @@ import pytest
 
 from halfcheck import Optim, Policy
 from halfcheck.errors import BadInput
+from halfcheck.issues import files, matching
 from halfcheck.judge.verdict import Finding, Verdict
-from halfcheck.run.outcome import KNOWN_ISSUES
-from halfcheck.session import issue_files, known_issues, outcome
+from halfcheck.report import outcome
+from halfcheck.script.outcome import KNOWN_ISSUES
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Group
 from launch import ROOT
 from rig import BY_NAME, TESTS
 
-(ISSUE,) = issue_files.load(TESTS / "data" / "known-issues-format-1.toml")
+(ISSUE,) = files.load(TESTS / "data" / "known-issues-format-1.toml")
 CASE = Case(BY_NAME["growth"], "mine", "fp16", Policy(), 2, 0)
 HALVED = Finding("gradient", ("growth",), 3, "applied 0.5", ratio=0.5)
 ENTRY = '[[issue]]\nid = "x"\ndescription = "y"\npackage = "torch"\n'
@@ -73,7 +74,7 @@ def test_its_absence_elsewhere_looks_fixed(elsewhere):
 def test_built_in_entries_match_a_scenarios_contents_and_not_its_name(name, optimizer, excused):
     case = replace(CASE, strategy="accelerate", scenario=replace(BY_NAME["inf"], name=name, optimizer=optimizer))
     versions = {"torch": "2.13.0", "accelerate": "1.16.0"}
-    found = [issue.id for issue in issue_files.load(issue_files.BUILT_IN) if issue.applies(case, versions)]
+    found = [issue.id for issue in files.load(files.BUILT_IN) if issue.applies(case, versions)]
     assert {name.rsplit("-", 2)[0] for name in found} == excused
 
 
@@ -86,7 +87,7 @@ def test_built_in_entries_match_a_scenarios_contents_and_not_its_name(name, opti
     ],
 )
 def test_an_entry_that_matched_nothing_is_told_why(changes, words):
-    assert words in known_issues.why_unmatched(replace(ISSUE, **changes), ["mylib"])
+    assert words in matching.why_unmatched(replace(ISSUE, **changes), ["mylib"])
 
 
 def test_a_case_that_saw_no_update_has_no_verdict():
@@ -99,7 +100,7 @@ def test_a_case_that_saw_no_update_has_no_verdict():
 def test_files_as_windows_saves_them(tmp_path, encoding):
     text = (TESTS / "data" / "known-issues-format-1.toml").read_text()
     (file := tmp_path / "issues.toml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert issue_files.load(file) == [ISSUE]
+    assert files.load(file) == [ISSUE]
 
 
 @pytest.mark.parametrize(
@@ -131,10 +132,10 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
 def test_mistakes_are_named(tmp_path, text, message):
     (file := tmp_path / "issues.toml").write_text(text)
     with pytest.raises(BadInput, match=re.escape(message)):
-        issue_files.load(file)
+        files.load(file)
 
 
-@pytest.mark.parametrize("name", sorted({issue.id for issue in issue_files.load(issue_files.BUILT_IN)}))
+@pytest.mark.parametrize("name", sorted({issue.id for issue in files.load(files.BUILT_IN)}))
 def test_each_built_in_issue_has_its_section_and_its_script(name):
     script = (ROOT / "ci" / "findings" / f"{name.replace('-', '_')}.py").read_text()
     assert "halfcheck" not in script
@@ -142,6 +143,6 @@ def test_each_built_in_issue_has_its_section_and_its_script(name):
 
 
 def test_each_built_in_issue_has_a_workaround_and_matches_no_scenario_by_name():
-    of_suite = issue_files.load(issue_files.BUILT_IN)
-    for issue in of_suite + issue_files.load(KNOWN_ISSUES, described=of_suite):
+    of_suite = files.load(files.BUILT_IN)
+    for issue in of_suite + files.load(KNOWN_ISSUES, described=of_suite):
         assert issue.workaround and issue.scenarios == ("*",), issue.id

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfcheck.judge.reference.noise import Noise, Rounding
+from halfcheck.replay.noise import Noise, Rounding
 from halfcheck.spec.precision import HALF, roundoff
 
 DTYPES, SEEDS = st.sampled_from(HALF), st.integers(0, 10_000).map(str)

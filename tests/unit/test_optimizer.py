@@ -7,8 +7,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from halfcheck import Optim
-from halfcheck.judge.optimizers import rule_for
-from halfcheck.trace.records import MASTER, MOMENTS
+from halfcheck.optimizers import rule_for
+from halfcheck.spec.state_kinds import MASTER, MOMENTS
 
 COMMON = {
     "lr": st.sampled_from([1e-5, 3e-3, 0.7]),

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from halfcheck.errors import NoReference
-from halfcheck.judge.reference import noise, operators
-from halfcheck.judge.reference.noise import Noise
-from halfcheck.judge.reference.step import TapedStep
+from halfcheck.replay import noise, operators
+from halfcheck.replay.noise import Noise
+from halfcheck.replay.step import TapedStep
 from halfcheck.spec.precision import HALF
-from halfcheck.trace import randomness
-from halfcheck.trace.model_recorder import ModelRecorder
-from halfcheck.trace.spool import Spool
+from halfcheck.tape import randomness
+from halfcheck.tape.model_recorder import ModelRecorder
+from halfcheck.tensors.store import TensorStore
 from real_models import Reverse, Swish
 
 
@@ -67,7 +67,7 @@ def taped(model, run=None, precision=torch.bfloat16):
     tape, weights = recorder.finish(loss), {name: x.detach() for name, x in model.named_parameters()}
     loss.backward()
     real = {name: x.grad.float() for name, x in model.named_parameters() if x.grad is not None}
-    return TapedStep([[tape]], Spool(weights), weights.keys(), precision), real
+    return TapedStep([[tape]], TensorStore(weights), weights.keys(), precision), real
 
 
 @given(PROGRAMS, st.integers(0, 1000))

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from halfcheck import Promise, ScalerState
 from halfcheck.judge.script import objective
-from halfcheck.run.pace import Pace
-from halfcheck.trace.events import Loss, Pass, Setup
-from halfcheck.watch import losses
-from halfcheck.watch.frameworks import Frameworks
-from halfcheck.watch.recorder import ScriptRecorder
+from halfcheck.record.step import BackwardPass, Loss, Setup
+from halfcheck.script.probe import losses
+from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.stop_rule import StopRule
 
 TARGETS = torch.tensor([0, 1, -100, 2])
 
@@ -64,7 +64,9 @@ def test_dividing_by_the_count_is_told_from_other_divisions(function, counted):
 
 def weights(promise, *ranks, **loss):
     def record(targets):
-        passes = [Pass("", Loss(0, reductions=["mean"], targets=n, **loss), promise, False, False) for n in targets]
+        passes = [
+            BackwardPass("", Loss(0, reductions=["mean"], targets=n, **loss), promise, False, False) for n in targets
+        ]
         return SimpleNamespace(passes=passes, managed=False)
 
     return objective.promised([record(targets) for targets in ranks])
@@ -86,14 +88,14 @@ def test_a_count_may_include_one_shifted_target_of_each_row_and_no_more():
 
 def paced(skips=(), interval=None, waiting=(), idle=0):
     """Return what is provoked on each step that a script gets to take."""
-    pace, provoked, steps = Pace(2, provoking=True), None, []
+    pace, provoked, steps = StopRule(2, provoking=True), None, []
     while True:
         steps.append(provoked)
         record = SimpleNamespace(
             optimizer=0,
             skipped=len(steps) in skips or provoked == "overflow",
             groups=[SimpleNamespace(lr=0.1 * (len(steps) > idle))],
-            passes=[SimpleNamespace(poisoned=provoked == "overflow")],
+            passes=[SimpleNamespace(has_injected_inf=provoked == "overflow")],
             scaler=ScalerState(name="", scale=1, interval=interval),
             weights=SimpleNamespace(waiting=waiting),
         )

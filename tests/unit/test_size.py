@@ -11,18 +11,20 @@ from hypothesis import strategies as st
 from torch import nn
 
 from halfcheck import BadInput, Policy, State, Workload
-from halfcheck.catalog import memory
 from halfcheck.judge.gradient.comparison import Comparison, Hypothesis
-from halfcheck.judge.optimizers.rule import Recovered
-from halfcheck.judge.reference import sketch, weights
-from halfcheck.judge.reference.interface import Result
-from halfcheck.judge.reference.step import TapedStep
+from halfcheck.optimizers.rule import Recovered
+from halfcheck.replay import sketch, weights
+from halfcheck.replay.interface import Result
+from halfcheck.replay.step import TapedStep
+from halfcheck.script.probe.constants import Constants
 from halfcheck.spec.case import Case
-from halfcheck.trace import records, spool
-from halfcheck.trace.model_recorder import ModelRecorder
-from halfcheck.trace.observer import Observation, digest
-from halfcheck.trace.spool import File, Spool, Stored
-from halfcheck.watch.constants import Constants
+from halfcheck.suite.catalog import memory
+from halfcheck.suite.recording import records
+from halfcheck.suite.recording.observer import Observation
+from halfcheck.tape.model_recorder import ModelRecorder
+from halfcheck.tensors import store
+from halfcheck.tensors.store import FileTensor, TensorFile, TensorStore
+from halfcheck.tensors.values import digest
 from halfcheck_strategies import gathering
 from rig import BY_NAME
 
@@ -37,21 +39,21 @@ def drawn(seed, shape=SHAPE):
 @pytest.mark.parametrize("view", [lambda x: x, torch.t, lambda x: x[::2, 1:]])
 def test_a_stored_tensor_comes_back_as_a_clone_would(dtype, view):
     tensor = view(drawn(0).to(dtype))
-    stored = File().copy(tensor)
-    assert isinstance(stored, Stored)
-    for loaded in (spool.load(stored), spool.load(pickle.loads(pickle.dumps(stored)))):
+    stored = TensorFile().copy(tensor)
+    assert isinstance(stored, FileTensor)
+    for loaded in (store.load(stored), store.load(pickle.loads(pickle.dumps(stored)))):
         assert torch.equal(loaded, tensor) and loaded.stride() == tensor.clone().stride()
-    assert digest(stored) == digest(tensor) and spool.equal(stored, tensor)
+    assert digest(stored) == digest(tensor) and store.equal(stored, tensor)
 
 
 def test_copying_a_weight_leaves_its_memory_free_to_be_released_as_fsdp_does():
     weight = drawn(0)
-    File().copy(weight), digest(weight), spool.bytes_of(weight)
+    TensorFile().copy(weight), digest(weight), store.bytes_of(weight)
     assert weight.untyped_storage().resize_(0).nbytes() == 0
 
 
 def test_a_file_goes_with_its_last_tensor():
-    before, tensors = len(os.listdir("/proc/self/fd")), Spool()
+    before, tensors = len(os.listdir("/proc/self/fd")), TensorStore()
     tensors.update(a=drawn(0), b=drawn(1))
     assert len(os.listdir("/proc/self/fd")) == before + 1
     del tensors
@@ -104,7 +106,7 @@ class Noisy:
         self.samples += bool(noise)
         gradient = self.noisy(self.samples) if noise else self.true
         gradient = sketch.sketch(gradient) if noise and noise.sketched else gradient
-        return Result(Spool({"w": gradient}), 0.0, {}, set(), set(), False, False)
+        return Result(TensorStore({"w": gradient}), 0.0, {}, set(), set(), False, False)
 
     def compare(self, applied, value_limit):
         case, recovered = Case(BY_NAME["sgd"], "", "bf16", Policy(), 1, 0), {"w": Recovered(applied, 1e-9)}
@@ -136,7 +138,7 @@ def test_a_replay_holds_a_few_widened_weights_however_many_there_are(autocast, m
     x, recorder = drawn(0, (4, 400)).bfloat16(), ModelRecorder(model)
     with torch.autocast("cpu", enabled=autocast), recorder.recording():
         loss = model(x).float().square().mean()
-    stored, alive, most = Spool(), weakref.WeakSet(), []
+    stored, alive, most = TensorStore(), weakref.WeakSet(), []
     stored.update((name, value.detach()) for name, value in model.named_parameters())
     step = TapedStep([[recorder.finish(loss)]], stored, set(stored), torch.bfloat16)
 
@@ -145,8 +147,8 @@ def test_a_replay_holds_a_few_widened_weights_however_many_there_are(autocast, m
         most.append(len(alive))
         return saving(self)
 
-    saving = weights.Weights.saving
-    monkeypatch.setattr(weights.Weights, "saving", counting)
+    saving = weights.ReplayWeights.saving
+    monkeypatch.setattr(weights.ReplayWeights, "saving", counting)
     gradients = step.run().gradients
     assert 0 < max(most) <= 3
     model.float()(x.float()).square().mean().backward()
@@ -159,14 +161,14 @@ def test_a_frozen_weight_is_not_copied_until_it_is_written_to():
     assert kept.value.data_ptr() == weight.data_ptr()
     constants.before_writing([weight])
     weight.zero_()
-    assert torch.equal(spool.load(kept.value), drawn(0).t())
+    assert torch.equal(store.load(kept.value), drawn(0).t())
 
 
 def test_a_weight_that_is_gathered_for_each_pass_is_copied_once():
     constants, other = Constants(lambda _: True), drawn(0)
     other[-1, -1] += 1
     first, again, changed = (constants.keep(nn.Parameter(x, False)) for x in (drawn(0), drawn(0), other))
-    assert isinstance(first.value, Stored) and again is first and changed is not first
+    assert isinstance(first.value, FileTensor) and again is first and changed is not first
 
 
 def test_the_estimate_covers_activations_and_the_refusal_says_what_would_fit(monkeypatch):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfcheck.judge.reference import noise
-from halfcheck.judge.reference.interface import References
+from halfcheck.replay import noise
+from halfcheck.replay.interface import References
 
 # A curve has hundreds of points, so runs scatter far less than single steps do, and each costs more.
 MOST_RUNS = 8

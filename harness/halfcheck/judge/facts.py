@@ -11,15 +11,16 @@ from halfcheck.judge.gradient import weightings
 from halfcheck.judge.gradient.comparison import Hypothesis
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED, Diagnosis
 from halfcheck.judge.gradient.weightings import Weighting
-from halfcheck.judge.optimizers import RULES, updates
-from halfcheck.judge.optimizers.rounding import Bias
-from halfcheck.judge.reference.interface import Expected, Inputs, Model, Reference, References, Result
 from halfcheck.judge.verdict import Finding
+from halfcheck.optimizers import RULES, updates
+from halfcheck.optimizers.rounding import Bias
+from halfcheck.replay.interface import Expected, Inputs, Model, Reference, References, Result
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import is_finite
 from halfcheck.spec.scenario import Optim
-from halfcheck.trace.records import MASTER, MOMENTS, RECEIVED, Record, Step, first_change
-from halfcheck.trace.spool import Spool, parts
+from halfcheck.spec.state_kinds import MASTER, MOMENTS
+from halfcheck.suite.recording.records import RECEIVED, RankState, StepState, first_change
+from halfcheck.tensors.store import TensorStore, parts
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,11 @@ class Facts:
     """The model as it was before this step: its weights are the masters from then."""
     references: References
     history: tuple[Past, ...]
-    before: Step
+    before: StepState
     """The previous record. For step 0 it is the same as `after`."""
-    after: Step
+    after: StepState
     progress: Callable[[str], None]
-    unbroken: list[Record] = field(default_factory=list)
+    unbroken: list[RankState] = field(default_factory=list)
     """In a resumed run, the records of this step from the run that never stopped."""
     findings: list[Finding] = field(default_factory=list)
     """What earlier checks have found in this step."""
@@ -123,7 +124,7 @@ class Facts:
         gradients = self.after.tensors[RECEIVED]
         if self.hides_gradient:
             factor = Hypothesis(self.case.scenario.clip_norm).factor(self.true.norm)
-            gradients = Spool({name: value * factor for name, value in self.true.gradients.items()})
+            gradients = TensorStore({name: value * factor for name, value in self.true.gradients.items()})
         return self.references.update(self.before.tensors[MASTER], gradients, self.before.first.lrs)
 
     @cached_property

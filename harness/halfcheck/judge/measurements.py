@@ -11,7 +11,7 @@ from halfcheck.judge.facts import Facts
 from halfcheck.judge.sensitivity import Sensitivity
 from halfcheck.judge.verdict import Point, Verdict
 from halfcheck.spec.precision import HALF, roundoff
-from halfcheck.trace.records import MASTER
+from halfcheck.spec.state_kinds import MASTER
 
 REROUTED = (
     "the model makes discrete choices and this stack's forward pass rounds unlike plain PyTorch's, "

@@ -1,9 +1,9 @@
 """Judges a run that was resumed from a checkpoint: bit for bit while that can hold, and otherwise step by step."""
 
-from halfcheck.judge.reference.interface import References
 from halfcheck.judge.steps import Judge
+from halfcheck.replay.interface import References
 from halfcheck.spec.case import Case
-from halfcheck.trace.records import Record, Step
+from halfcheck.suite.recording.records import RankState, StepState
 
 # A scale or a rate that a checkpoint has lost stays wrong, which these checks would go on reporting.
 FOLLOWS = {"scale_differs": "scaler", "lrs_differs": "schedule"}
@@ -15,17 +15,17 @@ class Resumption:
         self._case, self._references, self._saved = case, references, saved
         self._apart = case.scenario.load in ("weights", "other_ranks")  # the run is not meant to repeat the first
         self._bitwise = case.policy.bitwise_resume and not self._apart
-        self._unbroken: dict[int, tuple[list[Record], Judge]] = {}
+        self._unbroken: dict[int, tuple[list[RankState], Judge]] = {}
         self._judge: Judge | None = None
         self._parted = False
         self._without: set[str] = set()
 
-    def note(self, step: Step, judge: Judge) -> None:
+    def note(self, step: StepState, judge: Judge) -> None:
         """Keep a step of the run that never stops, once its judge has seen it."""
         if step.number >= self._saved:
             self._unbroken[step.number] = step.records, judge.fork()
 
-    def see(self, step: Step) -> bool:
+    def see(self, step: StepState) -> bool:
         """Judge the next record of the resumed run, and tell whether to go on."""
         records, unbroken = self._unbroken[step.number]
         found = [] if self._parted else unbroken.compare(step, records)

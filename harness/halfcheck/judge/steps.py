@@ -10,12 +10,13 @@ from halfcheck.judge.checks import Check, scaler
 from halfcheck.judge.facts import Facts, Past
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
 from halfcheck.judge.measurements import Measurements
-from halfcheck.judge.reference.interface import References
 from halfcheck.judge.verdict import SIGNATURES, Finding, Point, Verdict
+from halfcheck.replay.interface import References
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
-from halfcheck.trace.records import BUFFER, MASTER, Incomplete, Record, Step
-from halfcheck.trace.spool import Spool
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.suite.recording.records import BUFFER, Incomplete, RankState, StepState
+from halfcheck.tensors.store import TensorStore
 from halfcheck.words import duration
 
 PARTED = {"untied", "masters_differ", "scale_differs"}  # after these there is no one true gradient
@@ -38,7 +39,7 @@ class Judge:
         self._model = references.describe()
         self._measurements = Measurements(self.verdict)
         self._history: tuple[Past, ...] = ()
-        self._before: Step | None = None
+        self._before: StepState | None = None
         self._first_step: tuple[int, float] | None = None  # the number of the first that was judged, and when
 
     @property
@@ -52,7 +53,7 @@ class Judge:
         other._measurements = Measurements(other.verdict)
         return other
 
-    def see(self, step: Step, without: Collection[str] = ()) -> None:
+    def see(self, step: StepState, without: Collection[str] = ()) -> None:
         """Judge the next record of the trace, without the checks of these names."""
         if self.stopped:
             if not self.failed:
@@ -64,7 +65,7 @@ class Judge:
         elif self._before is None:
             self.stopped = not self._run(checks.START, facts)
             moved = any(each.as_if == "dummy_step" for each in facts.findings)
-            self._model = replace(self._model, unmoved=self._model.weights if moved else Spool())
+            self._model = replace(self._model, unmoved=self._model.weights if moved else TensorStore())
         else:
             skipped = self._step(facts, [check for check in checks.STEP if check.name not in without])
             biases = {} if self.stopped else facts.biases
@@ -72,13 +73,13 @@ class Judge:
         facts.close()
         self._go_on_from(step)
 
-    def compare(self, resumed: Step, unbroken: list[Record]) -> list[Finding]:
+    def compare(self, resumed: StepState, unbroken: list[RankState]) -> list[Finding]:
         """Hold a record of a resumed run against the last one that this judge saw, from the run that never stopped."""
         facts = replace(self._facts(resumed), unbroken=unbroken)
         self._run(checks.RESUMED, facts)
         return facts.findings
 
-    def load(self, step: Step) -> None:
+    def load(self, step: StepState) -> None:
         """Put the state that a checkpoint gave in the place of the last one."""
         self._history = (*self._history[:-1], replace(self._history[-1], scale=step.first.scale))
         self._go_on_from(step)
@@ -113,12 +114,12 @@ class Judge:
         message = "; ".join([f"no gradient could be judged: {why}", *verdict.notes[:1]])
         verdict.findings.append(Finding("run", ("nothing_judged",), None, message))
 
-    def _facts(self, step: Step) -> Facts:
+    def _facts(self, step: StepState) -> Facts:
         return Facts(
             self._case, self._model, self._references, self._history, self._before or step, step, self._progress
         )
 
-    def _go_on_from(self, step: Step) -> None:
+    def _go_on_from(self, step: StepState) -> None:
         self._before = step
         if not self.stopped:
             weights = self._model.weights | step.tensors[MASTER]
@@ -135,7 +136,9 @@ class Judge:
         handed = facts.inputs.buffers
         narrowed = {name for name in facts.true.half_buffers if name in handed and handed[name].dtype not in HALF}
         own = {name: value for name, value in self._model.own_buffers.items() if name not in narrowed}
-        self._model = replace(self._model, own_buffers=own, unmoved=self._model.unmoved if facts.skipped else Spool())
+        self._model = replace(
+            self._model, own_buffers=own, unmoved=self._model.unmoved if facts.skipped else TensorStore()
+        )
         # Proving one unexplained gradient wrong takes every noise sample, so a case that has failed proves no more.
         unexplained = any(each.signature == (UNEXPLAINED,) for each in facts.findings)
         self.stopped = bool(facts.spoiled) or (unexplained and self.failed)

@@ -2,12 +2,13 @@
 
 import torch
 
-from halfcheck.judge.reference.interface import Inputs, Model
+from halfcheck.replay.interface import Inputs, Model
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import DTYPES, HALF
-from halfcheck.trace.observer import Observation, Version, digest
-from halfcheck.trace.records import Step
-from halfcheck.trace.spool import Spool
+from halfcheck.suite.recording.observer import Observation, Version
+from halfcheck.suite.recording.records import StepState
+from halfcheck.tensors.store import TensorStore
+from halfcheck.tensors.values import digest
 
 
 def allowed_dtypes(case: Case, model: Model, name: str) -> list[torch.dtype]:
@@ -23,10 +24,10 @@ def allowed_dtypes(case: Case, model: Model, name: str) -> list[torch.dtype]:
     return [own, torch.float32, *([case.dtype] if frozen else [])]
 
 
-def inputs(case: Case, model: Model, number: int, step: Step | None = None) -> Inputs:
+def inputs(case: Case, model: Model, number: int, step: StepState | None = None) -> Inputs:
     """Return what step `number` starts from. Where the policy leaves a choice, the records in `step` settle it."""
     observed = step.first.observed if step else Observation()
-    weights, buffers = Spool(model.weights.kept), dict(model.buffers)
+    weights, buffers = TensorStore(model.weights.kept), dict(model.buffers)
     for name, master in model.weights.items():
         allowed, versions = allowed_dtypes(case, model, name), sorted(observed.weights.get(name, ()))
         found = next((each for each in versions if DTYPES.get(each[0]) in allowed), None)

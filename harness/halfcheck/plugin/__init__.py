@@ -11,15 +11,15 @@ from contextlib import ExitStack, nullcontext
 import pytest
 
 from halfcheck.errors import BadInput
-from halfcheck.isolation import torchrun
 from halfcheck.plugin import options
 from halfcheck.plugin.ranks import Ranks
 from halfcheck.plugin.summary import Summary
+from halfcheck.processes import torchrun
 from halfcheck.report import files
-from halfcheck.session import lanes
-from halfcheck.session.outcome import Outcome
-from halfcheck.session.session import Session
+from halfcheck.report.outcome import Outcome
 from halfcheck.spec.case import Case
+from halfcheck.suite import lanes
+from halfcheck.suite.session import Session
 
 SESSION = pytest.StashKey[Session]()
 CASES = pytest.StashKey[list[Case]]()

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from halfcheck.session.options import Options
+from halfcheck.suite.options import Options
 
 
 def _number(kind: type, lowest: float, words: str, highest: float = math.inf) -> Callable[[str], Any]:

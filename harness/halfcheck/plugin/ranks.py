@@ -9,11 +9,11 @@ from typing import Any
 import pytest
 
 from halfcheck.errors import BadInput
-from halfcheck.isolation import torchrun
-from halfcheck.isolation.launcher import Launcher
-from halfcheck.isolation.messages import Seat
+from halfcheck.processes import torchrun
+from halfcheck.processes.launcher import Launcher
+from halfcheck.processes.messages import Seat
 from halfcheck.report import document
-from halfcheck.session.session import Session
+from halfcheck.suite.session import Session
 
 
 class Ranks:

@@ -5,12 +5,12 @@ from typing import Any
 
 import pytest
 
-from halfcheck.isolation import devices
+from halfcheck.issues.matching import why_unmatched
+from halfcheck.processes import devices
 from halfcheck.report import document, files, overview, terminal
 from halfcheck.report.faults import counted
-from halfcheck.session.known_issues import why_unmatched
-from halfcheck.session.outcome import Outcome
-from halfcheck.session.session import Session
+from halfcheck.report.outcome import Outcome
+from halfcheck.suite.session import Session
 
 COLOURS = {"passed": "green", "affected": "yellow", "failed": "red", "incomplete": "red"}
 

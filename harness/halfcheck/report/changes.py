@@ -9,7 +9,7 @@ from typing import Any
 from halfcheck.report import faults, overview
 from halfcheck.report.document import Report
 from halfcheck.report.faults import Fault
-from halfcheck.session.outcome import Outcome
+from halfcheck.report.outcome import Outcome
 
 SETTINGS = ("device", "hardware", "ranks", "seed", "workload")
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from halfcheck.session.declaration import Declaration
-from halfcheck.session.known_issues import Issue
-from halfcheck.session.outcome import Outcome
+from halfcheck.issues.matching import Issue
+from halfcheck.report.outcome import Outcome
+from halfcheck.suite.declaration import Declaration
 
 KIND, VERSION = "halfcheck-report", 1
 Report = dict[str, Any]

@@ -4,7 +4,7 @@ from typing import TypedDict
 
 from halfcheck.report.document import Report
 from halfcheck.report.faults import counted, line
-from halfcheck.session.outcome import Outcome, StoredFinding
+from halfcheck.report.outcome import Outcome, StoredFinding
 from halfcheck.words import some
 
 

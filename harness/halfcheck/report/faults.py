@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from halfcheck.session.outcome import Outcome
+from halfcheck.report.outcome import Outcome
 
 LONGEST = 400  # characters in a line
 

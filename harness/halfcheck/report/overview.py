@@ -7,7 +7,7 @@ from typing import Any
 from halfcheck.judge.verdict import CHECKS
 from halfcheck.report.document import Report
 from halfcheck.report.faults import percent
-from halfcheck.session.outcome import Outcome
+from halfcheck.report.outcome import Outcome
 
 RESULTS = ("passed", "known", "failed")  # from best to worst
 COUNTED = {"failed": "failed", "known": "with known issues", "skipped": "skipped", "passed": "passed"}

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from halfcheck.report.document import Report
 from halfcheck.report.faults import counted, line, percent
+from halfcheck.report.outcome import Outcome, StoredFinding
 from halfcheck.report.terminal import Closing
-from halfcheck.session.outcome import Outcome, StoredFinding
 from halfcheck.words import some
 
 

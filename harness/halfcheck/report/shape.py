@@ -6,7 +6,7 @@ from typing import Literal, NotRequired, TypedDict
 import msgspec
 
 from halfcheck.report.document import Report
-from halfcheck.session.outcome import Outcome
+from halfcheck.report.outcome import Outcome
 
 
 class Environment(TypedDict):

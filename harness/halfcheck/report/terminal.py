@@ -8,7 +8,7 @@ from typing import Any
 from halfcheck.report import effects, gaps, overview
 from halfcheck.report.document import Report
 from halfcheck.report.faults import line, percent
-from halfcheck.session.outcome import Outcome
+from halfcheck.report.outcome import Outcome
 from halfcheck.words import some
 
 SHOWN = 6  # findings of one case, and layers of one kind

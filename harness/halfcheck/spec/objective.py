@@ -23,3 +23,5 @@ class Promise:
     """It also holds for a backward pass that the script starts itself, and gives way to any promise within it."""
     hint: str = ""
     """A sentence on the likely cause, for when the promise is broken."""
+    tags: tuple[str, ...] = ()
+    """Words for that cause. A finding about the broken promise carries them, and known issues can match them."""

@@ -7,7 +7,8 @@ import torch
 from halfcheck.judge.checks import scaler
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.records import MASTER, Record
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.suite.recording.records import RankState
 
 
 def ranks_agree(facts: Facts) -> Iterator[Finding]:
@@ -46,7 +47,7 @@ def resumed_run_agrees(facts: Facts) -> Iterator[Finding]:
 
 
 def _differences(
-    record: Record, other: Record, whose: str, what: tuple[str, ...]
+    record: RankState, other: RankState, whose: str, what: tuple[str, ...]
 ) -> Iterator[tuple[str, str | None, str]]:
     for key in ("skipped", "scale", "lrs"):
         if key in what and getattr(record, key) != getattr(other, key):

@@ -8,7 +8,7 @@ from halfcheck.judge import working
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.gradient.comparison import Comparison
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.records import BUFFER, Step
+from halfcheck.suite.recording.records import BUFFER, StepState
 
 
 def rounded_only_as_declared(facts: Facts) -> Iterator[Finding]:
@@ -47,7 +47,7 @@ def _is_kept(facts: Facts, got: torch.Tensor, wanted: torch.Tensor) -> bool:
     return any(torch.equal(got.double(), wanted.to(to).double()) for to in (wanted.dtype, facts.case.dtype))
 
 
-def _finding(step: Step, name: str, got: torch.Tensor, wanted: torch.Tensor) -> Finding:
+def _finding(step: StepState, name: str, got: torch.Tensor, wanted: torch.Tensor) -> Finding:
     message = f"the buffer is {_excerpt(got)}; fp32 gives {_excerpt(wanted)}"
     return Finding("update", ("buffer",), step.number, message, 0, name)
 

@@ -6,14 +6,15 @@ import torch
 
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace import spool
-from halfcheck.trace.records import EXPORTED, MASTER, Incomplete
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.suite.recording.records import EXPORTED, Incomplete
+from halfcheck.tensors import store
 
 
 def only_weights_are_loaded(facts: Facts) -> Iterator[Finding]:
     """A stack with half weights may load those, and make its masters from them."""
     for kind, name, kept in facts.after.state():
-        value, saved = spool.load(kept), facts.before.tensors[MASTER][name]
+        value, saved = store.load(kept), facts.before.tensors[MASTER][name]
         rounded = saved.to(facts.case.dtype).to(saved.dtype) if facts.case.policy.weights == "half" else saved
         if kind == MASTER and not (torch.equal(value, saved) or torch.equal(value, rounded)):
             message = "after a checkpoint was loaded for its weights, its master is not the saved one"

@@ -9,8 +9,8 @@ from halfcheck.judge import working
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.precision import DTYPES, name_of
-from halfcheck.trace.observer import digest
-from halfcheck.trace.records import MASTER
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.tensors.values import digest
 
 
 def state_has_declared_dtypes(facts: Facts) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.records import MASTER
+from halfcheck.spec.state_kinds import MASTER
 
 
 def record_is_complete(facts: Facts) -> Iterator[Finding]:

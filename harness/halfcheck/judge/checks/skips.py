@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.records import MOMENTS
+from halfcheck.spec.state_kinds import MOMENTS
 
 
 def skips_are_right(facts: Facts) -> Iterator[Finding]:

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.records import MASTER, RECEIVED
-from halfcheck.trace.spool import Spool
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.suite.recording.records import RECEIVED
+from halfcheck.tensors.store import TensorStore
 
 
 def follow_a_dummy_step(facts: Facts) -> Iterator[Finding]:
     """A step before training has a finding of its own. The twin takes it too, so that it does not show as several."""
     if received := facts.after.tensors[RECEIVED]:
         masters = {name: facts.model.weights[name].to(x.dtype) for name, x in facts.after.tensors[MASTER].items()}
-        facts.references.update(Spool(masters), received, facts.after.first.lrs)
+        facts.references.update(TensorStore(masters), received, facts.after.first.lrs)
     yield from ()
 
 

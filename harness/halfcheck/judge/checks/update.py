@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from halfcheck.judge.facts import Facts
-from halfcheck.judge.optimizers import rule_for
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace import spool
-from halfcheck.trace.records import MASTER, MOMENTS, RECEIVED
+from halfcheck.optimizers import rule_for
+from halfcheck.spec.state_kinds import MASTER, MOMENTS
+from halfcheck.suite.recording.records import RECEIVED
+from halfcheck.tensors import store
 
 
 def nothing_has_moved(facts: Facts) -> Iterator[Finding]:
@@ -19,14 +20,14 @@ def nothing_has_moved(facts: Facts) -> Iterator[Finding]:
         return Finding("update", (signature,), 0, message, 0, name, as_if=as_if)
 
     for name, value in step.tensors[MASTER].kept.items():
-        if not spool.equal(value, weights.kept[name]):
-            off = (spool.load(value).float() - weights[name]).abs().max().item()
+        if not store.equal(value, weights.kept[name]):
+            off = (store.load(value).float() - weights[name]).abs().max().item()
             yield finding("moved_at_start", name, f"its master is off by {off:.3g}")
     for name, count in step.first.counts.items():
         if count:
             yield finding("counted_at_start", name, f"its step count is {count}")
     for kind, name, value in step.state():
-        if kind in MOMENTS and not spool.is_zero(value):
+        if kind in MOMENTS and not store.is_zero(value):
             yield finding("moved_at_start", name, f"its {kind} is not zero")
 
 
@@ -42,7 +43,7 @@ def _took_a_dummy_step(facts: Facts, name: str) -> bool:
             after = {kind: tensors[kind][name] for kind in (MASTER, *rule.slots)}
             # A scheduler may have set its rate before that step or after it.
             readings = (rule.recover(lr, 1, before, after) for lr in (settings.lr, scheduled))
-            return any(not each.wrong and spool.load(each.gradient).double().norm() <= each.slack for each in readings)
+            return any(not each.wrong and store.load(each.gradient).double().norm() <= each.slack for each in readings)
     return False
 
 
@@ -64,7 +65,7 @@ def follows_the_optimizer(facts: Facts) -> Iterator[Finding]:
                 message += '. If the optimizer rounds at random, declare Policy(rounding="stochastic")'
             yield _finding(facts, "wrong_master" if kind == MASTER else "wrong_moment", name, message)
     for name, value in facts.after.tensors[MASTER].kept.items():
-        if name not in facts.model.trainable and not spool.equal(value, facts.model.weights.kept[name]):
+        if name not in facts.model.trainable and not store.equal(value, facts.model.weights.kept[name]):
             yield _finding(facts, "frozen_moved", name, "it is frozen, yet it changed")
 
 

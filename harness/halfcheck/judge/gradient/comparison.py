@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from halfcheck.errors import NoReference
-from halfcheck.judge.optimizers.rule import Recovered, chunks
-from halfcheck.judge.reference import noise, sketch
-from halfcheck.judge.reference.interface import Gradients, Result
+from halfcheck.optimizers.rule import Recovered, chunks
+from halfcheck.replay import noise, sketch
+from halfcheck.replay.interface import Gradients, Result
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
-from halfcheck.trace import spool
-from halfcheck.trace.spool import Kept, Spool
+from halfcheck.tensors import store
+from halfcheck.tensors.store import LazyTensor, TensorStore
 from halfcheck.words import duration
 
 CLIP_EPS = 1e-6  # what torch and DeepSpeed add to the norm before they divide by it
@@ -171,7 +171,7 @@ class Comparison:
             # An element that rounding left alone has room to spare, and must not lend it to those that moved.
             allowed, true = spread[index] + floor * sizes[index], self._true.get(self.names[index], torch.zeros(1))
             expected = true.reshape(-1) * factor[index]
-            if (beyond := _beyond(spool.load(applied) - expected, slacks)) > allowed:
+            if (beyond := _beyond(store.load(applied) - expected, slacks)) > allowed:
                 errors[index] = self._slack[index] + beyond
             judged[index] |= _beyond(expected, slacks) > allowed
         ratios = np.divide(factor * self.applied.xg, sizes**2, out=np.full_like(sizes, math.nan), where=sizes > 0)
@@ -225,10 +225,10 @@ class Comparison:
                 distance = margin * (value - self._buffers[name]).norm().item()
                 self.buffer_noise[name] = max(self.buffer_noise[name], distance)
 
-    def _clamp(self, gradients: Spool) -> Spool:
+    def _clamp(self, gradients: TensorStore) -> TensorStore:
         if (limit := self._value_limit) is None:
             return gradients
-        clamped = Spool()
+        clamped = TensorStore()
         clamped.update((name, value.clamp(-limit, limit)) for name, value in gradients.items())
         return clamped
 
@@ -239,12 +239,12 @@ class Comparison:
         squares = self._products(sketches, {}).xx
         return sketches, np.divide(self.true.xx, squares, out=np.ones_like(squares), where=squares > 0)
 
-    def _from_sketches(self, sketches: Spool) -> Products:
+    def _from_sketches(self, sketches: TensorStore) -> Products:
         true, factors = self._true_sketches
         products = self._products(sketches.kept, true)
         return Products(products.xx * factors, products.xg * factors)
 
-    def _products(self, gradients: Mapping[str, Kept], true: Mapping[str, Kept]) -> Products:
+    def _products(self, gradients: Mapping[str, LazyTensor], true: Mapping[str, LazyTensor]) -> Products:
         products = Products(np.zeros(len(self.names)), np.zeros(len(self.names)))
         for index, name in enumerate(self.names):
             if name not in gradients:
@@ -256,6 +256,6 @@ class Comparison:
         return products
 
 
-def _beyond(errors: torch.Tensor, slacks: Kept) -> float:
+def _beyond(errors: torch.Tensor, slacks: LazyTensor) -> float:
     """Return the norm of what is left of these errors once each has used up its own slack."""
-    return (errors.abs() - spool.load(slacks)).clamp(min=0).norm().item()
+    return (errors.abs() - store.load(slacks)).clamp(min=0).norm().item()

@@ -10,9 +10,9 @@ import numpy as np
 
 from halfcheck.judge.gradient.causes import Cause, explanations, possible_causes
 from halfcheck.judge.gradient.comparison import HOPELESS, Comparison, Fit, Hypothesis
-from halfcheck.judge.optimizers.rule import Recovered
-from halfcheck.judge.reference.interface import Gradients, Result
 from halfcheck.judge.verdict import Finding
+from halfcheck.optimizers.rule import Recovered
+from halfcheck.replay.interface import Gradients, Result
 from halfcheck.spec.case import Case
 
 UNEXPLAINED = "unexplained"

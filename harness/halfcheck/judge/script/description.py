@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from halfcheck.judge.script import objective, whole_run
 from halfcheck.judge.script.facts import precision_of
 from halfcheck.judge.script.whole_run import Steps
-from halfcheck.trace.events import Clip, StepRecord
+from halfcheck.record.step import Clip, StepRecord
 from halfcheck.words import some
 
 
@@ -46,7 +46,7 @@ def _provoked(steps: Steps) -> Iterator[str]:
         if records[0].provoked == "growth":
             lifted = steps[0][0].clips and not records[0].clips
             yield f"a growth of the scale on step {number}{', without clipping,' if lifted else ''}"
-        if any(each.poisoned for record in records for each in record.passes):
+        if any(each.has_injected_inf for record in records for each in record.passes):
             yield f"an overflow on step {number}"
 
 
@@ -113,7 +113,9 @@ def gaps(optimizers: list[Steps], last: StepRecord, provoking: bool) -> Iterator
             yield "whether half weights swallow the updates at the rate which the script goes on to reach"
     scaled = [records for steps in optimizers for records in steps if records[0].scaler and records[0].scaler.interval]
     grew = any(records[0].provoked == "growth" and not records[0].skipped for records in scaled)
-    overflowed = any(x.skipped or any(each.poisoned for each in x.passes) for records in scaled for x in records)
+    overflowed = any(
+        x.skipped or any(each.has_injected_inf for each in x.passes) for records in scaled for x in records
+    )
     missing = ["a step on which the scale grows"] * (not grew) + ["a step that overflows"] * (not overflowed)
     if scaled and missing:
         yield f"{' and '.join(missing)}, since {'none could be brought on' if provoking else '--no-provoke was given'}"

@@ -11,21 +11,22 @@ from typing import Any
 import torch
 
 from halfcheck.judge.gradient.diagnosis import Diagnosis
-from halfcheck.judge.optimizers.rule import Recovered
-from halfcheck.judge.reference.interface import Peaks, Result
-from halfcheck.judge.reference.noise import Noise
-from halfcheck.judge.reference.totals import Totals
 from halfcheck.judge.script import objective
 from halfcheck.judge.verdict import Finding
+from halfcheck.optimizers.rule import Recovered
+from halfcheck.record.step import ShardKey, StepRecord
+from halfcheck.replay.interface import Peaks, Result
+from halfcheck.replay.noise import Noise
+from halfcheck.replay.totals import Totals
+from halfcheck.script.messages import ReplayRequest
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import DTYPES
 from halfcheck.spec.scenario import Group, Optim, Scenario
-from halfcheck.trace import spool
-from halfcheck.trace.events import Ask, Span, StepRecord
-from halfcheck.trace.spool import Kept, Spool
+from halfcheck.tensors import store
+from halfcheck.tensors.store import LazyTensor, TensorStore
 
-AskRanks = Callable[[list[Ask]], list[Any]]  # puts one question to each rank, and returns their answers
+AskRanks = Callable[[list[ReplayRequest]], list[Any]]  # puts one question to each rank, and returns their answers
 SCENARIO = "script"
 FP32 = torch.finfo(torch.float32)
 
@@ -47,7 +48,7 @@ class RankReplays:
         questions = []
         for rank, own in enumerate(self.weights):
             weights = [weight * (kept is None or index in kept) for index, weight in enumerate(own)]
-            questions.append(Ask("run", (weights, noise and noise.named(rank), scale, self.precision)))
+            questions.append(ReplayRequest("run", (weights, noise and noise.named(rank), scale, self.precision)))
         results: list[Result] = self.ask(questions)
         gradients = results[0].gradients
         if len(results) > 1 or scale != 1:
@@ -65,7 +66,7 @@ class Facts:
     records: list[StepRecord]
     history: list[list[StepRecord]]
     """The records of all earlier steps, of every optimizer. They have lost their tensors."""
-    last_applied: Spool
+    last_applied: TensorStore
     """The gradient of this optimizer's last step."""
     ask: AskRanks
     progress: Callable[[str], None]
@@ -92,8 +93,8 @@ class Facts:
         return self.first.scaler.scale if used == 1 and self.first.scaler else used
 
     @property
-    def poisoned(self) -> bool:
-        return any(each.poisoned for record in self.records for each in record.passes)
+    def has_injected_inf(self) -> bool:
+        return any(each.has_injected_inf for record in self.records for each in record.passes)
 
     @property
     def spoiled(self) -> tuple[str, str] | None:
@@ -131,15 +132,15 @@ class Facts:
     @cached_property
     def may_skip(self) -> bool:
         """Some value could have overflowed."""
-        if self.poisoned or not self.true.finite or self.norm_overflows:
+        if self.has_injected_inf or not self.true.finite or self.norm_overflows:
             return True
-        peaks: list[Peaks] = self.ask([Ask("peaks")] * len(self.records))
+        peaks: list[Peaks] = self.ask([ReplayRequest("peaks")] * len(self.records))
         worst = Peaks(max(each.forward for each in peaks), sum(each.backward for each in peaks))
         narrowest = torch.float16 if any("fp16" in each.computed_in for each in self.records) else self.case.dtype
         return self.scale > worst.safe_scale(narrowest)
 
     @cached_property
-    def applied(self) -> Spool:
+    def applied(self) -> TensorStore:
         """Each weight's gradient, put together from the ranks' pieces. Pieces that several hold are averaged."""
         first = self.first
         by_hand = first.edit is not None and not (first.unscaled or first.managed)
@@ -164,16 +165,16 @@ class Facts:
         scales = self.scale, self.first.next_scale or self.scale
         return Diagnosis(self.case, False, reference, self.number, true, applied, scales, self.progress)
 
-    def joined(self, ranks: list[dict[Span, Any]], divisor: float = 1.0) -> Spool:
+    def joined(self, ranks: list[dict[ShardKey, Any]], divisor: float = 1.0) -> TensorStore:
         holders = Counter(span for pieces in ranks for span in pieces)
-        by_name: dict[str, list[tuple[Span, Kept]]] = defaultdict(list)
+        by_name: dict[str, list[tuple[ShardKey, LazyTensor]]] = defaultdict(list)
         for span, piece in (each for pieces in ranks for each in pieces.items() if each[1] is not None):
             by_name[span[0]].append((span, piece))
-        wholes = Spool()
+        wholes = TensorStore()
         for name, own in by_name.items():
             whole = torch.zeros(self.first.shapes[name])
             for (_, start, length), piece in own:
                 share = 1 / holders[name, start, length]
-                whole.view(-1)[start : start + length].add_(spool.load(piece).real, alpha=share)
+                whole.view(-1)[start : start + length].add_(store.load(piece).real, alpha=share)
             wholes[name] = whole.div_(divisor)
         return wholes

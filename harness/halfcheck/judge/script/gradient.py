@@ -13,7 +13,7 @@ from halfcheck.judge.gradient.diagnosis import UNEXPLAINED, Diagnosis
 from halfcheck.judge.script import objective
 from halfcheck.judge.script.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.events import Ask
+from halfcheck.script.messages import ReplayRequest
 from halfcheck.words import some
 
 REENTRANT = (
@@ -27,8 +27,8 @@ def gradient_is_true(facts: Facts) -> Iterator[Finding]:
     if facts.first.managed and facts.norm_overflows and not any(x.any() for x in facts.applied.values()):
         return
     for finding in _findings(facts, facts.diagnosis):
-        if doubts := sorted(set().union(*(record.setup.doubts for record in facts.records))):
-            raise NoReference(f"the gradient of step {facts.number} is not the replayed one, but {doubts[0]}")
+        if inconclusive := sorted(set().union(*(record.setup.inconclusive for record in facts.records))):
+            raise NoReference(f"the gradient of step {facts.number} is not the replayed one, but {inconclusive[0]}")
         better = _broken_promise(facts, finding) or _missing(facts, finding) or _left_over(facts, finding)
         if not better and finding.signature == (UNEXPLAINED,):
             _require_a_faithful_tape(facts)
@@ -104,7 +104,7 @@ def _left_over(facts: Facts, finding: Finding) -> Finding | None:
 
 
 def _require_a_faithful_tape(facts: Facts) -> None:
-    for places in facts.ask([Ask("unfaithful")] * len(facts.records)):
+    for places in facts.ask([ReplayRequest("unfaithful")] * len(facts.records)):
         if places:
             raise NoReference(
                 f"replaying the forward pass before {places[0]} gives another loss than the script had. Something "

@@ -11,10 +11,10 @@ from halfcheck.judge.script.facts import AskRanks, Facts
 from halfcheck.judge.script.whole_run import Steps
 from halfcheck.judge.sensitivity import Sensitivity
 from halfcheck.judge.verdict import SIGNATURES, Finding, Point, Verdict
+from halfcheck.record.step import StepRecord
 from halfcheck.spec.case import Case
-from halfcheck.trace.events import StepRecord
-from halfcheck.trace.records import MASTER
-from halfcheck.trace.spool import Spool
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.tensors.store import TensorStore
 
 
 def always(_: Facts) -> bool:
@@ -39,7 +39,7 @@ def was_applied(facts: Facts) -> bool:
 
 def has_gradient(facts: Facts) -> bool:
     """A gradient that is known to be wrong is not judged again."""
-    spoilt = facts.poisoned or facts.found("left_over", "not_unscaled", "unscaled_loss")
+    spoilt = facts.has_injected_inf or facts.found("left_over", "not_unscaled", "unscaled_loss")
     return was_applied(facts) and bool(facts.first.passes) and not spoilt and facts.true.finite
 
 
@@ -88,7 +88,7 @@ class Judge:
         """Nothing sound is left to go on from, or proving more would take too long."""
         self._ask, self._progress = ask, progress
         self._sensitivity = Sensitivity()
-        self._applied: dict[int, Spool] = defaultdict(Spool)
+        self._applied: dict[int, TensorStore] = defaultdict(TensorStore)
         self._saw_gradient = False
 
     @property
@@ -110,7 +110,7 @@ class Judge:
             if applies(facts):
                 facts.findings += self._keep(check(facts))
                 self.verdict.ran.update(filter(None, [column]))
-        if not (first.skipped or facts.findings or facts.poisoned or facts.true.finite):
+        if not (first.skipped or facts.findings or facts.has_injected_inf or facts.true.finite):
             raise NoReference(f"the gradient of step {facts.number} is not finite in fp32 either: the script diverges")
         self._measure(facts)
         self.stopped = bool(facts.spoiled) or facts.found(UNEXPLAINED, "skipped_differs", "no_gradient")
@@ -155,7 +155,7 @@ class Judge:
             point.fp32_loss, point.budget_used = facts.true.loss, facts.diagnosis.settled.used
             self._sensitivity.add(facts.diagnosis, facts.true.gradients.keys() - facts.unseen)
             self._saw_gradient |= bool(facts.diagnosis.settled.judged.any())
-            self._applied[first.optimizer] = facts.applied if first.managed else Spool()
+            self._applied[first.optimizer] = facts.applied if first.managed else TensorStore()
         # Where the framework hands on Muon's update in place of the gradient, that update is all there is to judge.
         self._saw_gradient |= bool(first.moves) or (has_gradient(facts) and facts.norm_overflows)
 

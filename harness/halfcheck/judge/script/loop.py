@@ -45,7 +45,7 @@ def scale_is_taken_out_once(facts: Facts) -> Iterator[Finding]:
 
 def whole_loss_is_scaled(facts: Facts) -> Iterator[Finding]:
     record = facts.first
-    for each in record.passes if record.unscaled and facts.scale != 1 and not record.setup.doubts else ():
+    for each in record.passes if record.unscaled and facts.scale != 1 and not record.setup.inconclusive else ():
         if each.loss.partly_scaled or each.loss.scale == 1:
             what = "a term of the loss" if each.loss.partly_scaled else "the loss"
             message = (

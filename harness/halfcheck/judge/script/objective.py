@@ -2,7 +2,7 @@
 
 import math
 
-from halfcheck.trace.events import Pass, StepRecord
+from halfcheck.record.step import BackwardPass, StepRecord
 
 Weights = list[list[float]]  # by rank and pass
 # Factors may have been rounded to half precision on their way into a loss.
@@ -72,7 +72,7 @@ def _weighted(weights: list[float]) -> str:
     return "" if shown == ["1"] else f", with a loss weight of {', '.join(shown[:4])}"
 
 
-def _promised(one: Pass, record: StepRecord, records: list[StepRecord]) -> float:
+def _promised(one: BackwardPass, record: StepRecord, records: list[StepRecord]) -> float:
     promise, loss, given = one.promise, one.loss, one.loss.factor / one.loss.scale
     if promise is None:
         return given
@@ -96,13 +96,13 @@ def _promised(one: Pass, record: StepRecord, records: list[StepRecord]) -> float
     return given if mended else due
 
 
-def _pool(one: Pass, record: StepRecord, records: list[StepRecord]) -> list[Pass]:
+def _pool(one: BackwardPass, record: StepRecord, records: list[StepRecord]) -> list[BackwardPass]:
     """Return the passes over which the targets are counted."""
     ranks = records if one.promise and one.promise.across_ranks else [record]
     return [each for rank in ranks for each in rank.passes]
 
 
-def _shares(one: Pass, record: StepRecord, records: list[StepRecord]) -> int | None:
+def _shares(one: BackwardPass, record: StepRecord, records: list[StepRecord]) -> int | None:
     """Return the number of targets in the step, if each loss is to count by its share of them."""
     counts = [each.loss.targets for each in _pool(one, record, records)]
     return sum(filter(None, counts)) if one.promise and one.promise.over_tokens and None not in counts else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from halfcheck.judge.script.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.records import MASTER
+from halfcheck.spec.state_kinds import MASTER
 
 
 def skips_are_right(facts: Facts) -> Iterator[Finding]:

@@ -8,8 +8,8 @@ import torch
 
 from halfcheck.judge.script.facts import Facts
 from halfcheck.judge.verdict import Finding
+from halfcheck.record.step import StepRecord
 from halfcheck.spec.precision import roundoff
-from halfcheck.trace.events import StepRecord
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Muon's polynomial, which it applies five times
 # Muon computes in bf16, with five products in each of its five rounds.

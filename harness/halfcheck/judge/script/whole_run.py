@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from halfcheck.judge.script.facts import precision_of
 from halfcheck.judge.script.loop import LOWEST_USUAL_LIMIT
 from halfcheck.judge.verdict import Finding
-from halfcheck.trace.events import Span, StepRecord
+from halfcheck.record.step import ShardKey, StepRecord
 from halfcheck.words import some
 
 Steps = list[list[StepRecord]]  # of one optimizer, by step and rank
@@ -145,7 +145,7 @@ def some_step_is_taken(steps: Steps) -> Iterator[Finding]:
         yield Finding("skip", ("always_skipped",), None, message)
 
 
-def _first_difference(ranks: list[dict[Span, int]]) -> tuple[int, str] | None:
-    seen: dict[Span, int] = {}
+def _first_difference(ranks: list[dict[ShardKey, int]]) -> tuple[int, str] | None:
+    seen: dict[ShardKey, int] = {}
     pairs = ((rank, span, digest) for rank, digests in enumerate(ranks) for span, digest in digests.items())
     return next(((rank, span[0]) for rank, span, digest in pairs if seen.setdefault(span, digest) != digest), None)

@@ -1,0 +1,1 @@
+"""Known issues are expected faults, read from TOML files and matched against findings."""

@@ -1,0 +1,77 @@
+"""The rule for any optimizer: a second one of its class takes the same steps in plain PyTorch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from halfcheck.errors import NoReference
+from halfcheck.optimizers.rounding import ROUNDINGS
+from halfcheck.replay.interface import Expected, Tensors
+from halfcheck.replay.noise import MARGIN
+from halfcheck.spec.precision import HALF, roundoff
+from halfcheck.tape import randomness
+from halfcheck.tape.modes import Mode
+
+# The errors of a whole tensor's elements add up to much the same norm in every run, so a few runs tell its size.
+ROUGH_TWINS = 4
+
+
+class Twin:
+    """Keeps its own state. Each step starts from the stack's masters, and takes the gradient that the stack's got."""
+
+    def __init__(self, build: Callable[[Tensors], Optimizer]) -> None:
+        self._build = build
+        self._twins: list[tuple[Tensors, Optimizer]] = []
+        self._steps = 0
+
+    def step(self, masters: Tensors, gradients: Mapping[str, torch.Tensor], lrs: list[float]) -> dict[str, Expected]:
+        self._steps += 1
+        watch = _Rounding(shakes=False)
+        exact = self._step_of(0, watch, masters, gradients, lrs)
+        # Muon computes in bf16, and some optimizers draw random numbers. Runs that round anew measure what that allows.
+        count = ROUGH_TWINS * watch.is_rough if self._steps == 1 else len(self._twins) - 1
+        rough = [self._step_of(at + 1, _Rounding(shakes=True), masters, gradients, lrs) for at in range(count)]
+        found = {}
+        for name, weight in exact.items():
+            own = ROUNDINGS * roundoff(torch.float32) * (weight.norm() + (weight - masters[name]).norm()).item()
+            spread = max(((other[name] - weight).norm().item() for other in rough), default=0)
+            found[name] = Expected(weight.cpu(), own + MARGIN * spread)
+        return found
+
+    def _step_of(
+        self, index: int, mode: Mode, masters: Tensors, gradients: Mapping[str, torch.Tensor], lrs: list[float]
+    ) -> Tensors:
+        try:
+            if index == len(self._twins):
+                weights = {name: value.detach().clone().requires_grad_() for name, value in masters.items()}
+                self._twins.append((weights, self._build(weights)))
+            weights, optimizer = self._twins[index]
+            for name, weight in weights.items():
+                weight.data.copy_(masters[name])
+                weight.grad = gradients[name].to(weight, copy=True) if name in gradients else None
+            for group, lr in zip(optimizer.param_groups, lrs, strict=True):
+                group["lr"] = lr
+            with randomness.seeded(self._steps * (ROUGH_TWINS + 1) + index), mode:
+                optimizer.step()
+        except Exception as error:  # the optimizer is the workload's own
+            raise NoReference(f"a step of its optimizer raised {type(error).__name__}: {error}") from error
+        return {name: weight.detach().float() for name, weight in weights.items()}
+
+
+class _Rounding(Mode):
+    """Notes whether a step is less exact than fp32. If it `shakes`, it also rounds each half result anew."""
+
+    def __init__(self, shakes: bool) -> None:
+        super().__init__()
+        self.is_rough, self._shakes = False, shakes
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        half = isinstance(result, torch.Tensor) and result.dtype in HALF and not func.is_view
+        self.is_rough |= half or torch.Tag.nondeterministic_seeded in func.tags
+        if half and self._shakes:
+            error = torch.empty_like(result, dtype=torch.float32).uniform_(-1, 1) * torch.finfo(result.dtype).eps
+            result.copy_(result * (1 + error))
+        return result

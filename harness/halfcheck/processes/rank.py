@@ -1,0 +1,108 @@
+"""The life of one rank, in its own process."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from halfcheck.processes import devices, system
+from halfcheck.processes.messages import Event, Finished, Located, Order, Raised, Rank, Seat, Sent
+
+STACK_SIGNAL = signal.SIGUSR1
+# The supervisor ends hangs. A rank may rightly wait long: while the judge is busy, nobody reads the trace.
+NEVER = timedelta(days=1)
+
+
+def work(order: Order, seat: Seat, device: str, folder: str, send: Callable[[Any], None]) -> None:
+    """Join the process group as a launcher would have us do, and run the order."""
+    host, port = order.store
+    os.environ.update(
+        RANK=str(seat.rank),
+        WORLD_SIZE=str(order.world_size),
+        LOCAL_RANK=str(seat.local_rank),
+        LOCAL_WORLD_SIZE=str(seat.local_size),
+        GROUP_RANK=str(seat.node),
+        MASTER_ADDR=host,
+        MASTER_PORT=str(port),
+    )
+    own_device = devices.enter(device, seat.local_rank, seat.gpu)
+    # Groups that a framework makes later, as DeepSpeed does, take torch's defaults.
+    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = NEVER
+    store = dist.TCPStore(host, port, timeout=NEVER)
+    backend = devices.backend(device, sharing=seat.gpu is not None)
+    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=order.world_size, timeout=NEVER)
+    order.work(Rank(seat.rank, own_device, folder, send))
+
+
+def main(descriptor: int) -> NoReturn:
+    faulthandler.enable()
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)  # what a framework that saves and restores handlers will restore
+    faulthandler.register(STACK_SIGNAL, all_threads=True)
+    system.never_preempt()
+    channel = Connection(descriptor)
+    seat, device, folder, threads = channel.recv()
+    lock = threading.Lock()
+
+    def report(event: Event) -> None:
+        with lock:
+            channel.send_bytes(pickle.dumps(event))
+
+    try:
+        order = channel.recv()
+        threading.Thread(target=_answer, args=(channel, seat.rank, report), daemon=True).start()
+        os.makedirs(folder)
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
+        if threads > 1:
+            torch.set_num_threads(threads)
+        work(order, seat, device, folder, lambda value: report(Sent(seat.rank, value)))
+        last: Event = Finished(seat.rank)
+    except BaseException as error:
+        summary = f"{type(error).__name__}: {error}".strip()
+        last = Raised(seat.rank, summary, traceback.format_exc())
+    report(last)
+    # Stay until killed: leaving would break the connections of the others, and make them look guilty.
+    while True:
+        signal.pause()
+
+
+def _answer(channel: Connection, rank: int, report: Callable[[Event], None]) -> None:
+    try:
+        while channel.recv():
+            report(_locate(rank))
+    except (EOFError, OSError):  # the supervisor is gone
+        os.killpg(0, signal.SIGKILL)
+
+
+def _locate(rank: int) -> Located:
+    """Read the latest collectives from torch's flight recorder."""
+    entries = []
+    for name in ("_dump_fr_trace", "_dump_nccl_trace"):
+        if dump := getattr(torch._C._distributed_c10d, name, None):
+            entries += pickle.loads(dump(includeStackTraces=False)).get("entries", [])
+    calls = [f"{entry['profiling_name']} of {entry['input_sizes']}" for entry in entries]
+    pending = [index for index, entry in enumerate(entries) if not entry["retired"]]
+    made = calls[: pending[0] + 1] if pending else calls
+    latest = made.pop() if made else None
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    return Located(rank, latest, latest in made, bool(pending), _beyond_isolation(frames))
+
+
+def _beyond_isolation(frames: traceback.StackSummary) -> str:
+    ours = [index for index, frame in enumerate(frames) if frame.filename == __file__]
+    return "".join(traceback.format_list(frames[ours[-1] + 1 :] if ours else frames))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

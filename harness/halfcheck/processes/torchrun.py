@@ -1,0 +1,195 @@
+"""Under torchrun, rank 0 leads the whole session. The others only run their rank of each case for it.
+
+So there is one judge, one report and one exit code, and a death on any machine reaches the leader
+over its link to that rank's supervisor.
+"""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch.distributed as dist
+
+from halfcheck.errors import BadInput
+from halfcheck.processes.host import EXIT_WAIT, LocalHost
+from halfcheck.processes.launcher import LOOPBACK, listen
+from halfcheck.processes.messages import Event, Exited, Order, Printed, Seat
+from halfcheck.processes.template import TemplateLost
+from halfcheck.processes.templates import CALL_TIMEOUT, Call
+
+JOIN_WAIT = 300.0  # seconds for every rank's pytest to start
+TOKEN_BYTES = 32
+
+
+def seat() -> Seat | None:
+    """Return this process's place, if torchrun started it."""
+    if not dist.is_torchelastic_launched():
+        return None
+    rank, local, size, node = (int(os.environ[key]) for key in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"))
+    return Seat(rank, local, size, node)
+
+
+def join(rank: int, world_size: int) -> dict[int, Connection]:
+    """Link the leader with every other rank. Returns this process's links, by the rank at their far end."""
+    try:
+        agent_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_WAIT)))
+        store = dist.PrefixStore(f"halfcheck/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", agent_store)
+        return (
+            {other: _accept(store, other) for other in range(1, world_size)}
+            if rank == 0
+            else {0: _connect(store, rank)}
+        )
+    except (OSError, RuntimeError) as error:
+        raise BadInput(f"rank {rank} could not reach the other ranks within {JOIN_WAIT:.0f} s: {error}") from None
+
+
+def own_address(links: Iterable[Connection]) -> str:
+    """Return the address at which the ranks at the far end of these links can all reach this process."""
+    for link in links:
+        with socket.socket(fileno=os.dup(link.fileno())) as end:
+            if (address := end.getsockname()[0]) != LOOPBACK:
+                return address
+    return LOOPBACK
+
+
+def _accept(store: dist.Store, rank: int) -> Connection:
+    """Listen for one rank, on the one address that faces it."""
+    address, token = _own_address_towards(store.get(f"{rank}/from").decode()), secrets.token_bytes(TOKEN_BYTES)
+    with listen(address) as server:
+        server.settimeout(JOIN_WAIT)
+        store.set(f"{rank}/to", f"{address} {server.getsockname()[1]} {token.hex()}")
+        while True:
+            link, _ = server.accept()
+            link.settimeout(EXIT_WAIT)
+            with link, suppress(OSError):
+                if secrets.compare_digest(link.recv(TOKEN_BYTES, socket.MSG_WAITALL), token):  # else it is no rank
+                    return _connection(link)
+
+
+def _connect(store: dist.Store, rank: int) -> Connection:
+    beside_the_leader = os.environ["GROUP_RANK"] == "0"
+    store.set(f"{rank}/from", LOOPBACK if beside_the_leader else _own_address_towards(os.environ["MASTER_ADDR"]))
+    address, port, token = store.get(f"{rank}/to").decode().split()
+    link = socket.create_connection((address, int(port)), JOIN_WAIT)
+    link.sendall(bytes.fromhex(token))
+    return _connection(link)
+
+
+def _own_address_towards(host: str) -> str:
+    """Ask the routing table which address of this machine faces a host. Connecting over UDP sends nothing."""
+    for family, kind, _, _, address in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)):  # IPv4 first
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return probe.getsockname()[0]
+    raise OSError(f"there is no route to {host}")
+
+
+def _connection(link: socket.socket) -> Connection:
+    link.setblocking(True)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return Connection(link.detach())
+
+
+def agree(rank: int, links: dict[int, Connection], facts: Any, compare: Callable[[int, Any], str | None]) -> None:
+    """Stop every rank with the leader's complaint if `compare` has one about any rank's facts."""
+    try:
+        if rank == 0:
+            complaints = [compare(other, _receive(link, CALL_TIMEOUT)) for other, link in links.items()]
+            complaint = "\n".join(filter(None, complaints))
+            for link in links.values():
+                link.send(complaint)
+        else:
+            links[0].send(facts)
+            complaint = _receive(links[0], CALL_TIMEOUT)
+    except (EOFError, OSError):
+        complaint = "another rank stopped before the first test; its own output says why"
+    if complaint:
+        raise BadInput(complaint)
+
+
+def _receive(link: Connection, timeout: float) -> Any:
+    if not link.poll(timeout):
+        raise TimeoutError
+    return link.recv()
+
+
+class RemoteHost:
+    """The leader's handle on another rank's supervisor."""
+
+    def __init__(self, rank: int, link: Connection) -> None:
+        self._rank = rank
+        self._link = link
+
+    def call(self, key: str, call: Call, doing: str) -> Any:
+        return self._ask("call", (key, call, doing), CALL_TIMEOUT)
+
+    def start(self, key: str, order: Order) -> None:
+        self._ask("start", (key, order), CALL_TIMEOUT)
+
+    def waitables(self) -> list[Any]:
+        return [] if self._link.closed else [self._link]
+
+    def poll(self, ready: list[Any]) -> list[Event]:
+        try:
+            return self._link.recv()[1] if self._link in ready else []
+        except (EOFError, OSError):
+            self._link.close()
+            return [Exited(self._rank, "lost its supervisor")]
+
+    def locate(self, force: bool) -> None:
+        with suppress(OSError):
+            self._link.send(("locate", (force,)))
+
+    def stop(self) -> list[Event]:
+        late: list[Event] = []
+        with suppress(TemplateLost):
+            last = self._ask("stop", (), 2 * EXIT_WAIT, late)
+            late += last
+        return [event for event in late if isinstance(event, Printed)]
+
+    def _ask(self, method: str, arguments: Any, timeout: float, late: list[Event] | None = None) -> Any:
+        try:
+            self._link.send((method, arguments))
+            while (reply := _receive(self._link, timeout))[0] == "events":
+                if late is not None:
+                    late += reply[1]
+        except (EOFError, OSError):
+            self._link.close()
+            raise TemplateLost(f"rank {self._rank} lost its supervisor") from None
+        if isinstance(reply[1], TemplateLost):
+            raise TemplateLost(f"on rank {self._rank}, {reply[1]}")
+        return reply[1]
+
+
+def follow(link: Connection, host: LocalHost) -> int | None:
+    """Do as the leader says. Returns its exit code, or None if it vanished."""
+    try:
+        while True:
+            ready = wait([link, *host.waitables()], 1)
+            if events := host.poll(ready):
+                link.send(("events", events))
+            if link not in ready:
+                continue
+            method, arguments = link.recv()
+            if method == "exit":
+                return arguments
+            try:
+                result = getattr(host, method)(*arguments)
+            except TemplateLost as error:
+                result = error
+            if method != "locate":
+                link.send(("result", result))
+    except (EOFError, OSError):
+        return None
+
+
+def dismiss(links: dict[int, Connection], code: int) -> None:
+    for link in links.values():
+        with suppress(OSError):
+            link.send(("exit", code))

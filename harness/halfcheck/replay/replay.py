@@ -1,0 +1,168 @@
+"""Replays a tape in fp32 under autograd: exactly, or with noise wherever the taped pass rounded."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from halfcheck.errors import NoReference
+from halfcheck.replay import kernels, operators
+from halfcheck.replay.noise import Rounding
+from halfcheck.replay.weights import ReplayWeights
+from halfcheck.spec.precision import HALF
+from halfcheck.tape.tape import Constant, Operator, Tape, Value, flat, mapped
+from halfcheck.tensors import store
+
+# Attention masks are filled with the lowest number of their dtype. This takes its place: like that number it
+# swallows whatever is added to it, and no rounding can push it to infinity.
+MASKED = -(2.0**100)
+LOWEST = {torch.finfo(dtype).min for dtype in (*HALF, torch.float32)}
+ValueHook = Callable[[Operator, Value, torch.Tensor], None]
+
+
+class Replay:
+    """One run of a tape, in which `weights` take the place of the taped ones."""
+
+    def __init__(
+        self, tape: Tape, weights: ReplayWeights, noise: Rounding | None = None, watch: ValueHook | None = None
+    ) -> None:
+        self._tape, self._weights, self._noise, self._watch = tape, weights, noise, watch
+        self._tensors: dict[Value, torch.Tensor] = {}
+        self._uses = tape.uses.copy()
+        self._stored = set(tape.weights)  # weights, and what only rearranges them
+        self._grids: dict[Value, float] = {}
+        self._kernel_grid = noise.stretch() if noise else 1.0
+        with torch.enable_grad():
+            for value, tensor in tape.data.items():
+                self._keep(value, self._constant(tensor))
+            for operator in tape.operators:
+                self._run(operator)
+            self.loss = self._tensor(tape.loss)
+
+    def backward(self, factor: float) -> None:
+        """Hand each weight's gradient of the loss, times this factor, to the sink of the weights."""
+        if self.loss.requires_grad:
+            self.loss.backward(torch.full_like(self.loss, factor))
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        found = {name: self._tensor(x) if isinstance(x, Value) else x for name, x in self._tape.buffers.items()}
+        return {name: x.detach().float() if x.dtype in HALF else x.detach() for name, x in found.items()}
+
+    def _run(self, operator: Operator) -> None:
+        traits = operators.traits_of(operator.function)
+        wanted = self._noise and (traits.accumulates or (traits.rounds_inside and self._noise.real_kernels))
+        real = wanted and operator.outputs[0] and operator.outputs[0].dtype in HALF
+        if real:  # the kernel does its own rounding
+            traits = operators.Traits(rounds=False, rounds_gradient=False)
+        decode = partial(self._argument, operator, traits)
+        args = mapped(decode, operator.args)
+        kwargs = dict(zip(operator.kwargs, mapped(decode, operator.kwargs.values()), strict=True))
+        unchanged = args[0].detach().clone() if self._noise and traits.adds and torch.is_tensor(args[0]) else None
+        for tensor in filter(torch.is_tensor, flat(args[:1])) if operator.written else ():
+            self._weights.note_write(tensor)
+        with torch.set_grad_enabled(operator.differentiable), self._weights.saving():
+            if real:
+                result = kernels.run_as_taped(operator, args, kwargs, self._kernel_grid, self._tape.threads)
+            else:
+                result = operators.run(operator, args, kwargs, self._tape.confirmed)
+        stored = not (real or traits.rounds) and bool(operator.inputs) and self._stored.issuperset(operator.inputs)
+        for value, tensor in zip(operator.outputs, flat([result]), strict=False):
+            if value is None:
+                continue
+            if tensor.dtype in HALF:  # a custom function cast it
+                tensor = tensor.float()
+            narrowed = value.dtype in HALF and any(each.dtype != value.dtype for each in operator.inputs)
+            if stored:
+                self._stored.add(value)
+                if narrowed and not operator.written:
+                    # This error is no noise: updates too small to change a half weight all point the same way.
+                    tensor.data.copy_(tensor.data.to(value.dtype))
+                if operator.function is torch.ops.aten._to_copy.default and tensor.dtype == args[0].dtype:
+                    self._weights.note_cast(args[0], tensor, value.dtype)
+            elif traits.rounds or (narrowed and not real):
+                self._round(tensor.data, _dtype(operator, value), traits, unchanged)
+            if self._watch:
+                self._watch(operator, value, tensor)
+            self._keep(value, tensor)
+
+    def _tensor(self, value: Value) -> torch.Tensor:
+        if value not in self._tensors:  # the first use of a weight
+            self._keep(value, self._weights.use(self._tape.weights[value]))
+        return self._tensors[value]
+
+    def _keep(self, value: Value, tensor: torch.Tensor) -> None:
+        if self._uses[value]:
+            self._tensors[value] = tensor
+        for hook in self._tape.hooks.get(value, ()) if tensor.requires_grad else ():
+            tensor.register_hook(hook)
+
+    def _round(
+        self, x: torch.Tensor, dtype: torch.dtype, traits: operators.Traits, before: torch.Tensor | None
+    ) -> None:
+        if self._noise and dtype in self._noise.dtypes and x.dtype == torch.float32 and not x.is_sparse:
+            rounded = self._noise.round(x, dtype, 1.0 if traits.saturates else None)
+            x.copy_(rounded if before is None else rounded.where(x != before, x))
+
+    def _argument(self, operator: Operator, traits: operators.Traits, x: Any) -> Any:
+        if isinstance(x, Value):
+            return self._read(operator, traits, x)
+        if isinstance(x, torch.Tensor):
+            return self._constant(x)
+        if isinstance(x, Constant):
+            return self._weights.made_by(partial(_exactly, x))
+        if isinstance(x, torch.dtype):
+            return torch.float32 if x in HALF else x
+        return MASKED if isinstance(x, float) and x in LOWEST else x
+
+    def _constant(self, x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point() or x.is_sparse:
+            return x
+        wide = _widened(x).masked_fill(x == torch.finfo(x.dtype).min, MASKED)
+        return self._noise.round(wide, x.dtype) if self._noise and x.dtype in self._noise.dtypes else wide
+
+    def _read(self, operator: Operator, traits: operators.Traits, value: Value) -> torch.Tensor:
+        """Return an operator's input, set up so that the gradient which flows back into it is rounded."""
+        tensor = self._tensor(value)
+        self._uses[value] -= 1
+        if not self._uses[value]:
+            del self._tensors[value]
+        noise, dtype = self._noise, _dtype(operator, value)
+        if not noise or dtype not in noise.dtypes or not operator.differentiable:
+            return tensor
+        if dtype != value.dtype and not operator.written and tensor.dtype == torch.float32:
+            tensor = tensor.clone()  # a custom function that narrows its input
+            self._round(tensor.data, dtype, traits, None)
+        # The gradients of scalars shift all elements alike, and have their own term in the budget.
+        if not tensor.requires_grad or not tensor.dim():
+            return tensor
+        if self._uses[value] and dtype == value.dtype:  # the gradients from later uses are added up in this dtype
+            grid = self._grids.setdefault(value, noise.stretch())
+            self._tensors[value] = self._with_rounded_gradient(tensor, dtype, grid)
+        widened = any(each and each.dtype != value.dtype for each in operator.outputs)
+        if widened or (traits.rounds_gradient and not (traits.adds and value is operator.args[0])):
+            return self._with_rounded_gradient(tensor, dtype, None)
+        return tensor
+
+    def _with_rounded_gradient(self, x: torch.Tensor, dtype: torch.dtype, grid: float | None) -> torch.Tensor:
+        noise, alias = self._noise, x.view_as(x)
+        assert noise
+        alias.register_hook(lambda g: None if g is None or g.is_sparse else noise.round(g, dtype, grid))
+        return alias
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype in HALF else x
+
+
+def _exactly(constant: Constant) -> torch.Tensor:
+    x, lowest = store.load(constant.value), torch.finfo(constant.dtype).min
+    if not x.untyped_storage().nbytes():
+        raise NoReference("a frozen weight was freed between the forward pass and the step")
+    wide = _widened(x)
+    return wide.masked_fill(x == lowest, MASKED) if wide.amin() == lowest else wide
+
+
+def _dtype(operator: Operator, value: Value) -> torch.dtype:
+    """Return the dtype in which an operator handles one of its inputs or results."""
+    return value.dtype if value.dtype in HALF else getattr(operator.function, "half", None) or value.dtype

@@ -1,0 +1,30 @@
+"""Adds up the gradients of a step's passes, one tensor at a time."""
+
+import torch
+
+from halfcheck.replay.noise import Noise, Rounding
+from halfcheck.replay.sketch import sketch
+from halfcheck.tensors.store import TensorStore
+
+
+class Totals:
+    """With noise, each share and each sum is rounded: nobody says in which dtype a stack accumulates and reduces."""
+
+    def __init__(self, noise: Noise | None = None, precision: torch.dtype = torch.float32) -> None:
+        self._rounding, self._precision = noise and Rounding(noise.named("totals"), precision), precision
+        self._sketched = bool(noise and noise.sketched)
+        self._sums = TensorStore()
+
+    def add(self, name: str, share: torch.Tensor) -> None:
+        share = self._rounded(share)
+        share = sketch(share) if self._sketched else share
+        self._sums.overwrite(name, self._rounded(self._sums[name] + share.cpu()) if name in self._sums else share)
+
+    def over(self, divisor: float = 1.0) -> TensorStore:
+        """Return the sums, each divided by this number. Nothing may be added afterwards."""
+        for name in self._sums if divisor != 1 else ():
+            self._sums.overwrite(name, self._sums[name] / divisor)
+        return self._sums
+
+    def _rounded(self, x: torch.Tensor) -> torch.Tensor:
+        return self._rounding.round(x, self._precision) if self._rounding else x

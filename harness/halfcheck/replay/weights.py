@@ -1,0 +1,90 @@
+"""Hands a replay each weight in fp32 when it is needed, and hands on each gradient as soon as it is complete."""
+
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from halfcheck.spec.precision import HALF
+from halfcheck.tensors import store
+from halfcheck.tensors.store import LazyTensor
+
+Sink = Callable[[str, torch.Tensor], None]  # takes a weight's name and its gradient, which it must not change
+Recipe = Callable[[], torch.Tensor]
+
+
+class ReplayWeights:
+    """Autograd would keep each fp32 copy until the backward pass. Of a large one, it gets only the recipe."""
+
+    def __init__(
+        self, kept: Mapping[str, LazyTensor], trainable: Collection[str], sink: Sink, device: torch.device | None = None
+    ) -> None:
+        self._kept, self._trainable, self._sink, self._device = kept, trainable, sink, device
+        self._anchor = torch.zeros((), requires_grad=True)
+        self._recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
+
+    def use(self, name: str) -> torch.Tensor:
+        recipe = partial(_widened, self._kept[name], self._device)
+        if name not in self._trainable:
+            return self.made_by(recipe)
+        return _Use.apply(self._anchor, partial(self.made_by, recipe), partial(self._sink, name))
+
+    def made_by(self, recipe: Recipe) -> torch.Tensor:
+        tensor = recipe()
+        if tensor.layout == torch.strided and store.is_large(tensor.nbytes):
+            self._recipes[tensor.untyped_storage()] = recipe
+        return tensor
+
+    def note_cast(self, source: torch.Tensor, result: torch.Tensor, dtype: torch.dtype) -> None:
+        """Note that `result` holds the values of a weight, or of a view of one, as this dtype would."""
+        if self._recipe_of(source):
+            recipe = partial(_cast, self._pack(source), dtype, result.stride())
+            self._recipes[result.untyped_storage()] = recipe
+
+    def note_write(self, tensor: torch.Tensor) -> None:
+        if self._recipe_of(tensor):
+            del self._recipes[tensor.untyped_storage()]
+
+    def saving(self) -> AbstractContextManager[Any]:
+        """Return the context in which to run an operator."""
+        if not self._recipes:
+            return nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, lambda recipe: recipe())
+
+    def _recipe_of(self, tensor: torch.Tensor) -> Recipe | None:
+        return self._recipes.get(tensor.untyped_storage()) if self._recipes and tensor.layout == torch.strided else None
+
+    def _pack(self, tensor: torch.Tensor) -> Recipe:
+        if not (recipe := self._recipe_of(tensor)):
+            return tensor.detach().detach
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return lambda: recipe().as_strided(*layout)
+
+
+class _Use(torch.autograd.Function):
+    """Unlike a leaf, the result is not kept alive by the graph, and nor is its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, recipe: Recipe, sink: Callable[[torch.Tensor], None]) -> torch.Tensor:
+        ctx.sink = sink
+        ctx.set_materialize_grads(False)
+        return recipe()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        if gradient is not None:
+            ctx.sink(gradient.to_dense())
+        return None, None, None
+
+
+def _widened(kept: LazyTensor, device: torch.device | None) -> torch.Tensor:
+    tensor = store.load(kept).detach().to(device)
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def _cast(source: Recipe, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:
+    values = source()
+    return values.new_empty_strided(values.shape, strides).copy_(values.to(dtype))

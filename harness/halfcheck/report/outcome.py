@@ -1,0 +1,138 @@
+"""Sets a verdict against the known issues. The result is plain data, as it stands in report.json."""
+
+import math
+from dataclasses import asdict
+from typing import Any, Literal, NotRequired, TypedDict
+
+from halfcheck.issues.matching import Issue, explain
+from halfcheck.judge.verdict import CHECKS, Verdict
+from halfcheck.spec.case import Case
+
+DIGITS = 6  # in the figures of a report, which keeps it small
+BLIND = "no update was large enough to tell a stack that trains from one that does not"
+Status = Literal["passed", "known", "failed", "skipped"]
+CheckResult = Literal["passed", "known", "failed"]
+
+
+class StoredFinding(TypedDict):
+    """The keys of a finding that readers rely on. The other fields of `Finding` stand beside them."""
+
+    check: str
+    signature: list[str]
+    text: str
+    known: list[str]
+    step: NotRequired[int | None]
+    parameter: NotRequired[str | None]
+    ratio: NotRequired[float | None]
+
+
+class StoredLayer(TypedDict):
+    name: str
+    weight_flushed: float | None
+    output_flushed: float | None
+    headroom_bits: float | None
+
+
+class StoredTensor(TypedDict):
+    name: str
+    sensitivity: float
+
+
+class Outcome(TypedDict):
+    """One case of a report. docs/reports.md gives the meaning of each key."""
+
+    id: str
+    scenario: str
+    strategy: str
+    precision: str
+    about: str
+    status: Status
+    reason: str | None
+    command: str | None
+    checks: dict[str, CheckResult]
+    findings: list[StoredFinding]
+    known: dict[str, str]
+    looks_fixed: list[str]
+    sensitivity: float | None
+    worst_tensor: NotRequired[StoredTensor | None]
+    swallowed: NotRequired[float | None]
+    not_judged: list[str]
+    not_tested: NotRequired[list[str]]
+    notes: list[str]
+    layers: list[StoredLayer]
+    series: dict[str, list[Any]]
+
+
+def blank(case: Case, status: Status) -> Outcome:
+    return {
+        "id": case.id,
+        "scenario": case.scenario.name,
+        "strategy": case.strategy,
+        "precision": case.precision,
+        "about": case.scenario.about,
+        "status": status,
+        "reason": None,
+        "command": None,
+        "checks": {},
+        "findings": [],
+        "known": {},
+        "looks_fixed": [],
+        "sensitivity": None,
+        "worst_tensor": None,
+        "swallowed": None,
+        "not_judged": [],
+        "not_tested": [],
+        "notes": [],
+        "layers": [],
+        "series": {},
+    }
+
+
+def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str, str], device: str) -> Outcome:
+    """Return the outcome of a case, given the known issues that apply to it."""
+    outcome = blank(case, "passed")
+    checks: dict[str, CheckResult] = {check: "passed" for check in CHECKS if check in verdict.ran}
+    for finding in verdict.findings:
+        known = explain(finding, issues)
+        stored = asdict(finding) | {"text": str(finding), "known": [issue.id for issue in known]}
+        outcome["findings"].append(_plain(stored))
+        outcome["known"] |= {issue.id: issue.description for issue in known}
+        checks[finding.check] = "known" if known and checks.get(finding.check) != "failed" else "failed"
+    failed = "failed" in checks.values()
+    for issue in issues:
+        if issue.is_due(case) and issue.id not in outcome["known"] and not failed:
+            if issue.is_confirmed(versions, device):
+                where = f"{issue.package} {versions[issue.package]} on {device}"
+                outcome["reason"] = f"the known issue {issue.id} is confirmed for {where}, and did not show"
+            else:
+                outcome["looks_fixed"].append(issue.id)
+    status = "failed" if failed or outcome["reason"] else "known" if outcome["known"] else "passed"
+    if status == "passed" and verdict.blind:
+        status, outcome["reason"] = "skipped", f"no verdict: {BLIND}; raise the learning rate, or take more steps"
+        checks, outcome["looks_fixed"] = {}, []
+    unseen = status == "known" and verdict.blind and any(point.budget_used is not None for point in verdict.points)
+    columns = [asdict(point) for point in verdict.points]
+    figures = {
+        "status": status,
+        "checks": checks,
+        "sensitivity": verdict.sensitivity,
+        "worst_tensor": verdict.worst_tensor and asdict(verdict.worst_tensor),
+        "swallowed": verdict.swallowed,
+        "not_judged": verdict.not_judged,
+        "not_tested": verdict.not_tested + [f"any update: {BLIND}"] * unseen,
+        "notes": verdict.notes,
+        "layers": [asdict(layer) for layer in verdict.layers],
+        "series": {key: [column[key] for column in columns] for key in (columns[0] if columns else ())},
+    }
+    return outcome | _plain(figures)
+
+
+def _plain(value: Any) -> Any:
+    """Return the value as JSON can hold it: a number that is not finite becomes null."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return (value if value.is_integer() else float(f"{value:.{DIGITS}g}")) if math.isfinite(value) else None
+    return value

@@ -1,0 +1,64 @@
+"""A rank's line to the process that judges it."""
+
+import os
+import pickle
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Client, Connection
+from typing import Any, NoReturn
+
+from halfcheck.errors import NoReference
+from halfcheck.record.step import StepRecord
+from halfcheck.script.messages import CannotFollow, Continue, ReplayRequest
+from halfcheck.tape import randomness
+
+ADDRESS = "HALFCHECK_RUN_SOCKET"
+
+
+class Link:
+    def __init__(self) -> None:
+        self._connections: dict[int, Connection] = {}  # by process, since a fork must not share its parent's
+
+    def send(self, message: Any) -> None:
+        for stream in (sys.stdout, sys.stderr):  # this process may be killed at any time from here on
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        try:
+            if os.getpid() not in self._connections:
+                self._connections[os.getpid()] = Client(os.environ[ADDRESS])
+            # Pickled here, since a connection would pass tensors through shared memory.
+            self._connections[os.getpid()].send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        except OSError:
+            _die()
+
+    def report(self, record: StepRecord, step: object) -> Continue:
+        """Send a record, and answer the judge's questions about its step until the script may go on."""
+        self.send(record)
+        # A new thread has none of the script's modes: no autocast, no default device, no hooks on saved tensors.
+        with ThreadPoolExecutor(1) as thread, randomness.restored():
+            while isinstance(request := self._receive(), ReplayRequest):
+                try:
+                    answer = thread.submit(getattr(step, request.method), *request.args).result()
+                    self.send(answer)  # it is kept until the next request, by when the judge has opened its files
+                except NoReference as error:
+                    self.give_up(f"the step at {record.place} cannot be judged: {error}")
+        return request
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.send(CannotFollow(reason))
+        while True:
+            self._receive()
+
+    def _receive(self) -> Any:
+        try:
+            return pickle.loads(self._connections[os.getpid()].recv_bytes())
+        except (OSError, EOFError):
+            _die()
+
+
+def _die() -> NoReturn:
+    """With the judge gone, the script must not go on, nor run handlers that might save its model."""
+    os.killpg(0, signal.SIGKILL)
+    raise SystemExit

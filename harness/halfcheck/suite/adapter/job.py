@@ -1,0 +1,140 @@
+"""One rank's view of a case: what to train, and where to report."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from halfcheck.spec.case import Case
+from halfcheck.suite.adapter import optimizers
+from halfcheck.suite.adapter.batches import unpack
+from halfcheck.suite.adapter.task import EXTRAS, Task, Workload, own_name
+from halfcheck.suite.recording import records
+from halfcheck.suite.recording.observer import Observer
+from halfcheck.suite.recording.state import State
+from halfcheck.tape import randomness
+
+
+class Job:
+    checkpoint = Path("checkpoint")
+    """The folder for the framework's checkpoint. Ranks need not share a disk: the harness carries the files."""
+
+    def __init__(
+        self,
+        case: Case,
+        rank: int,
+        device: torch.device,
+        send: Callable[[Any], None],
+        resuming: bool,
+        task: Task,
+        data: Callable[[int, int], list[Any]],
+        construct: Callable[[], Workload],
+    ) -> None:
+        """Only the harness makes jobs. `data(step, rank)` gives micro-batches, and `construct()` a new model."""
+        self.scenario = case.scenario
+        self.precision = case.precision
+        self.dtype = case.dtype
+        self.rank = rank
+        self.world_size = case.ranks
+        self.device = device
+        self.resuming = resuming
+        self._send = send
+        self._task, self._data = task, data
+        self._construct = construct
+        self._observer = Observer(task, task.model)
+        self._first = (case.scenario.save_after or 0) if resuming else 0
+        self._step = self._first - 1
+
+    def model(self) -> nn.Module:
+        """Return the model on this rank's device. `model(batch)` returns the loss."""
+        return self._task.to(self.device)
+
+    def bare_model(self) -> nn.Module:
+        """Return the workload's own model, where `scenario.model_loss` is set. Call it with `**keywords(batch)`."""
+        model = self._task.hand_over()
+        self._observer.watch_passes(model)
+        return model.to(self.device)
+
+    def keywords(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {**unpack(batch["data"]), EXTRAS: {"gain": batch["gain"], "seed": batch["seed"]}}
+
+    def side_loss(self, batch: dict[str, Any]) -> torch.Tensor:
+        """Return the term that the model leaves out in a scenario that needs `side_loss`. Call it after the model."""
+        term = self._task.side_loss(batch)
+        self._observer.add_to_loss(term)
+        return term
+
+    def create_model(self) -> nn.Module:
+        """Construct the model anew, inside a framework's init context. Follow with `load_weights`."""
+        task = Task(self._construct(), self._task.brought)
+        self._observer = Observer(task, task.model, created=True)
+        return task
+
+    def load_weights(self, model: nn.Module) -> None:
+        model.load_state_dict(self._task.state_dict())
+
+    def parameters(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """Return the trainable parameters under the workload's own names, however the model is wrapped."""
+        return {own_name(name): value for name, value in model.named_parameters() if value.requires_grad}
+
+    def optimizer(self, parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
+        optimizer = optimizers.build(self.scenario.optimizer, parameters, self._task.brought_optimizer)
+        if self.scenario.optimizer.kind not in optimizers.READ_BACKWARDS:
+            optimizers.keep_received(optimizer)
+        return optimizer
+
+    def optimizers(self, parameters: dict[str, torch.Tensor]) -> list[torch.optim.Optimizer]:
+        """Return one optimizer for each parameter group in a scenario that needs `two_optimizers`, or else one."""
+        if "two_optimizers" not in self.scenario.needs:
+            return [self.optimizer(parameters)]
+        groups = self.scenario.optimizer.split(parameters)
+        return [settings.build({name: parameters[name] for name in names}) for settings, names in groups]
+
+    def scheduler(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler | None:
+        if not self.scenario.schedule:
+            return None
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: self.scenario.lr_factor(at))
+
+    def steps(self) -> Iterator[list[Any]]:
+        """Yield this rank's micro-batches for each step still to take: on its device, with floats in fp32."""
+        randomness.keep_draws_when_compiling()
+        for step in range(self._first + 1, self.scenario.steps + 1):
+            yield self._batches(step)
+
+    def evaluation_batch(self) -> Any:
+        """Return a micro-batch to evaluate on after each step, in a scenario that needs `evaluation`."""
+        return self._batches(1)[0]
+
+    def _batches(self, step: int) -> list[Any]:
+        batches = tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self._data(step, self.rank))
+        return [each | {"without_side": True} for each in batches] if "side_loss" in self.scenario.needs else batches
+
+    def to_half(self, batch: Any) -> Any:
+        """Return the batch with its floats cast, for frameworks that leave this to the user."""
+        return tree_map_only(torch.Tensor, lambda x: x.to(self.dtype) if x.is_floating_point() else x, batch)
+
+    def record(self, state: Callable[[], State]) -> None:
+        """Report the start or a finished step. `state` is called unless only the loss is wanted."""
+        self._step += 1
+        self._send(records.Reached(self._step))
+        free_after = self.scenario.free_after
+        free = free_after is not None and self._step > free_after
+        observed = self._observer.take(keep_watching=free_after is None or self._step < free_after)
+        found = None if free else state()
+        if found and found.exported:
+            found = replace(found, exported={own_name(name): value for name, value in found.exported.items()})
+        records.send(self._send, self._step, self.rank, found, observed, self._observer.buffers())
+
+    @property
+    def should_export(self) -> bool:
+        """Whether the state that is being recorded needs `State.exported`."""
+        return self.resuming and self._step == self._first and self.scenario.load == "export"
+
+    @property
+    def should_save(self) -> bool:
+        """Whether to write the checkpoint after the step just recorded."""
+        return not self.resuming and self._step == self.scenario.save_after

@@ -1,0 +1,92 @@
+"""Asks strategies what they promise, in their templates, and turns the answers into cases."""
+
+import importlib.metadata
+from dataclasses import dataclass, field
+from functools import partial
+
+from halfcheck import loading
+from halfcheck.errors import BadInput
+from halfcheck.processes.launcher import InProcess, Launcher
+from halfcheck.processes.template import TemplateLost
+from halfcheck.processes.templates import Call
+from halfcheck.spec.case import Case
+from halfcheck.spec.policy import Policy
+from halfcheck.spec.precision import DTYPES
+from halfcheck.spec.scenario import Scenario
+from halfcheck.suite.adapter.registry import Source
+
+
+@dataclass(frozen=True)
+class Request:
+    scenarios: tuple[Scenario, ...]
+    precisions: tuple[str, ...]
+    """If this is empty, every precision that a strategy supports is wanted."""
+    device: str
+    ranks: int
+    seed: int
+    own_scenarios: bool = False
+    """Those that a strategy offers itself are wanted too."""
+
+
+@dataclass
+class Declaration:
+    """What one strategy says about itself, and the cases that follow from it."""
+
+    source: Source
+    versions: dict[str, str]
+    shims: tuple[str, ...]
+    policies: dict[str, Policy] = field(default_factory=dict)
+    cases: list[Case] = field(default_factory=list)
+    refusals: dict[str, list[str]] = field(default_factory=dict)
+    """Scenario names, by the reason that the framework has for rejecting them."""
+    notes: list[str] = field(default_factory=list)
+
+
+def declare(
+    launcher: Launcher | InProcess, sources: list[Source], request: Request, meanwhile: Call = lambda: None
+) -> list[Declaration]:
+    by_template: dict[str, list[Source]] = {}
+    for source in sources:
+        by_template.setdefault(source.template, []).append(source)
+    calls = {key: partial(_declare_all, group, request) for key, group in by_template.items()}
+    try:
+        answers = launcher.warm(dict(calls), "warming up", meanwhile)
+    except TemplateLost as error:
+        raise BadInput(f"while importing a strategy, {error}") from None
+    for answer in answers.values():
+        if isinstance(answer, Exception):
+            raise BadInput(str(answer))
+    declared = {declaration.source: declaration for answer in answers.values() for declaration in answer}
+    return [declared[source] for source in sources]
+
+
+def _declare_all(sources: list[Source], request: Request) -> list[Declaration]:
+    return [_declare(source, request) for source in sources]
+
+
+def _declare(source: Source, request: Request) -> Declaration:
+    strategy = source.load()
+    precisions = strategy.precisions
+    if not isinstance(precisions, tuple | list) or not precisions or set(precisions) - set(DTYPES):
+        raise BadInput(f"strategy {source.name}: precisions is {precisions!r}; give a tuple of {', '.join(DTYPES)}")
+    with loading.blaming(f"strategy {source.name}"):
+        versions = {package: importlib.metadata.version(package) for package in ("torch", *strategy.packages)}
+        declaration = Declaration(source, versions, tuple(strategy.cpu_shims) if request.device == "cpu" else ())
+        for precision in precisions:
+            policy = declaration.policies[precision] = strategy.policy(precision)
+            if not isinstance(policy, Policy):
+                raise BadInput(f"strategy {source.name}: policy({precision!r}) gave {policy!r}, not a halfcheck.Policy")
+            if request.precisions and precision not in (*request.precisions, "fp32"):
+                continue
+            for offered in (*request.scenarios, *(strategy.scenarios() if request.own_scenarios else ())):
+                scenario = strategy.adapt(offered, precision, request.ranks)
+                if scenario is None or not scenario.applies_to(policy := strategy.policy_in(scenario, precision)):
+                    continue
+                if reason := strategy.refuses(scenario, precision):
+                    declaration.refusals.setdefault(reason, []).append(f"{scenario.name}-{precision}")
+                else:
+                    where = (request.ranks, request.seed, strategy.same_as)
+                    declaration.cases.append(Case(scenario, source.name, precision, policy, *where))
+        declaration.notes = list(strategy.notes())
+        strategy.warm_up(request.device)
+    return declaration

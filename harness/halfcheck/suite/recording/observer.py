@@ -1,0 +1,154 @@
+"""Watches the model itself, so that no adapter has to be believed about what the layers did."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfcheck.spec.precision import name_of
+from halfcheck.tensors.values import digest, floats, total
+
+Version = tuple[str, int]  # the dtype and the digest of a tensor
+MOST_PENDING_BYTES = 2**28
+
+
+def version(tensor: torch.Tensor) -> Version:
+    return name_of(tensor.dtype), digest(tensor)
+
+
+@dataclass
+class Observation:
+    """What happened in the model during one step."""
+
+    losses: list[float] = field(default_factory=list)
+    fingerprints: list[int] = field(default_factory=list)
+    """For each forward pass, a hash of the totals of all that its layers returned."""
+    outputs: dict[str, set[str]] = field(default_factory=dict)
+    """The dtypes that each layer with weights returned."""
+    weights: dict[str, set[Version]] = field(default_factory=dict)
+    """Each weight, as its layers were handed it."""
+    buffers: dict[str, Version] = field(default_factory=dict)
+    """Each float buffer, as the first forward pass found it."""
+    created: dict[str, str] = field(default_factory=dict)
+    """The dtype of each weight as it left a framework's init context."""
+    first_non_finite: str | None = None
+
+
+class Observer:
+    def __init__(self, task: nn.Module, model: nn.Module, created: bool = False) -> None:
+        """Watch the layers of `model`, and the losses that `task` returns."""
+        self._observed = Observation()
+        self._watching = True
+        self._evaluating = False
+        self._totals: list[float] = []
+        self._passes = 0
+        self._pending: list[Callable[[], None]] = []
+        self._pending_bytes = 0
+        # Frameworks later wrap modules and swap parameters, so the names are settled now.
+        self._modules = dict(model.named_modules())
+        names = {id(value): name for name, value in model.named_parameters()}
+        if created:
+            self._observed.created = {name: name_of(value.dtype) for name, value in model.named_parameters()}
+        for name, module in self._modules.items():
+            own = {key: names[id(value)] for key, value in module.named_parameters(recurse=False)}
+            # These hooks come before a framework's own, so sharded weights are still gathered in them.
+            module.register_forward_hook(partial(self._after_layer, name or type(module).__name__, own))
+        self.watch_passes(task)
+
+    def watch_passes(self, module: nn.Module) -> None:
+        """Take each call of this module for one forward pass, which returns its loss alone or under "loss"."""
+        module.register_forward_pre_hook(self._before_pass)
+        module.register_forward_hook(self._after_pass)
+
+    def add_to_loss(self, term: torch.Tensor) -> None:
+        self._read(term, self._note_term)
+
+    def take(self, keep_watching: bool) -> Observation:
+        """Return what happened since the last call."""
+        self._catch_up()
+        self._passes = 0
+        observed, self._observed, self._watching = self._observed, Observation(), keep_watching
+        return observed
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{prefix}.{key}".lstrip("."): value
+            for prefix, module in self._modules.items()
+            for key, value in module.named_buffers(recurse=False)
+        }
+
+    def _read(self, tensor: torch.Tensor, note: Callable[[torch.Tensor], None]) -> None:
+        """Pass the tensor's present value to `note`, on a GPU after the step: to wait now would hide stream races."""
+        if tensor.is_cuda:
+            self._pending.append(partial(note, tensor.detach().to("cpu", non_blocking=True)))
+            self._pending_bytes += tensor.nbytes
+            if self._pending_bytes > MOST_PENDING_BYTES:  # or else the host would collect the whole model
+                self._catch_up()
+        elif self._pending:
+            self._pending.append(partial(note, tensor.detach().clone()))
+        else:
+            note(tensor)
+
+    def _catch_up(self) -> None:
+        """Only here does the host wait for a GPU."""
+        if self._pending:
+            torch.cuda.synchronize()
+        for note in self._pending:
+            note()
+        self._pending, self._pending_bytes = [], 0
+
+    def _before_pass(self, *_: Any) -> None:
+        self._evaluating = not torch.is_grad_enabled()
+        self._read(torch.empty(0), lambda _: self._totals.clear())  # in its turn among the reads that are pending
+        if self._watching and not (self._passes or self._evaluating):
+            for name, buffer in self.buffers().items():
+                if buffer.is_floating_point():
+                    self._read(buffer, partial(self._note_buffer, name))
+
+    def _after_pass(self, _: nn.Module, __: Any, output: Any) -> None:
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if loss is not None and not self._evaluating:
+            self._passes += 1
+            self._read(loss, self._note_loss)
+
+    def _after_layer(self, name: str, own: dict[str, str], module: nn.Module, _: Any, output: Any) -> None:
+        if self._evaluating or not self._watching:
+            return
+        for key, weight_name in own.items():
+            self._read(getattr(module, key), partial(self._note_weight, weight_name))
+        tensors = floats(output)
+        if own and tensors:
+            self._observed.outputs.setdefault(name, set()).add(name_of(tensors[0].dtype))
+        for tensor in tensors:
+            self._read(total(tensor), partial(self._note_output, name))
+            if tensor.requires_grad:
+                tensor.register_hook(partial(self._after_gradient, name))
+
+    def _after_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._read(total(gradient), partial(self._note_total, f"the gradient at the output of {name}"))
+
+    def _note_buffer(self, name: str, buffer: torch.Tensor) -> None:
+        self._observed.buffers[name] = version(buffer)
+
+    def _note_weight(self, name: str, weight: torch.Tensor) -> None:
+        self._observed.weights.setdefault(name, set()).add(version(weight))
+
+    def _note_loss(self, loss: torch.Tensor) -> None:
+        self._observed.losses.append(loss.item())
+        self._observed.fingerprints.append(hash((*self._totals, loss.item())))
+
+    def _note_term(self, term: torch.Tensor) -> None:
+        self._observed.losses[-1] += term.item()
+
+    def _note_output(self, name: str, value: torch.Tensor) -> None:
+        self._totals.append(value.item())
+        self._note_total(f"the output of {name}", value)
+
+    def _note_total(self, where: str, value: torch.Tensor) -> None:
+        if self._observed.first_non_finite is None and not math.isfinite(value.item()):
+            self._observed.first_non_finite = where

@@ -1,0 +1,131 @@
+"""Gives the judge a reference for each step of a case, from tapes of plain PyTorch."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import nn
+
+from halfcheck.judge import working
+from halfcheck.optimizers import rule_for
+from halfcheck.optimizers.rounding import Arithmetic
+from halfcheck.optimizers.twin import Twin
+from halfcheck.processes import devices
+from halfcheck.processes.worker import Resident
+from halfcheck.replay import objective
+from halfcheck.replay.interface import Expected, Inputs, Model, Tensors
+from halfcheck.replay.noise import Noise
+from halfcheck.replay.step import TapedStep, Tapes
+from halfcheck.spec.case import Case
+from halfcheck.spec.policy import Policy
+from halfcheck.suite.adapter import optimizers
+from halfcheck.suite.catalog import workloads
+from halfcheck.suite.catalog.workloads import exact, hf
+from halfcheck.suite.plain import PlainRun
+from halfcheck.tape.tape import flat
+from halfcheck.tensors.store import TensorStore
+
+MATRIX_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+
+
+class ResidentStep(TapedStep, Resident):
+    """Tapes hold the workload's own functions, so they stay in the process that made them."""
+
+
+class TapedReferences(Resident):
+    def __init__(self, case: Case, device: str) -> None:
+        self._case, self._device = case, device
+        self.plain = PlainRun(case, devices.enter(device, 0))
+        self._trainable = [name for name, value in self.plain.model.named_parameters() if value.requires_grad]
+        self._twin: Twin | None = None
+
+    def describe(self) -> Model:
+        model, built_in = self.plain.model, workloads.is_built_in(self._case.scenario)
+        weights = TensorStore()
+        weights.update((name, value.detach()) for name, value in model.named_parameters())
+        buffers = {name: value.cpu() for name, value in model.named_buffers(remove_duplicate=False)}
+        first = {id(value): name for name, value in model.named_parameters()}
+        # A user's model may keep some layers in fp32 on purpose.
+        ours = built_in and not self._case.scenario.model_loss
+        half = frozenset(name for name, each in model.named_modules() if ours and isinstance(each, MATRIX_LAYERS))
+        return Model(
+            weights=weights,
+            buffers=buffers,
+            dtypes={name: value.dtype for name, value in weights.kept.items()},
+            own_buffers=buffers,
+            trainable=self._trainable,
+            owners={name: type(model.get_submodule(name.rpartition(".")[0])).__name__ for name in weights},
+            half_layers=half,
+            built_in=built_in,
+            listed_for_fp32=hf.listed_for_fp32(model, self._case.dtype),
+            tied={
+                name: first[id(x)] for name, x in model.named_parameters(remove_duplicate=False) if name not in weights
+            },
+            exact=exact.is_exact(self._case),
+        )
+
+    def at(self, inputs: Inputs) -> TapedStep:
+        tapes, shares = self._tape(inputs)
+
+        def retape(weights: TensorStore) -> Tapes:
+            return self._tape(replace(inputs, weights=weights, fingerprints=[]))[0]
+
+        in_doubt = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
+        trainable, again = set(self._trainable), retape if in_doubt else None
+        return ResidentStep(tapes, inputs.weights, trainable, self._case.dtype, again, shares, self.plain.device)
+
+    def update(self, masters: TensorStore, gradients: TensorStore, lrs: list[float]) -> dict[str, Expected]:
+        self._twin = self._twin or Twin(self._build_optimizer)
+        return self._twin.step({name: masters[name].to(self.plain.device) for name in self._trainable}, gradients, lrs)
+
+    def _build_optimizer(self, parameters: Tensors) -> torch.optim.Optimizer:
+        return optimizers.build(self._case.scenario.optimizer, parameters, self.plain.task.brought_optimizer)
+
+    def _tape(self, inputs: Inputs) -> tuple[Tapes, list[list[float]]]:
+        tapes = self.plain.tape(inputs)
+        for tape in flat(tapes):
+            tape.confirmed = inputs.fingerprints is None or tape.fingerprint in inputs.fingerprints
+        policy = inputs.policy or self._case.policy
+        if inputs.added_terms:
+            return objective.with_added_terms(tapes, self._case, policy, inputs.added_terms)
+        return tapes, objective.shares(tapes, self._case, policy)
+
+    def curve(self, run: int | None) -> np.ndarray:
+        # Strategies that compute alike share their curves.
+        own = self._case.policy
+        policy = Policy() if run is None else Policy(weights=own.weights, masters=own.masters, rounding=own.rounding)
+        return _curve(replace(self._case, strategy="", policy=policy, same_as=None), self._device, run)
+
+
+@lru_cache(maxsize=64)
+def _curve(case: Case, device: str, run: int | None) -> np.ndarray:
+    references = TapedReferences(case, device)
+    model, losses = references.describe(), []
+    masters = {name: model.weights[name].clone() for name in model.trainable}
+    model = replace(model, weights=model.weights | TensorStore(masters))
+    rules = {name: rule_for(settings) for settings, names in case.scenario.optimizer.split(masters) for name in names}
+    states: dict[str, Tensors] = {name: {} for name in masters}
+    draws = torch.Generator().manual_seed(run or 0) if case.policy.rounding == "stochastic" else None
+    for step in range(1, case.scenario.steps + 1):
+        if run is None:
+            loss, gradients = references.plain.fp32_step(Inputs(step, model.weights, model.buffers))
+        else:
+            reference = references.at(working.inputs(case, model, step))
+            result = reference.run(Noise(f"{case.seed} drift {run} {step}"), case.scenario.scaling.initial)
+            loss, gradients = result.loss, result.gradients
+        for name, gradient in gradients.items():
+            descent = -gradient if rules[name].settings.maximize else gradient
+            rules[name].step(masters[name], descent.cpu(), states[name], step)
+            for value in () if case.policy.masters else (masters[name], *states[name].values()):
+                value.copy_(_stored(value, case, draws if value is masters[name] else None))
+        losses.append(loss)
+    return np.array(losses)
+
+
+def _stored(value: torch.Tensor, case: Case, draws: torch.Generator | None) -> torch.Tensor:
+    """Return the value as a stack without masters would keep it: rounded to nearest or, with `draws`, at random."""
+    if draws:
+        spacing = torch.from_numpy(Arithmetic(case.dtype).spacing(value.numpy()))
+        value = value + spacing * (torch.rand(value.shape, generator=draws) - 1 / 2)
+    return value.to(case.dtype)

@@ -1,0 +1,244 @@
+"""A session turns options into cases, and cases into outcomes. Every front end and script goes through it."""
+
+import gc
+import importlib
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from halfcheck.errors import BadInput, Unavailable
+from halfcheck.issues import files, matching
+from halfcheck.judge.verdict import Verdict
+from halfcheck.processes import devices, system, torchrun
+from halfcheck.processes.host import Host, LocalHost
+from halfcheck.processes.launcher import InProcess, Launcher
+from halfcheck.processes.messages import Seat
+from halfcheck.processes.template import TemplateLost
+from halfcheck.processes.worker import NoWorker, Worker
+from halfcheck.report import outcome
+from halfcheck.spec.case import Case
+from halfcheck.spec.scenario import Scenario
+from halfcheck.suite import trial
+from halfcheck.suite.adapter import registry
+from halfcheck.suite.catalog import user_scenarios
+from halfcheck.suite.catalog.scenarios import SCENARIOS
+from halfcheck.suite.catalog.workloads import hf, hf_models
+from halfcheck.suite.declaration import Declaration, Request, declare
+from halfcheck.suite.options import Options
+from halfcheck.suite.runner import Runner
+
+BASE_TIMEOUT = 120.0  # seconds
+# Seconds more for each million parameters and micro-batch: most CPUs multiply fp16 matrices without vector units.
+TIMEOUT_PER_MILLION = 5.0
+FEWEST_FOR_THREADS = 2**20  # elements of a weight: below that, the judge's threads only get in the ranks' way
+
+
+class Session:
+    def __init__(
+        self,
+        options: Options,
+        progress: Callable[[str], None] = lambda _: None,
+        links: dict[int, Connection] | None = None,
+        share: int = 0,
+        fitted: trial.Fitted | None = None,
+    ) -> None:
+        """Check the options. `links` lead to the other ranks under torchrun; `share` picks among the GPUs.
+
+        `fitted` is what another session has already found out about the workload.
+        """
+        self.options, self._progress = options, progress
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # for module:name
+        self._sources = self._select()
+        self.own_issues = [issue for path in options.known_issues for issue in files.load(Path(path))]
+        self.issues = self.own_issues + files.load(files.BUILT_IN)
+        seat = torchrun.seat()
+        self.device, self.ranks = self._size(seat)
+        here = seat.local_size if seat else self.ranks
+        gpus = devices.share(self.device, here, share)
+        self.sharing_gpus = 0 < len(gpus) < here
+        # Only a built-in workload on the CPU is sure to leave nothing behind in this process.
+        apart = options.isolation != "none" and (options.workload or self.device != "cpu")
+        self._worker = Worker(devices.environment(self.device, gpus), progress) if apart else NoWorker()
+        self.launcher = self._launcher(seat, links or {}, gpus)
+        # transformers imports the frameworks, which must stay out of this process.
+        self._hf_worker = Worker(devices.environment(self.device, gpus), progress)
+        try:
+            self.fitted = fitted or self._fit_workload(seat)
+        except BaseException:
+            self.close()
+            raise
+        if not self.fitted or self.fitted.size.largest < FEWEST_FOR_THREADS:
+            torch.set_num_threads(1)
+        self.scenarios = self.fitted.scenarios if self.fitted else SCENARIOS
+        self.declarations: dict[str, Declaration] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End every process that the session has started."""
+        self._worker.close()
+        self._hf_worker.close()
+        self.launcher.close()
+
+    @cached_property
+    def hardware(self) -> str:
+        """The name of the device, with its driver and libraries."""
+        return (self._worker if self.device == "cuda" else NoWorker()).call(
+            devices.describe, self.device, self.sharing_gpus
+        )
+
+    def collect(self) -> list[Case]:
+        """Return the cases that the options ask for, with those of the wide grid."""
+        if cases := self._declare(self._sources, self.scenarios, self.options.precision, own=not self.fitted):
+            return cases
+        if refused := [f"{name}: {why}" for name, each in self.declarations.items() for why in each.refusals]:
+            raise BadInput(f"no scenario can run. {'; '.join(refused)}")
+        has = "; ".join(f"{name} runs in {', '.join(each.policies)}" for name, each in self.declarations.items())
+        raise BadInput(f"no scenario applies to these strategies and precisions: {has}")
+
+    def cases(self, strategy: str, scenarios: Iterable[Scenario | str], precisions: Sequence[str] = ()) -> list[Case]:
+        """Return other cases than the options ask for. `strategy` is what --strategy takes.
+
+        A name may also be that of a scenario which the strategy offers itself.
+        """
+        sources, by_name = registry.select([strategy])[0], {scenario.name: scenario for scenario in self.scenarios}
+        chosen = [by_name.get(each, each) if isinstance(each, str) else each for each in scenarios]
+        given = [each for each in chosen if isinstance(each, Scenario)]
+        names = {each if isinstance(each, str) else None for each in chosen} - {None}
+        own = self._declare(sources, (), precisions, own=True) if names else []
+        return self._declare(sources, given, precisions) + [case for case in own if case.scenario.name in names]
+
+    def judge(self, case: Case) -> Verdict:
+        """Train and judge one case, or raise `Unavailable` if this machine cannot run it."""
+        scenario = case.scenario
+        millions = (self.fitted.size.trainable + self.fitted.size.frozen) / 1e6 if self.fitted else 0
+        timeout = BASE_TIMEOUT + TIMEOUT_PER_MILLION * millions * scenario.steps * scenario.accumulation
+        issues = self._issues_of(case)
+        runner = Runner(
+            self.launcher,
+            self._hf_worker if scenario.workload in hf_models.WORKLOADS else self._worker,
+            self.device,
+            lambda finding: bool(matching.explain(finding, issues)),
+            lambda text: self._progress(f"{case.id}: {text}"),
+        )
+        return runner.run(self.declarations[case.strategy].source, case, self.options.case_timeout or timeout)
+
+    def run(self, case: Case) -> outcome.Outcome:
+        """Judge one case, and set its verdict against the known issues."""
+        try:
+            versions = self.declarations[case.strategy].versions
+            where = "an emulator" if devices.is_emulated(self.device) else self.device  # which confirms no issue
+            result = outcome.settle(case, self.judge(case), self._issues_of(case), versions, where)
+        except Unavailable as error:
+            result = outcome.blank(case, "skipped")
+            result["reason"] = str(error)
+        if result["status"] == "skipped" and self.options.forbid_skips:
+            result["status"], result["reason"] = "failed", f"{result['reason']}; --forbid-skips makes that a failure"
+        result["command"] = self.command(case)
+        return result
+
+    def _issues_of(self, case: Case) -> list[matching.Issue]:
+        return [issue for issue in self.issues if issue.applies(case, self.declarations[case.strategy].versions)]
+
+    def _declare(
+        self,
+        sources: list[registry.Source],
+        scenarios: Iterable[Scenario],
+        precisions: Sequence[str],
+        own: bool = False,
+    ) -> list[Case]:
+        request = Request(tuple(scenarios), tuple(precisions), self.device, self.ranks, self.options.seed, own)
+        declared = declare(self.launcher, sources, request, self._warm_up)
+        self.declarations |= {each.source.name: each for each in declared}
+        return [case for each in declared for case in each.cases]
+
+    def _warm_up(self) -> None:
+        """Import what checkpointing and optimizers would in the middle of a case, while the templates start."""
+        if isinstance(self._worker, NoWorker) and "torch._dynamo" not in sys.modules:
+            importlib.import_module("torch._dynamo")
+            gc.freeze()
+
+    def _select(self) -> list[registry.Source]:
+        options = self.options
+        sources: list[registry.Source] = []
+        self.not_installed: list[registry.Source] = []
+        if options.strategy or not options.deepspeed_config:
+            sources, self.not_installed = registry.select(options.strategy)
+        if options.deepspeed_config:
+            sources.append(registry.configured("deepspeed_config", options.deepspeed_config))
+        if options.forbid_skips and self.not_installed:
+            missing = sorted({package for source in self.not_installed for package in source.missing})
+            raise BadInput(f"--forbid-skips, and some strategies are not installed: pip install {' '.join(missing)}")
+        return sources
+
+    def _size(self, seat: Seat | None) -> tuple[str, int]:
+        options = self.options
+        asked = options.world_size
+        if options.isolation == "none":
+            if seat or asked not in (None, 1):
+                raise BadInput("--isolation none runs one rank in this process; drop --world-size and torchrun")
+            asked = 1
+        if not seat:
+            return devices.choose(options.device), asked or devices.DEFAULT_RANKS
+        world = int(os.environ["WORLD_SIZE"])
+        if asked not in (None, world):
+            raise BadInput(f"--world-size {asked} contradicts torchrun's {world} ranks; leave it out")
+        return devices.choose(options.device), world
+
+    def _fit_workload(self, seat: Seat | None) -> trial.Fitted | None:
+        options = self.options
+        if options.shrink and not (options.workload or "").startswith(hf.PREFIX):
+            raise BadInput("--shrink builds a Hugging Face model from its config; give --workload hf:NAME_OR_FOLDER")
+        if not options.workload:
+            if options.steps:
+                raise BadInput("--steps sets the length of a --workload run; built-in scenarios have their own")
+            return None
+        reference = user_scenarios.absolute(options.workload, options.shrink)
+        self._progress(f"trying {options.workload} in fp32")
+        here = seat.local_size if seat else self.ranks
+        in_memory = here if self.device == "cpu" else 0
+        try:
+            system.give_back_freed_memory()
+            self._worker.call(system.give_back_freed_memory)
+            return self._worker.call(
+                trial.fit, reference, self.device, self.ranks, in_memory, options.seed, options.steps
+            )
+        except TemplateLost as error:
+            raise BadInput(f"while trying {options.workload}, {error}") from None
+
+    def _launcher(self, seat: Seat | None, links: dict[int, Connection], gpus: list[str]) -> Launcher | InProcess:
+        if self.options.isolation == "none":
+            return InProcess(self.device)
+        seats = [seat] if seat else [Seat(rank, rank, self.ranks) for rank in range(self.ranks)]
+        local = LocalHost(seats, self.device, gpus, self.options.isolation == "spawn", self._progress)
+        remote: list[Host] = [torchrun.RemoteHost(rank, link) for rank, link in links.items()]
+        # Built-in models are so small that any number of sessions fit on one GPU.
+        in_turns = gpus if self.options.workload and not seat else []
+        return Launcher(local, self.ranks, remote, in_turns, torchrun.own_address(links.values()))
+
+    def command(self, case: Case) -> str:
+        """Return the command line that runs this case alone."""
+        options, source = self.options, self.declarations[case.strategy].source
+        words = ["halfcheck"]
+        if source.arguments:
+            words += ["--deepspeed-config", str(options.deepspeed_config)]
+        else:
+            words += ["--strategy", source.given or source.name]
+        words += ["--device", self.device, "--world-size", str(self.ranks), "--seed", str(options.seed)]
+        for flag, value in (("--workload", options.workload), ("--steps", options.steps)):
+            words += [flag, str(value)] if value else []
+        words += ["--shrink"] * options.shrink
+        words += [word for path in options.known_issues for word in ("--known-issues", path)]
+        return shlex.join([*words, *(["--wide"] if case.scenario.wide else []), "-k", f"[{case.id}]"])

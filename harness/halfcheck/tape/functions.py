@@ -1,0 +1,107 @@
+"""Tapes the two ways in which a model shapes its own gradient: custom autograd functions and tensor hooks.
+
+The backward pass of a function such as a straight-through estimator is not the derivative of its forward
+pass. So a function goes on the tape as one call, which the replay makes again in fp32.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils.checkpoint import CheckpointFunction
+
+from halfcheck.spec.precision import HALF
+from halfcheck.tape import randomness
+from halfcheck.tape.modes import Deciding, Decisions
+from halfcheck.tape.recorder import Recorder
+from halfcheck.tape.tape import Operator, flat
+
+
+@dataclass(eq=False)
+class CustomFunction:
+    kind: Any
+    random_state: Any
+    half: torch.dtype | None = None
+    """The half dtype that the function computed in, if it used one."""
+    decisions: Decisions = field(default_factory=list)
+
+    def call(self, args: list[Any], kwargs: dict[str, Any], pinned: bool) -> Any:
+        """Call the function again. If `pinned`, its roundings to integers and its comparisons fall as they did."""
+        deciding = Deciding(self.decisions) if pinned and self.decisions else nullcontext()
+        with randomness.restored(self.random_state), deciding:
+            return self.kind.apply(*args, **kwargs)
+
+
+def look_up_apply_at_each_call() -> None:
+    """Call this before a model is imported. From torch 2.16, `apply` is a builtin that nothing could wrap later."""
+    function = torch.autograd.Function
+    if not isinstance(vars(function)["apply"], classmethod):
+        function.apply = classmethod(lambda kind, *args, **kwargs: super(function, kind).apply(*args, **kwargs))  # type: ignore
+
+
+@contextmanager
+def intercepted(recorder: Recorder) -> Iterator[None]:
+    """Neither reaches a dispatch mode, so both are wrapped for as long as the recording lasts."""
+    register_hook = torch.Tensor.register_hook
+
+    def recorded_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
+        recorder.add_hook(tensor, hook)
+        return register_hook(tensor, hook)
+
+    # On the base class, which also catches `apply` methods that were bound before the recording began.
+    _SingleLevelFunction.apply = classmethod(lambda kind, *args, **kwargs: apply(recorder, kind, args, kwargs))  # type: ignore[attr-defined]
+    torch.Tensor.register_hook = recorded_hook  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+        torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
+
+
+def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a custom function, and tape it as one call unless it runs layers of the model."""
+    with recorder.paused():
+        function = CustomFunction(kind, randomness.snapshot())
+        call = recorder.call(function, args, kwargs)
+    start, outer = len(recorder.operators), recorder.recomputing
+    # Like the function's own node, a recomputed block gets a gradient only if one of its inputs needs one.
+    live = call.differentiable and (outer or any(getattr(x, "requires_grad", False) for x in args))
+    recorder.recomputing = live and kind is not CheckpointFunction
+    if live and kind is CheckpointFunction:  # with gradients on, the block's own no_grad sections show
+        args = (torch.enable_grad()(args[0].__call__), *args[1:])
+    with recorder.tentatively() as undo:
+        try:
+            with Deciding() as deciding:
+                result = super(_SingleLevelFunction, kind).apply(*args, **kwargs)
+        finally:
+            recorder.recomputing = outer
+        inner = recorder.operators[start:]
+        if kind.__name__.startswith("GeneratedBackwardFor"):  # a torch.library operator, which is on the tape itself
+            return result
+        if runs_layers(args) or _reads_more(call, inner):
+            recorder.reentrant = True  # as checkpointing does; the layers stay on the tape
+            return result
+        if not call.inputs:
+            return result
+        undo()
+    dtypes = (value.dtype for operator in inner for value in operator.outputs if value)
+    function.half = next((dtype for dtype in dtypes if dtype in HALF), None)
+    function.decisions = deciding.made
+    with recorder.paused():
+        recorder.append(call, result)
+    call.written = [value for value in call.inputs if any(value in operator.written for operator in inner)]
+    return result
+
+
+def runs_layers(args: tuple[Any, ...]) -> bool:
+    """Tell whether a custom function is handed code to run."""
+    return any(callable(x) and not isinstance(x, type) for x in args)
+
+
+def _reads_more(call: Operator, inner: list[Operator]) -> bool:
+    """Tell whether the operators inside a call read a value that is neither an argument nor their own result."""
+    known = {*call.inputs, *flat(operator.outputs for operator in inner)}
+    return any(value not in known for operator in inner for value in operator.inputs)

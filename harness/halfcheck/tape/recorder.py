@@ -1,0 +1,159 @@
+"""Writes operators down as they run. Subclasses say which tensors a tape starts from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from halfcheck.tape.modes import Mode
+from halfcheck.tape.schemas import schema_of
+from halfcheck.tape.tape import Operator, Value, flat, mapped
+
+aten = torch.ops.aten
+
+
+class Recorder(Mode):
+    """Tapes each operator that reads a taped tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: list[Operator] = []
+        self.values: dict[int, Value] = {}
+        """What each taped tensor holds now, by the tensor's id."""
+        self.overwritten: dict[int, Value] = {}
+        """The whole memory of each constant that a taped operator wrote to."""
+        self.recomputing = False
+        """Gradients are off only because the backward pass will compute these operators again."""
+        self.reentrant = False
+        self._alive: list[torch.Tensor] = []  # so that no id or address is used twice
+        self._replaced: list[tuple[torch.Tensor, Value | None]] | None = None
+        self._detached_from: dict[Value, Value] = {}
+        self._hooks: dict[Value, list[Callable[..., Any]]] = defaultdict(list)
+        self._chooses = self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = was
+
+    @contextmanager
+    def tentatively(self) -> Iterator[Callable[[], None]]:
+        """Yield a function that takes off the tape all that has been put on it since."""
+        start, overwritten, outer = len(self.operators), dict(self.overwritten), self._replaced
+        replaced = self._replaced = [] if outer is None else outer
+        mark = len(replaced)
+
+        def undo() -> None:
+            del self.operators[start:]
+            self.overwritten = overwritten
+            while len(replaced) > mark:
+                tensor, earlier = replaced.pop()
+                if earlier:
+                    self.values[id(tensor)] = earlier
+                else:
+                    del self.values[id(tensor)]
+
+        try:
+            yield undo
+        finally:
+            self._replaced = outer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, schema_of(func)
+        if self._paused or not schema.reads_values or not any(map(self._is_taped, flat((*args, *kwargs.values())))):
+            return func(*args, **kwargs)
+        written = [self._writable(x) for x in self._targets(func, args, kwargs) if is_float(x)]
+        operator = self.call(func, args, kwargs)
+        result = func(*args, **kwargs)
+        self.append(operator, result, schema.draws)
+        operator.written = written
+        if schema.rectifies:
+            operator.kept[0] = result > 0
+        if schema.jumps:
+            operator.kept[0] = result.detach().clone()
+        if func.overloadpacket in (aten.rrelu_with_noise, aten.rrelu_with_noise_):
+            operator.kept[0] = args[1].clone()
+        if func is aten.detach.default:
+            self._detached_from[self.values[id(result)]] = self._detached_from.get(*operator.inputs * 2)
+        return result
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Operator:
+        """Write down a call that is about to be made."""
+        args = tuple(mapped(self._encode, args))
+        kwargs = dict(zip(kwargs, mapped(self._encode, kwargs.values()), strict=True))
+        inputs = [x for x in flat((*args, *kwargs.values())) if isinstance(x, Value)]
+        return Operator(function, args, kwargs, inputs, [], torch.is_grad_enabled() or self.recomputing)
+
+    def append(self, operator: Operator, result: Any, drawn: bool = False) -> None:
+        """Put a call on the tape, with its results."""
+        for position, output in enumerate(flat([result])):
+            operator.outputs.append(self.new_value(output) if is_float(output) else None)
+            discrete = output is not None and not is_float(output)
+            if isinstance(output, torch.Tensor) and (drawn or discrete):
+                operator.kept[position] = output.detach().clone()
+            self._chooses |= drawn or (discrete and _is_choice(operator))
+        self.operators.append(operator)
+
+    def new_value(self, tensor: torch.Tensor) -> Value:
+        self._hold(tensor)
+        if self._replaced is not None:
+            self._replaced.append((tensor, self.values.get(id(tensor))))
+        value = self.values[id(tensor)] = Value(tensor.dtype, self._memory(tensor))
+        return value
+
+    def add_hook(self, tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
+        if value := self.values.get(id(tensor)):
+            self._hooks[value].append(hook)
+
+    def _hold(self, tensor: torch.Tensor) -> None:
+        self._alive.append(tensor)
+
+    def _copy(self, tensor: torch.Tensor) -> Any:
+        return tensor.detach().clone()
+
+    def _memory(self, tensor: torch.Tensor) -> int:
+        return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+    def _targets(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+        """Yield the arguments that an operator writes to."""
+        return flat(args[at] if at < len(args) else kwargs.get(name) for at, name in schema_of(func).written)
+
+    def _is_taped(self, x: Any) -> bool:
+        return id(x) in self.values or (bool(self.overwritten) and is_float(x) and self._memory(x) in self.overwritten)
+
+    def _encode(self, x: Any) -> Any:
+        """Return the value that stands for a taped tensor, a copy of any other tensor, and all else as it is."""
+        if not self._is_taped(x):
+            return self._copy(x) if isinstance(x, torch.Tensor) else x
+        if (value := self.values.get(id(x))) is None:
+            whole, value = self.overwritten[self._memory(x)], self.new_value(x)
+            layout = (x.shape, x.stride(), x.storage_offset())
+            self.operators.append(Operator(aten.as_strided.default, (whole, *layout), {}, [whole], [value], True))
+        # Autograd detaches the results that it saves, and attaches them again for a gradient inside the pass.
+        return self._detached_from.get(value, value) if x.grad_fn else value
+
+    def _writable(self, x: torch.Tensor) -> Value:
+        """Put the memory of a constant on the tape before it is written, so that all of its views follow."""
+        if not self._is_taped(x):
+            whole = x.new_empty(0).set_(x.untyped_storage())
+            self.overwritten[self._memory(x)] = self._constant(whole.clone(), self._memory(x))
+        return self._encode(x)
+
+    def _constant(self, x: torch.Tensor, memory: int = 0) -> Value:
+        value = Value(x.dtype, memory)
+        self.operators.append(Operator(aten.clone.default, (x,), {}, [], [value], True))
+        return value
+
+
+def is_float(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+
+
+def _is_choice(operator: Operator) -> bool:
+    """Tell a discrete result from the seeds and workspaces that fused kernels keep for their backward pass."""
+    return not any(word in str(operator.function) for word in ("attention", "rnn", "batch_norm", "dropout", "pool"))

@@ -1,0 +1,121 @@
+"""A tape: the operators of one forward pass that depend on a weight, each with the dtypes that it produced.
+
+Everything else is a constant on the tape: data, masks, rotary angles, random draws and discrete choices.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from halfcheck.tensors.store import LazyTensor
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """Stands for a weight, or for a tensor that an operator on the tape returned."""
+
+    dtype: torch.dtype
+    memory: int
+    """Values with the same number here are views of one another."""
+
+
+@dataclass(eq=False)
+class Constant:
+    """Stands for a large float tensor that needs no gradient, exactly as the operator read it."""
+
+    value: LazyTensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+
+@dataclass(eq=False, slots=True)
+class Operator:
+    function: Any
+    """One of torch's operators, or a custom autograd function."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value | None]
+    """There is one entry for each result. It is None for a result that is not a float tensor."""
+    differentiable: bool
+    """The operator ran with gradients enabled."""
+    written: list[Value] = field(default_factory=list)
+    kept: dict[int, torch.Tensor] = field(default_factory=dict)
+    """The results that were drawn or chosen, by position, which a replay must not draw or choose anew.
+
+    For a ReLU, it is the mask of the elements that passed, for an RReLU the slopes, and for a jump its result.
+    """
+
+
+@dataclass
+class Tape:
+    operators: list[Operator]
+    weights: dict[Value, str]
+    data: dict[Value, torch.Tensor]
+    """The tensors of the batch, if the pass was taped as a function of them too."""
+    loss: Value
+    hooks: dict[Value, list[Callable[..., Any]]]
+    """The gradient hooks that the model registered."""
+    buffers: dict[str, Value | torch.Tensor]
+    """The buffers after the pass."""
+    layers: dict[str, list[Value]]
+    """What each layer with weights returned."""
+    fingerprint: int
+    """A pass with the same `Observation.fingerprints` entry computed the same values."""
+    chooses: bool
+    """Something discrete depended on a weight, as routing by top-k does."""
+    reentrant: bool
+    """The pass used reentrant activation checkpointing."""
+    threads: int = field(default_factory=torch.get_num_threads)
+    confirmed: bool = True
+    """The stack's own pass computed the very same values, and so met every kink and tie in the same way."""
+
+    @property
+    def holds_for_any_data(self) -> bool:
+        """Nothing on the tape was drawn, chosen or derived from the batch, so other `data` can be put in."""
+        arguments = flat(x for operator in self.operators for x in (*operator.args, *operator.kwargs.values()))
+        kept = any(operator.kept for operator in self.operators)
+        return not (self.chooses or self.buffers or kept or any(map(torch.is_tensor, arguments)))
+
+    def with_data(self, tensors: Iterable[torch.Tensor]) -> "Tape":
+        tape = copy.copy(self)
+        tape.data = dict(zip(self.data, tensors, strict=True))
+        return tape
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        """How often each value is read."""
+        results = [self.loss, *(value for value in self.buffers.values() if isinstance(value, Value))]
+        return Counter([*results, *(value for operator in self.operators for value in operator.inputs)])
+
+
+def mapped(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Apply a function to each argument, and to the items of those that are lists or tuples."""
+    return [type(item)(map(function, item)) if type(item) in (list, tuple) else function(item) for item in items]
+
+
+def flat(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, list | tuple):
+            yield from item
+        else:
+            yield item
+
+
+def needed(operators: list[Operator], results: Iterable[Value]) -> list[Operator]:
+    """Return the operators on which these results depend, directly or through memory that they write."""
+    values = set(results)
+    memory, kept = {value.memory for value in values}, []
+    for operator in reversed(operators):
+        if not values.isdisjoint(operator.outputs) or any(value.memory in memory for value in operator.written):
+            kept.append(operator)
+            values.update(operator.inputs)
+            memory.update(value.memory for value in operator.inputs)
+    return kept[::-1]

@@ -1,0 +1,64 @@
+"""Reads the tensors of a script, whatever their layout, and the copies that are kept of them."""
+
+import math
+import zlib
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from halfcheck.tensors import store
+from halfcheck.tensors.store import FileTensor, LazyTensor
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's part of a tensor, dense and detached."""
+    return getattr(tensor, "_local_tensor", tensor).detach().to_dense()
+
+
+def same(one: LazyTensor | None, other: LazyTensor | None) -> bool:
+    if one is None or other is None or one is other:
+        return one is other
+    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return False
+    if isinstance(one, FileTensor) or isinstance(other, FileTensor):
+        pairs = zip(store.parts(one), store.parts(other), strict=True)
+        return all(same(x.reshape(-1).cpu(), y.reshape(-1).cpu()) for x, y in pairs)
+    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+
+
+def is_empty(gradient: LazyTensor | None) -> bool:
+    if gradient is None or not gradient.numel():
+        return True
+    # The first way is faster.
+    return not any(any(x.aminmax()) if x.is_floating_point() else x.any() for x in store.parts(gradient))
+
+
+def wide(kept: LazyTensor) -> torch.Tensor:
+    """Return the tensor in fp32, unless it is wider than that."""
+    return store.load(kept).to(torch.promote_types(kept.dtype, torch.float32))
+
+
+def norm(kept: LazyTensor) -> float:
+    dtype = torch.promote_types(kept.dtype, torch.float64)
+    return math.hypot(*(torch.linalg.vector_norm(part, dtype=dtype).item() for part in store.parts(kept)))
+
+
+def digest(tensor: store.LazyTensor) -> int:
+    """Return a checksum of the values, in which -0 equals 0: gathering by summation loses that sign."""
+    checksum = 0
+    for part in store.parts(tensor):
+        checksum = zlib.crc32(store.raw((part.detach() + 0).cpu().contiguous()), checksum)
+    return checksum
+
+
+def floats(output: Any) -> list[torch.Tensor]:
+    """Return the float tensors in whatever a layer returned."""
+    leaves = [output] if isinstance(output, torch.Tensor) else tree_leaves(output)
+    return [x for x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()]
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the sum of the values, which is finite exactly if all of them are."""
+    # Detached, since activation checkpointing counts the tensors that operators save for the backward pass.
+    return tensor.detach().sum(dtype=torch.float64)
