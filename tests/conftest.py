@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from rig import Rig
+from tests.support.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

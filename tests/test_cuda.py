@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import launch
 from halfcheck.processes import devices
+from tests.support import launch
+from tests.support.paths import ROOT, SCRIPTS, STRATEGIES, WORKLOADS
 
-EMULATED = [sys.executable, launch.ROOT / "ci" / "emulate-cuda"]
-HERE = launch.ROOT / "tests" / "on_gpus.py"
+EMULATED = [sys.executable, ROOT / "ci" / "emulate-cuda"]
+HERE = STRATEGIES / "on_gpus.py"
 ONE_RANK = "dist.init_process_group('nccl', store=dist.HashStore(), rank=0, world_size=1)"
 FOUR = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
 emulated = pytest.mark.skipif(bool(torch.version.cuda), reason="the emulator needs a CPU build of torch")
@@ -104,7 +105,7 @@ def test_the_emulator_confirms_no_known_issue(tmp_path):
 @pytest.mark.nightly
 @pytest.mark.parametrize(("arguments", "code"), [([], 0), (["--clip-first"], 1)])
 def test_a_script_is_judged_on_a_gpu(tmp_path, arguments, code):
-    script = launch.ROOT / "examples" / "train.py"
+    script = ROOT / "examples" / "train.py"
     result = launch.run_script(tmp_path, script, *arguments, command=[*EMULATED, *launch.HALFCHECK], env=FOUR)
     assert (result.code, "1 on cuda" in result.output, "emulated" in result.output) == (code, True, True), result.output
 
@@ -113,9 +114,9 @@ def test_a_script_is_judged_on_a_gpu(tmp_path, arguments, code):
 @pytest.mark.nightly
 def test_large_tensors_come_back_from_their_files_to_the_gpu(tmp_path):
     command = [*EMULATED, *launch.HALFCHECK]
-    result = launch.run_script(tmp_path, launch.SCRIPTS / "large_layers.py", command=command, env=FOUR)
+    result = launch.run_script(tmp_path, SCRIPTS / "large_layers.py", command=command, env=FOUR)
     assert (result.code, "1 on cuda" in result.output) == (0, True), result.output
-    workload = ["--workload", f"{launch.ROOT / 'tests' / 'real_models.py'}:large_layers", "--device=cuda"]
+    workload = ["--workload", f"{WORKLOADS / 'real_models.py'}:large_layers", "--device=cuda"]
     chosen = ["--strategy=native_amp,fsdp2", "--precision=bf16", *launch.only("model_accumulate")]
     result = launch.run(tmp_path, *workload, *chosen, command=command, env=FOUR)
     assert (result.code, len(result.cases)) == (0, 2), result.output

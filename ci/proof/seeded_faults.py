@@ -17,7 +17,7 @@ from halfcheck.suite.options import Options
 from halfcheck.suite.recording import records
 from halfcheck.suite.session import Session
 
-BROKEN = Path(__file__).resolve().parents[2] / "tests" / "broken.py"
+BROKEN = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "strategies" / "broken.py"
 USUAL_TOLERANCE = 1e-3
 PLAIN = ("sgd", "adam")
 CORRECT = ("sgd", "adam", "batchnorm", "transformer")

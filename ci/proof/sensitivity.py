@@ -11,7 +11,7 @@ from halfcheck.spec.case import Case
 from halfcheck.suite.options import Options
 from halfcheck.suite.session import Session
 
-TESTS = Path(__file__).parents[2] / "tests"
+FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
 SCENARIOS = ("sgd", "adam", "batchnorm", "transformer")
 SEEDS = range(3)
 LADDERS = {
@@ -27,7 +27,7 @@ def main() -> int:
     with Session(Options(device=options.device)) as session:
         for name in SCENARIOS[:: options.every]:
             for precision, ladder in LADDERS.items():
-                (case,) = session.cases(f"{TESTS / 'faulty.py'}:OffByAbout", [name], [precision])
+                (case,) = session.cases(f"{FIXTURES / 'strategies' / 'faulty.py'}:OffByAbout", [name], [precision])
 
                 def verdict(factor: float, seed: int, case: Case = case) -> Verdict:
                     return session.judge(replace(case, scenario=replace(case.scenario, about=str(factor)), seed=seed))

@@ -9,12 +9,12 @@ from halfcheck.suite.catalog import workloads
 from halfcheck.suite.options import Options
 from halfcheck.suite.session import Session
 
-TESTS = Path(__file__).parents[2] / "tests"
+FIXTURES = Path(__file__).parents[2] / "tests" / "fixtures"
 MODELS = {
     "llama_long": None,
     "experts": None,
-    "hf_llama": f"{TESTS / 'real_models.py'}:hf_llama",
-    "hf_mixtral": f"{TESTS / 'real_models.py'}:hf_mixtral",
+    "hf_llama": f"{FIXTURES / 'workloads' / 'real_models.py'}:hf_llama",
+    "hf_mixtral": f"{FIXTURES / 'workloads' / 'real_models.py'}:hf_mixtral",
 }
 STACKS = {"autocast": "OneTensorOffUnderAutocast", "half weights": "OneTensorOff"}
 FACTOR = 0.75
@@ -22,7 +22,7 @@ FACTOR = 0.75
 
 def count_missed(session: Session, model: str, stack: str, every: int) -> int:
     scenario = "model_plain" if MODELS[model] else model
-    (case,) = session.cases(f"{TESTS / 'faulty.py'}:{STACKS[stack]}", [scenario], ["bf16"])
+    (case,) = session.cases(f"{FIXTURES / 'strategies' / 'faulty.py'}:{STACKS[stack]}", [scenario], ["bf16"])
 
     def seeded(factor: float, name: str):
         return session.judge(replace(case, scenario=replace(case.scenario, about=f"{factor} {name}")))

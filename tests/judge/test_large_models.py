@@ -1,0 +1,50 @@
+"""Models whose tensors go through files and sketches are judged as sharply as small ones."""
+
+from dataclasses import replace
+
+import pytest
+
+from halfcheck.suite import trial
+from tests.support.launch import run_script, signatures
+from tests.support.paths import SCRIPTS, STRATEGIES, WORKLOADS
+
+NIGHTLY = pytest.mark.nightly
+WORKLOAD = f"{WORKLOADS / 'real_models.py'}:large_layers"
+
+
+@pytest.fixture(scope="module")
+def accumulating():
+    return replace(trial.fit(WORKLOAD, "cpu", 2, 2, 0, 2).scenarios[0], accumulation=2)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        *("deepspeed_zero3", "fsdp1", "fsdp2"),
+        *(pytest.param(x, marks=NIGHTLY) for x in ("native_amp", "deepspeed_zero2", "lightning_fsdp", "pure_bf16")),
+    ],
+)
+def test_a_correct_stack_passes(rig, accumulating, strategy):
+    verdict = rig.verdict(strategy, accumulating, "bf16")
+    assert (verdict.findings, verdict.not_judged) == ([], [])
+    assert verdict.worst_tensor.sensitivity < 0.25
+
+
+def test_a_fault_in_a_few_rows_is_caught(rig, accumulating):
+    verdict = rig.verdict(f"{STRATEGIES / 'faulty.py'}:RowsLost", accumulating, "bf16")
+    assert [(each.signature, each.parameter) for each in verdict.findings] == [(("unexplained",), "1.0.weight")]
+
+
+@pytest.mark.parametrize(
+    ("words", "ranks"),
+    [("fsdp", 2), *(pytest.param(*each, marks=NIGHTLY) for each in (("", 1), ("", 2), ("zero3", 2)))],
+)
+def test_a_right_script_passes(tmp_path, words, ranks):
+    result = run_script(tmp_path, f"--world-size={ranks}", "--steps=2", SCRIPTS / "large_layers.py", *words.split())
+    assert (result.code, result.cases["script"]["not_judged"]) == (0, []), result.output
+
+
+def test_a_script_that_loses_a_few_rows_fails(tmp_path):
+    result = run_script(tmp_path, SCRIPTS / "large_layers.py", "wrong")
+    assert (result.code, signatures(result)) == (1, {"unexplained"}), result.output
+    assert "1.0.weight" in result.output

@@ -1,0 +1,31 @@
+"""The weight that was promised for each backward pass of a script."""
+
+from types import SimpleNamespace
+
+from halfcheck import Promise
+from halfcheck.judge.script import objective
+from halfcheck.record.step import BackwardPass, Loss
+
+
+def weights(promise, *ranks, **loss):
+    def record(targets):
+        passes = [
+            BackwardPass("", Loss(0, reductions=["mean"], targets=n, **loss), promise, False, False) for n in targets
+        ]
+        return SimpleNamespace(passes=passes, managed=False)
+
+    return objective.promised([record(targets) for targets in ranks])
+
+
+def test_the_promised_weights():
+    assert weights(None, [1, 3], factor=512, scale=1024) == [[0.5, 0.5]]
+    assert weights(Promise(by=""), [1, 3]) == [[0.5, 0.5]]
+    assert weights(Promise(by="", weight=0.25), [1, 3]) == [[0.25, 0.25]]
+    assert weights(Promise(by="", over_tokens=True), [1, 3], [2, 2]) == [[0.25, 0.75], [0.5, 0.5]]
+    assert weights(Promise(by="", over_tokens=True, across_ranks=True), [1], [3]) == [[0.5], [1.5]]
+    assert weights(Promise(by=""), [1, 3], own_factors=[0.5]) == [[1, 1]]
+
+
+def test_a_count_may_include_one_shifted_target_of_each_row_and_no_more():
+    assert weights(Promise(by="", over_tokens=True, count=10, rows=1), [4, 4], counted=True) == [[1, 1]]
+    assert weights(Promise(by="", over_tokens=True, count=16, rows=1), [4, 4], counted=True) == [[2, 2]]

@@ -1,0 +1,57 @@
+"""How a script's loss is taken apart."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from halfcheck.record.step import Setup
+from halfcheck.script.probe import losses
+from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.recorder import ScriptRecorder
+
+TARGETS = torch.tensor([0, 1, -100, 2])
+
+
+def taken_apart(function, count=None):
+    recorder = ScriptRecorder(Frameworks(), Setup())
+
+    def scaled(x):
+        recorder.scaling = True
+        x, recorder.scaling = x * torch.tensor(1024.0), False
+        return x
+
+    with recorder:
+        loss = function(torch.ones(4, 3, requires_grad=True).tanh(), scaled)
+    root = recorder.value_of(loss)
+    return losses.take_apart(recorder.tape(root).operators, root, 0.0, recorder.origins, lambda _: False, None, count)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, _: F.cross_entropy(x, TARGETS) / 4, {"own_weight": 0.25, "own_divisors": [4], "targets": 3}),
+        (lambda x, _: x.sum() / torch.tensor(7.0), {"own_weight": 1, "reductions": ["mean"]}),
+        (lambda x, _: 0.5 * F.mse_loss(x, x * 0, reduction="sum"), {"own_weight": 0.5, "reductions": ["sum"]}),
+        (lambda x, _: x.mean() / 4 + x.square().mean() / 4, {"own_weight": 1, "own_factors": [0.25, 0.25]}),
+        (lambda x, scaled: scaled(x.mean()) / 2, {"scale": 1024, "factor": 1024, "own_weight": 0.5}),
+        (lambda x, scaled: scaled(x).mean(), {"scale": 1024, "partly_scaled": False}),
+        (lambda x, scaled: scaled(x.mean()) + scaled(x.sum()), {"factor": 1024, "partly_scaled": False}),
+        (lambda x, scaled: scaled(x.mean()) + x.sum(), {"partly_scaled": True}),
+    ],
+)
+def test_a_loss_is_taken_apart(function, expected):
+    loss = taken_apart(function)
+    assert {key: getattr(loss, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "counted"),
+    [
+        (lambda x, _: x.sum() / 37, True),
+        (lambda x, _: (x / torch.tensor(37)).sum(), True),
+        (lambda x, _: (x / 37).tanh().mean(), False),
+        (lambda x, _: x.sum() / 36, False),
+    ],
+)
+def test_dividing_by_the_count_is_told_from_other_divisions(function, counted):
+    assert taken_apart(function, count=37).counted == counted

@@ -1,0 +1,223 @@
+"""`halfcheck run` runs a script as Python would, stops it, and gives no verdict on what it did not see."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from halfcheck.report import markdown
+from tests.support.launch import HALFCHECK, TORCHRUN, run_script, signatures
+from tests.support.paths import ROOT, SCRIPTS
+
+NIGHTLY = pytest.mark.nightly
+ENV = {"PYTHONPATH": os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))}
+LOOP = """\
+import atexit, os, signal, subprocess, sys, time, torch
+from common import batches, loss_of, network
+model = network()
+{before}
+optimizer = torch.optim.AdamW(model.parameters())
+for step, batch in enumerate(batches(12), 1):
+    loss = {loss}
+    loss.backward()
+    {inside}
+    optimizer.step()
+    optimizer.zero_grad()
+open("saved", "w").close()
+"""
+
+
+def write(folder, before="", loss="loss_of(model, batch)", inside="pass"):
+    script = folder / "train.py"
+    script.write_text(LOOP.format(before=textwrap.dedent(before), loss=loss, inside=inside))
+    return script
+
+
+def left_behind(folder):
+    return [each for each in psutil.process_iter(["cwd", "status"]) if each.info["cwd"] == str(folder)]
+
+
+def test_the_script_runs_as_under_python_and_is_stopped_for_good(tmp_path):
+    before = """
+    print("started", __name__, sys.argv[1:], os.path.basename(sys.path[0]), "RANK" in os.environ, "own" in sys.modules)
+    atexit.register(lambda: open("saved", "w"))
+    signal.signal(signal.SIGTERM, lambda *_: open("saved", "w"))
+    os.system("setsid sleep 600 >/dev/null 2>&1 &")
+    """
+    script = write(tmp_path, before, inside='print(f"<{loss.item()!r} {torch.rand(1).item()!r}>")')
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.modules['own'] = sys")
+    env = {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{ENV['PYTHONPATH']}"}
+    result = run_script(tmp_path, "--steps", "3", "train.py", "--steps", "a b", "-h", env=env)
+    assert result.code == 0, result.output
+    assert f"started __main__ ['--steps', 'a b', '-h'] {tmp_path.name} False True" in result.output
+    assert not (tmp_path / "saved").exists()
+    assert not left_behind(tmp_path)
+    script.write_text(script.read_text().replace("os.system", "str"))
+    plain = subprocess.run([sys.executable, script], cwd=tmp_path, env=os.environ | env, capture_output=True, text=True)
+    assert re.findall("<.*?>", result.output) == re.findall("<.*?>", plain.stdout)[:3]
+
+
+def test_the_readme_example_and_its_reports(tmp_path, capsys):
+    results = {}
+    for name, words in {"old": [], "new": ["--clip-first"]}.items():
+        (tmp_path / name).mkdir()
+        results[name] = run_script(tmp_path / name, ROOT / "examples" / "train.py", *words)
+    assert (results["old"].code, results["new"].code) == (0, 1), results
+    assert markdown.main([str(tmp_path / "new" / "report")]) == 0
+    assert "while it is still scaled" in capsys.readouterr().out
+    compared = subprocess.run([*HALFCHECK, "compare", "old/report", "new/report"], cwd=tmp_path, capture_output=True)
+    assert (compared.returncode, b"clipped_while_scaled" in compared.stdout) == (1, True)
+
+
+def test_a_script_that_raises_shows_its_own_traceback(tmp_path):
+    result = run_script(tmp_path, write(tmp_path, inside="step == 2 and model(torch.ones(3))"), env=ENV)
+    assert (result.code, result.cases["script"]["status"]) == (5, "skipped")
+    assert 'train.py", line 9, in <module>' in result.output
+    assert "shapes cannot be multiplied" in result.output
+    assert "halfcheck/watch" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["missing.py"], "there is no file missing.py"),
+        pytest.param([], "needs a script", marks=NIGHTLY),
+        pytest.param(["--steps", "0", "-m", "this"], "--steps is 0", marks=NIGHTLY),
+    ],
+)
+def test_bad_input_is_named(tmp_path, arguments, words):
+    result = run_script(tmp_path, *arguments)
+    assert (result.code, words in result.output, "Traceback" in result.output) == (4, True, False), result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["-m", "this"], "took no optimizer step"),
+        (["--timeout", "1", "-m", "timeit", "import time; time.sleep(600)"], "time limit of 1 s"),
+    ],
+)
+def test_a_script_that_does_not_train_is_no_pass(tmp_path, arguments, words):
+    result = run_script(tmp_path, *arguments)
+    assert (result.code, words in result.output, left_behind(tmp_path)) == (5, True, []), result.output
+
+
+@NIGHTLY
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ({"loss": "loss_of(model, batch) * float('nan')"}, "not finite in fp32 either"),
+        ({"inside": "optimizer.param_groups[0]['lr'] = 0"}, "no step changed a weight"),
+        ({"inside": "step == 2 and os.abort()"}, "killed by SIGABRT"),
+        (
+            {"before": "model[0].register_forward_hook(lambda m, x, y: setattr(y, 'data', y.data.sign()))"},
+            "another loss than the script had",
+        ),
+        (
+            {"before": "model[4].register_full_backward_hook(lambda m, given, _: (given[0] / 3,))"},
+            "register_full_backward_hook",
+        ),
+        (
+            {
+                "before": "from concurrent.futures import ThreadPoolExecutor",
+                "loss": "ThreadPoolExecutor().submit(loss_of, model, batch).result()",
+            },
+            "could not be taped",
+        ),
+    ],
+)
+def test_what_cannot_be_judged_gives_no_verdict(tmp_path, parts, words):
+    result = run_script(tmp_path, write(tmp_path, **parts), env=ENV)
+    assert (result.code, words in result.output) == (5, True), result.output
+
+
+def test_compiled_code_and_custom_functions_are_named(tmp_path):
+    before = """
+    class Round(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.round())
+        backward = staticmethod(lambda context, gradient: gradient)
+    model[0].register_forward_hook(lambda module, x, y: Round.apply(4 * y))
+    model = torch.compile(model, fullgraph=True)
+    """
+    result = run_script(tmp_path, write(tmp_path, before), env=ENV)
+    assert result.code == 0, result.output
+    assert "torch.compile makes of Sequential, which ran eagerly" in result.output
+    assert "the backward pass of Round" in result.output
+
+
+@NIGHTLY
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"before": "model = torch.jit.script(model)"},
+        {"before": "model[0].weight.register_hook(lambda gradient: gradient / 10)"},
+        {"inside": "model[0].weight.grad.add_(torch.randn(33, 9))"},
+        {
+            "loss": "sum(x.square().sum() for x in torch.autograd.grad(loss_of(model, batch), model.parameters(), "
+            "create_graph=True))"
+        },
+    ],
+)
+def test_a_script_may_shape_its_own_gradient(tmp_path, parts):
+    result = run_script(tmp_path, write(tmp_path, **parts), env=ENV)
+    assert result.code == 0, result.output
+
+
+@NIGHTLY
+def test_provoking_can_be_turned_off(tmp_path):
+    result = run_script(tmp_path, "--no-provoke", SCRIPTS / "unguarded_step.py", "wrong")
+    assert (result.code, "provoked" in result.output) == (0, False)
+    assert "a step that overflows, since --no-provoke was given" in result.output
+
+
+@pytest.mark.parametrize(
+    ("launcher", "words"),
+    [
+        ([*TORCHRUN, "--standalone", "--nproc-per-node", "2", "-m"], ["wrong"]),
+        pytest.param([*TORCHRUN, "--standalone", "--nproc-per-node", "2", "-m"], [], marks=NIGHTLY),
+    ],
+)
+def test_under_torchrun_there_is_one_verdict(tmp_path, launcher, words):
+    result = run_script(tmp_path, SCRIPTS / "drifting_ranks.py", *words, command=[*launcher, "halfcheck"])
+    assert (result.code, signatures(result)) == ((1, {"masters_differ"}) if words else (0, set())), result.output
+    assert (result.output.count("What halfcheck saw"), left_behind(tmp_path)) == (1, [])
+
+
+@NIGHTLY
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_ending_halfcheck_ends_the_script(tmp_path, number):
+    script = write(tmp_path, inside="open('waiting', 'w'), time.sleep(600)")
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    process = subprocess.Popen([*HALFCHECK, "run", script], cwd=tmp_path, env=os.environ | ENV, preexec_fn=heed)
+    while not (tmp_path / "waiting").exists() and process.poll() is None:
+        time.sleep(0.1)
+    started = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(number)
+    assert process.wait(60) in (2, -signal.SIGKILL)
+    psutil.wait_procs(started, timeout=5)
+    assert started and not left_behind(tmp_path)
+
+
+@NIGHTLY
+def test_another_framework_is_added_through_an_entry_point(tmp_path):
+    example = ROOT / "examples" / "own_framework"
+    folder = tmp_path / "site" / "own-1.dist-info"
+    folder.mkdir(parents=True)
+    (folder / "METADATA").write_text("Name: own\nVersion: 1\n")
+    (folder / "entry_points.txt").write_text("[halfcheck.frameworks]\nlooper = looper_watch:Looper\n")
+    env = {"PYTHONPATH": os.pathsep.join([str(folder.parent), str(example), ENV["PYTHONPATH"]])}
+    script = tmp_path / "train.py"
+    lines = "import functools, looper, torch", "from common import *", "model = network()"
+    call = "looper.fit(functools.partial(loss_of, model), torch.optim.Adam(model.parameters()), batches(), 4)"
+    script.write_text("\n".join([*lines, call]))
+    assert "as Looper promises" in run_script(tmp_path, script, env=env).output
+    (folder.parent / "looper.py").write_text((example / "looper.py").read_text().replace(" / accumulation", ""))
+    assert signatures(run_script(tmp_path, script, env=env)) == {"accumulation_summed"}

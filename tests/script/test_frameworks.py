@@ -1,0 +1,103 @@
+"""`halfcheck run` follows each framework, and names its known faults."""
+
+import pytest
+
+from tests.support.launch import run_script, signatures
+from tests.support.paths import ROOT, SCRIPTS
+
+NIGHTLY = pytest.mark.nightly
+# Each command, with words from what halfcheck must say that it saw.
+RIGHT = {
+    "with_fsdp.py": "FSDP2",
+    "with_fsdp.py fsdp1": "FSDP1",
+    "with_fsdp.py fsdp1 original": "fp16 weights with fp32 masters",
+    "with_deepspeed.py 0": "DeepSpeed at stage 0",
+    "with_deepspeed.py 1": "by norm at 0.5",
+    "with_deepspeed.py 2": "over 2 micro-batches",
+    "with_deepspeed.py 2 offload": "ZeRO-2 with offload",
+    "with_deepspeed.py 2 autocast": "bf16 compute, fp32 weights",
+    "with_deepspeed.py 3": "ZeRO-3",
+    "with_deepspeed.py 3 offload": "as DeepSpeed promises",
+    "with_deepspeed.py 3 offload kernel": "DeepSpeedCPUAdam",
+    "with_lightning.py": "as Lightning promises",
+    "with_fabric.py": "a growth of the scale on step 5 and an overflow on step 6",
+    "with_accelerate.py": "3 backward passes a step",
+    "with_trainer.py": "the mean over all targets of the step",
+    "with_trainer.py lora": "bf16 compute",
+    "with_trainer.py own": "the mean over all targets of the step",
+    "choices.py": "the sum of a summed loss over 2 backward passes, with a loss weight of 0.3",
+}
+EVERY_COMMIT = {
+    ("with_fsdp.py fsdp1 original", 2),
+    ("with_deepspeed.py 3", 2),
+    ("with_lightning.py", 1),
+    ("choices.py", 1),
+}
+
+
+def judge(folder, command, ranks=None):
+    script, *words = command.split()
+    return run_script(folder, *(["--world-size", str(ranks)] if ranks else []), SCRIPTS / script, *words)
+
+
+@pytest.mark.parametrize(
+    ("command", "ranks"),
+    [pytest.param(each, n, marks=[] if (each, n) in EVERY_COMMIT else NIGHTLY) for each in RIGHT for n in (1, 2)],
+)
+def test_a_right_script_passes(tmp_path, command, ranks):
+    result = judge(tmp_path, command, ranks)
+    case = result.cases["script"]
+    assert (result.code, case["checks"]["gradient"], case["not_judged"]) == (0, "passed", []), result.output
+    assert case["sensitivity"] < 0.05
+    assert RIGHT[command] in result.output
+    assert f"ranks {ranks} on cpu" in result.output
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["with_spawn.py", *(pytest.param(f"with_lightning.py {x}", marks=NIGHTLY) for x in ("own_ranks", "spawn"))],
+)
+def test_ranks_that_the_script_starts_are_followed(tmp_path, command):
+    result = judge(tmp_path, command)
+    assert (result.code, result.cases["script"]["checks"]["ranks"]) == (0, "passed"), result.output
+
+
+@pytest.mark.parametrize(
+    ("command", "issue"),
+    [
+        ("with_deepspeed.py 2 fp16", "deepspeed-growth-step"),
+        pytest.param("with_trainer.py own wrong", "hf-trainer-own-loss-undivided", marks=NIGHTLY),
+        pytest.param("with_deepspeed.py 0 adam", "deepspeed-stage0-dummy-step", marks=NIGHTLY),
+        pytest.param("with_accelerate.py fused", "accelerate-fused-skip-unreported", marks=NIGHTLY),
+    ],
+)
+def test_a_known_fault_fails_with_its_name_and_workaround(tmp_path, command, issue):
+    result = judge(tmp_path, command, 1)
+    assert (result.code, list(result.cases["script"]["known"])) == (1, [issue]), result.output
+    assert f"known issue {issue}" in result.output
+    assert "Workaround: " in result.output
+
+
+@NIGHTLY
+def test_fp16_that_is_really_fp32_is_no_pass(tmp_path):
+    result = judge(tmp_path, "with_accelerate.py wrong")
+    assert (result.code, signatures(result)) == (1, {"compute_dtype"}), result.output
+
+
+@NIGHTLY
+@pytest.mark.parametrize(
+    ("command", "signature"),
+    [
+        ([ROOT / "ci" / "upstream" / "deepspeed_muon_clipping.py"], "not_orthogonal"),
+        ([SCRIPTS / "with_trainer.py", "ignored"], "wrong_mean"),
+    ],
+)
+def test_a_broken_promise_is_named(tmp_path, command, signature):
+    result = run_script(tmp_path, "--world-size", "1", *command)
+    assert (result.code, signatures(result)) == (1, {signature}), result.output
+
+
+@NIGHTLY
+def test_a_term_that_the_trainer_leaves_undivided_is_stated(tmp_path):
+    result = run_script(tmp_path, SCRIPTS / "with_trainer.py", "experts")
+    assert (result.code, "counts 3 times its weight" in result.output) == (0, True), result.output
