@@ -14,4 +14,4 @@ def rig():
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "nightly: too slow for every commit, so .ci/run leaves it to ci/nightly")
+    config.addinivalue_line("markers", "slow: the README's test command leaves it out, and .ci/run runs it afterwards")

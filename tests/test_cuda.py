@@ -43,7 +43,7 @@ def test_ranks_never_wait_between_layers_and_no_group_times_out(tmp_path):
     "workload",
     [
         "written_for_the_cpu",
-        *(pytest.param(name, marks=pytest.mark.nightly) for name in ("makes_its_own_tensors", "asks_for_tf32")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("makes_its_own_tensors", "asks_for_tf32")),
     ],
 )
 def test_a_workload_needs_to_know_nothing_of_gpus(tmp_path, workload):
@@ -53,7 +53,7 @@ def test_a_workload_needs_to_know_nothing_of_gpus(tmp_path, workload):
 
 
 @emulated
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_two_ranks_share_a_single_gpu(tmp_path):
     chosen = ["--strategy=native_amp,fsdp2,deepspeed_zero3,lightning_amp,hf_trainer", *launch.only("resume_adam")]
     result = run(tmp_path, *chosen, env={"CUDA_VISIBLE_DEVICES": "3"})
@@ -62,14 +62,14 @@ def test_two_ranks_share_a_single_gpu(tmp_path):
 
 
 @emulated
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_one_rank_in_this_process_stays_on_the_cpu_beside_gpus(tmp_path):
     result = run(tmp_path, "--device=cpu", "--isolation=none", "--strategy=deepspeed_zero2", *launch.only("sgd"))
     assert (result.code, statuses(result)) == (0, {"passed"}), result.output
 
 
 @emulated
-@pytest.mark.nightly
+@pytest.mark.slow
 @pytest.mark.parametrize("has_nvcc", [False, True])
 def test_a_kernel_that_cannot_be_built_is_skipped_and_later_ranks_are_still_forked(tmp_path, has_nvcc):
     if has_nvcc:  # one that builds nothing
@@ -85,7 +85,7 @@ def test_a_kernel_that_cannot_be_built_is_skipped_and_later_ranks_are_still_fork
 
 
 @emulated
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_the_emulator_confirms_no_known_issue(tmp_path):
     (issues := tmp_path / "issues.toml").write_text(f"""
         format = 1
@@ -102,7 +102,7 @@ def test_the_emulator_confirms_no_known_issue(tmp_path):
 
 
 @emulated
-@pytest.mark.nightly
+@pytest.mark.slow
 @pytest.mark.parametrize(("arguments", "code"), [([], 0), (["--clip-first"], 1)])
 def test_a_script_is_judged_on_a_gpu(tmp_path, arguments, code):
     script = ROOT / "examples" / "train.py"
@@ -111,7 +111,7 @@ def test_a_script_is_judged_on_a_gpu(tmp_path, arguments, code):
 
 
 @emulated
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_large_tensors_come_back_from_their_files_to_the_gpu(tmp_path):
     command = [*EMULATED, *launch.HALFCHECK]
     result = launch.run_script(tmp_path, SCRIPTS / "large_layers.py", command=command, env=FOUR)
@@ -123,7 +123,7 @@ def test_large_tensors_come_back_from_their_files_to_the_gpu(tmp_path):
 
 
 @emulated
-@pytest.mark.nightly
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "error"),
     [

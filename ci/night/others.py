@@ -17,12 +17,12 @@ def findings(device: str, every: int) -> Iterator[Task]:
 
 
 def tests(device: str, every: int) -> Iterator[Task]:
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "nightly"]
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "slow"]
     listed = subprocess.run(
         [sys.executable, *pytest, "tests", "--collect-only"], cwd=ROOT, capture_output=True, text=True
     )
     if listed.returncode:
-        sys.exit(f"the nightly tests cannot be collected:\n{listed.stdout}{listed.stderr}")
+        sys.exit(f"the slow tests cannot be collected:\n{listed.stdout}{listed.stderr}")
     ids = [line for line in listed.stdout.splitlines() if "::" in line][::every]
     for file in dict.fromkeys(each.partition("::")[0] for each in ids):
         own = [each for each in ids if each.startswith(f"{file}::")]

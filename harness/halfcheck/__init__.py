@@ -3,9 +3,12 @@
 The names below are the whole public interface. Every submodule is private.
 """
 
+from typing import TYPE_CHECKING
+
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.record.step import ScalerState
 from halfcheck.script.framework import Engine, Framework, LossScaler, Piece, Watch
+from halfcheck.script.result import ScriptFinding, ScriptResult
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.policy import Policy, ScalerPolicy
 from halfcheck.spec.scenario import Group, Optim, Scaling, Scenario
@@ -29,10 +32,25 @@ __all__ = [
     "ScalerState",
     "Scaling",
     "Scenario",
+    "ScriptFinding",
+    "ScriptResult",
     "State",
     "StepStrategy",
     "Strategy",
     "Unavailable",
     "Watch",
     "Workload",
+    "check_script",
 ]
+
+if TYPE_CHECKING:
+    from halfcheck.script.api import check_script
+else:
+
+    def __getattr__(name):
+        # Every watched script imports this package, and has no use for the judge that check_script brings along.
+        if name == "check_script":
+            from halfcheck.script.api import check_script
+
+            return check_script
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

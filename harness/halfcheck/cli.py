@@ -29,18 +29,18 @@ halfcheck compare OLD NEW  tell what changed between two reports
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        if arguments[:1] == ["list"]:
-            argparse.ArgumentParser("halfcheck list", description="Show strategies and scenarios.").parse_args(
-                arguments[1:]
-            )
-            print(listing(), flush=True)
-            return 0
-        # DeepSpeed's launcher puts this in front of the arguments, and means it for the script.
-        first = [each for each in arguments[:1] if each.startswith("--local_rank=")]
-        if arguments[len(first) :][:1] == ["run"]:
-            return command.main(arguments[len(first) + 1 :], first)
-        if arguments[:1] == ["compare"]:
-            return compare.main(arguments[1:])
+        match arguments:
+            case ["run", *rest]:
+                return command.main(rest, [])
+            # DeepSpeed's launcher puts this option in front of the arguments, and means it for the script.
+            case [option, "run", *rest] if option.startswith("--local_rank="):
+                return command.main(rest, [option])
+            case ["list", *rest]:
+                argparse.ArgumentParser("halfcheck list", description="Show strategies and scenarios.").parse_args(rest)
+                print(listing(), flush=True)
+                return 0
+            case ["compare", *rest]:
+                return compare.main(rest)
     except BrokenPipeError:  # as in `halfcheck list | head`
         sys.stdout = None
         return 128 + signal.SIGPIPE
@@ -57,10 +57,11 @@ def run_suite(arguments: list[str]) -> int:
     for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(variable, None)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    plugins = ["halfcheck.plugin", *(["xdist.plugin"] if importlib.util.find_spec("xdist") else [])]
     cache = cache_folder() / "pytest" / f"{zlib.crc32(bytes(Path.cwd())):x}"
     own = ["-c", str(PACKAGE / "pytest.ini"), "--noconftest", "-o", f"cache_dir={cache}"]
-    own += [f"-p{plugin}" for plugin in plugins]
+    own += ["-p", "halfcheck.plugin"]
+    if importlib.util.find_spec("xdist"):
+        own += ["-p", "xdist.plugin"]
     return pytest.main([*own, str(PACKAGE / "test_suite.py"), *arguments])
 
 
@@ -68,7 +69,8 @@ def listing() -> str:
     lines = ["Strategies (* run by default)"]
     for name, source in registry.registered().items():
         state = f"not installed: pip install {' '.join(source.missing)}" if source.missing else "installed"
-        lines.append(f"  {name + ('*' if name in registry.DEFAULTS else ''):38} {state}")
+        label = f"{name}*" if name in registry.DEFAULTS else name
+        lines.append(f"  {label:38} {state}")
     for title, wide in (("Scenarios", False), ("Scenarios of the wide grid (--wide)", True)):
         lines += ["", title, *(f"  {each.name:38} {each.about}" for each in SCENARIOS if each.wide == wide)]
     return "\n".join(lines)

@@ -75,7 +75,7 @@ def one_rank():
 
 
 def param(issue, *more):
-    return pytest.param(issue, *more, marks=[pytest.mark.nightly] * BEHIND[issue][0].startswith(SLOW))
+    return pytest.param(issue, *more, marks=[pytest.mark.slow] * BEHIND[issue][0].startswith(SLOW))
 
 
 def outcome(request, issue, fault):

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from halfcheck.suite import trial
-from tests.support.launch import run_script, signatures
+from tests.support.launch import signatures
 from tests.support.paths import SCRIPTS, STRATEGIES, WORKLOADS
+from tests.support.scripts import judge_script
 
-NIGHTLY = pytest.mark.nightly
+SLOW = pytest.mark.slow
 WORKLOAD = f"{WORKLOADS / 'real_models.py'}:large_layers"
 
 
@@ -21,7 +22,7 @@ def accumulating():
     "strategy",
     [
         *("deepspeed_zero3", "fsdp1", "fsdp2"),
-        *(pytest.param(x, marks=NIGHTLY) for x in ("native_amp", "deepspeed_zero2", "lightning_fsdp", "pure_bf16")),
+        *(pytest.param(x, marks=SLOW) for x in ("native_amp", "deepspeed_zero2", "lightning_fsdp", "pure_bf16")),
     ],
 )
 def test_a_correct_stack_passes(rig, accumulating, strategy):
@@ -37,14 +38,14 @@ def test_a_fault_in_a_few_rows_is_caught(rig, accumulating):
 
 @pytest.mark.parametrize(
     ("words", "ranks"),
-    [("fsdp", 2), *(pytest.param(*each, marks=NIGHTLY) for each in (("", 1), ("", 2), ("zero3", 2)))],
+    [("fsdp", 2), *(pytest.param(*each, marks=SLOW) for each in (("", 1), ("", 2), ("zero3", 2)))],
 )
 def test_a_right_script_passes(tmp_path, words, ranks):
-    result = run_script(tmp_path, f"--world-size={ranks}", "--steps=2", SCRIPTS / "large_layers.py", *words.split())
+    result = judge_script(tmp_path, SCRIPTS / "large_layers.py", *words.split(), world_size=ranks, steps=2)
     assert (result.code, result.cases["script"]["not_judged"]) == (0, []), result.output
 
 
 def test_a_script_that_loses_a_few_rows_fails(tmp_path):
-    result = run_script(tmp_path, SCRIPTS / "large_layers.py", "wrong")
+    result = judge_script(tmp_path, SCRIPTS / "large_layers.py", "wrong")
     assert (result.code, signatures(result)) == (1, {"unexplained"}), result.output
     assert "1.0.weight" in result.output

@@ -37,7 +37,7 @@ def texts(verdict):
 @pytest.mark.parametrize(
     ("function", "strategy", "precision"),
     [
-        pytest.param(function, *stack, marks=[pytest.mark.nightly] * (stack == ("native_amp", "bf16")))
+        pytest.param(function, *stack, marks=[pytest.mark.slow] * (stack == ("native_amp", "bf16")))
         for function in KINDS
         for stack in (("native_amp", "fp16"), ("native_amp", "bf16"), ("apex_o2", "bf16"))
         if (function, stack[1]) != ("random_slopes", "fp16")  # torch has no such kernel for the CPU
@@ -57,7 +57,7 @@ def test_a_wrong_factor_fails(rig, function):
 
 @pytest.mark.parametrize("strategy", ["deepspeed_zero2", "deepspeed_zero3", "fsdp1", "fsdp2"])
 @pytest.mark.parametrize("function", ["dropout", "layer_drop", "recomputed", "lora_on_bf16", "convolutions"])
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_sharded_stacks_pass(rig, function, strategy):
     assert texts(rig.verdict(strategy, plain(function), "bf16")) == []
 
@@ -115,7 +115,7 @@ def test_near_ties_that_fall_otherwise_raise_no_alarm(rig):
 
 @pytest.mark.parametrize("strategy", ["OneTensorOff", "OneTensorOffUnderAutocast"])
 @pytest.mark.parametrize("scenario", ["llama_long", "experts"])
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_the_stated_factor_on_the_worst_tensor_is_caught(rig, scenario, strategy):
     correct = "apex_o2" if strategy == "OneTensorOff" else "native_amp"
     worst = rig.verdict(correct, scenario, "bf16").worst_tensor
@@ -129,7 +129,7 @@ def test_the_stated_factor_on_the_worst_tensor_is_caught(rig, scenario, strategy
 @pytest.mark.parametrize(
     ("function", "strategies"), [("hf_llama", "fsdp1"), ("hf_mixtral", "native_amp,fsdp2"), ("hf_resnet", "fsdp2")]
 )
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_hugging_face_models_pass(tmp_path, function, strategies):
     options = [f"--workload={MODELS}:{function}", f"--strategy={strategies}", "--precision=bf16", "--steps=2"]
     result = launch.run(tmp_path, *options, *launch.only("model_plain"))
@@ -140,7 +140,7 @@ def test_hugging_face_models_pass(tmp_path, function, strategies):
         assert f"on its worst tensor, {worst['name']}" in " ".join(result.output.split())
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_underflow_inside_fused_attention_raises_no_alarm(rig):
     unscaled = replace(BY_NAME["llama_long"], steps=1, scaling=Scaling(initial=1.0))
     assert texts(rig.verdict("native_amp", unscaled, "fp16")) == []

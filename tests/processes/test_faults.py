@@ -90,7 +90,7 @@ def test_nothing_stays_behind(tmp_path, sent):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler on PATH")
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_a_killed_build_leaves_no_compiler_and_does_not_hang_the_next_run(tmp_path):
     def start(compiling):
         (compiler := tmp_path / "g++").write_text(f'#!/bin/sh\ncase "$*" in *" -c "*) {compiling};; esac\nc++ "$@"\n')

@@ -17,7 +17,7 @@ def figures(case):
     return {key: case[key] for key in ("status", "checks", "series", "sensitivity")}
 
 
-@pytest.mark.parametrize("isolation", ["fork", pytest.param("spawn", marks=pytest.mark.nightly)])
+@pytest.mark.parametrize("isolation", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_patch_reaches_neither_the_next_case_nor_the_judge(tmp_path, isolation):
     result = launch.run(tmp_path, *LEAKY, "--world-size=1", f"--isolation={isolation}")
     assert result.code == 0, result.output
@@ -52,14 +52,14 @@ def test_the_judge_imports_no_framework():
     assert {"halfcheck", "deepspeed", "lightning", "accelerate"} & set(done.stdout.split()) == {"halfcheck"}
 
 
-@pytest.mark.parametrize("ranks", [1, 3, pytest.param(4, marks=pytest.mark.nightly)])
+@pytest.mark.parametrize("ranks", [1, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_other_world_sizes(ranks):
     with Rig(ranks) as rig:
         for scenario in ("accumulate_3", "one_element", "transformer"):
             assert rig.verdict("fsdp1", scenario, "fp16").findings == []
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_an_import_that_starts_a_thread_falls_back_to_spawn(rig, tmp_path):
     (file := tmp_path / "threaded.py").write_text(
         "import os, threading, time\n"

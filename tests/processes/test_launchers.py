@@ -44,7 +44,7 @@ def exit_codes(output):
     return re.findall(r"^  exitcode +: (-?\d+)", output, re.MULTILINE)
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_xdist(plain, tmp_path):
     result = launch.run(tmp_path, *CASES, "-n", "2")
     assert (result.code, result.cases) == (0, plain.cases), result.output
@@ -71,7 +71,7 @@ def test_on_one_node_the_link_and_the_stores_listen_on_loopback_alone(tmp_path):
     assert (tmp_path / "bound").read_text().split() == ["'127.0.0.1'"] * 2
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_x_stops_all_ranks_with_one_exit_code(tmp_path):
     arguments = [*launch.strategies("faulty.py", "FailsOnce"), "-x"]
     result = launch.run(tmp_path, *arguments, command=launch.TWO_RANKS)
@@ -82,7 +82,7 @@ def test_x_stops_all_ranks_with_one_exit_code(tmp_path):
     assert exit_codes(result.output) == ["1", "1"], result.output
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_nodes_that_share_no_disk(tmp_path):
     leader, follower = nodes(tmp_path, SHARDED, SHARDED)
     assert (leader.code, follower.code) == (0, 0), leader.output + follower.output
@@ -92,14 +92,14 @@ def test_nodes_that_share_no_disk(tmp_path):
     assert (follower.cases, "passed" in follower.output) == ({}, False)
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_nodes_that_collected_different_tests_stop(tmp_path):
     for result in nodes(tmp_path, CASES, [*CASES, "--precision", "bf16"]):
         assert "the ranks collected different tests: 6 on rank 0, 3 on rank 1" in result.output
         assert (exit_codes(result.output), result.cases) == (["4"], {})
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_nodes_with_different_versions_stop(tmp_path):
     (other := tmp_path / "site" / "torch-2.0.0.dist-info").mkdir(parents=True)
     (other / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.0.0\n")
@@ -113,7 +113,7 @@ def nightly(tmp_path, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_nightly_fails_when_one_rank_of_one_case_does(tmp_path):
     suite = [*launch.strategies("faulty.py", "FailsOnce"), *launch.only("sgd", "adam")]
     done = nightly(tmp_path, "--device=cpu", "--world-sizes=2", "--only=suite", "--", *suite)
@@ -129,7 +129,7 @@ def test_nightly_fails_without_its_gpus(tmp_path):
     assert (done.returncode, "needs 1000 GPUs" in done.stderr) == (1, True)
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_nightly_fails_when_no_test_ran(tmp_path):
     arguments = ["--device=cpu", "--world-sizes=1", "--launchers=own", "--only=suite"]
     done = nightly(tmp_path, *arguments, "--", "--strategy=fp32", "--collect-only")
@@ -143,7 +143,7 @@ def test_nightly_leaves_a_folder_alone_that_is_not_its_own(tmp_path):
     assert (done.returncode, "give a new folder" in done.stderr, mine.read_text()) == (1, True, "kept")
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_a_nightly_run_that_is_cut_off_still_reports(tmp_path):
     arguments = ["--device=cpu", "--world-sizes=2", "--only=suite", "--lanes=1", "--output", tmp_path]
     night = subprocess.Popen([ROOT / "ci" / "nightly", *arguments, "--", "--strategy=native_amp", "--wide"])

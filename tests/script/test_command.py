@@ -5,43 +5,18 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 from functools import partial
 
 import psutil
 import pytest
 
+from halfcheck import cli
 from halfcheck.report import markdown
 from tests.support.launch import HALFCHECK, TORCHRUN, run_script, signatures
+from tests.support.loops import DETACHED_CHILD, ENV, left_behind, write
 from tests.support.paths import ROOT, SCRIPTS
-
-NIGHTLY = pytest.mark.nightly
-ENV = {"PYTHONPATH": os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))}
-LOOP = """\
-import atexit, os, signal, subprocess, sys, time, torch
-from common import batches, loss_of, network
-model = network()
-{before}
-optimizer = torch.optim.AdamW(model.parameters())
-for step, batch in enumerate(batches(12), 1):
-    loss = {loss}
-    loss.backward()
-    {inside}
-    optimizer.step()
-    optimizer.zero_grad()
-open("saved", "w").close()
-"""
-
-
-def write(folder, before="", loss="loss_of(model, batch)", inside="pass"):
-    script = folder / "train.py"
-    script.write_text(LOOP.format(before=textwrap.dedent(before), loss=loss, inside=inside))
-    return script
-
-
-def left_behind(folder):
-    return [each for each in psutil.process_iter(["cwd", "status"]) if each.info["cwd"] == str(folder)]
+from tests.support.scripts import judge_script
 
 
 def test_the_script_runs_as_under_python_and_is_stopped_for_good(tmp_path):
@@ -82,20 +57,25 @@ def test_a_script_that_raises_shows_its_own_traceback(tmp_path):
     assert (result.code, result.cases["script"]["status"]) == (5, "skipped")
     assert 'train.py", line 9, in <module>' in result.output
     assert "shapes cannot be multiplied" in result.output
-    assert "halfcheck/watch" not in result.output
+    assert "halfcheck/script" not in result.output
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["missing.py"], "there is no file missing.py"),
-        pytest.param([], "needs a script", marks=NIGHTLY),
-        pytest.param(["--steps", "0", "-m", "this"], "--steps is 0", marks=NIGHTLY),
+        ([], "needs a script"),
+        (["-m"], "needs a script"),
+        (["python", "train.py"], "give only the script"),
+        (["--steps", "0", "-m", "this"], "steps is 0"),
+        (["--known-issues", "missing.toml", "-m", "this"], "the known issues in missing.toml"),
     ],
 )
-def test_bad_input_is_named(tmp_path, arguments, words):
-    result = run_script(tmp_path, *arguments)
-    assert (result.code, words in result.output, "Traceback" in result.output) == (4, True, False), result.output
+def test_bad_input_is_named(tmp_path, monkeypatch, capsys, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # the command's handlers would outlast the test
+    assert cli.main(["run", *arguments]) == 4
+    assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -110,7 +90,6 @@ def test_a_script_that_does_not_train_is_no_pass(tmp_path, arguments, words):
     assert (result.code, words in result.output, left_behind(tmp_path)) == (5, True, []), result.output
 
 
-@NIGHTLY
 @pytest.mark.parametrize(
     ("parts", "words"),
     [
@@ -135,7 +114,7 @@ def test_a_script_that_does_not_train_is_no_pass(tmp_path, arguments, words):
     ],
 )
 def test_what_cannot_be_judged_gives_no_verdict(tmp_path, parts, words):
-    result = run_script(tmp_path, write(tmp_path, **parts), env=ENV)
+    result = judge_script(tmp_path, write(tmp_path, **parts))
     assert (result.code, words in result.output) == (5, True), result.output
 
 
@@ -147,33 +126,38 @@ def test_compiled_code_and_custom_functions_are_named(tmp_path):
     model[0].register_forward_hook(lambda module, x, y: Round.apply(4 * y))
     model = torch.compile(model, fullgraph=True)
     """
-    result = run_script(tmp_path, write(tmp_path, before), env=ENV)
+    result = judge_script(tmp_path, write(tmp_path, before))
     assert result.code == 0, result.output
     assert "torch.compile makes of Sequential, which ran eagerly" in result.output
     assert "the backward pass of Round" in result.output
 
 
-@NIGHTLY
+GRADIENT_PENALTY = (
+    "sum(x.square().sum() for x in torch.autograd.grad(loss_of(model, batch), model.parameters(), create_graph=True))"
+)
+
+
 @pytest.mark.parametrize(
-    "parts",
+    ("parts", "not_judged"),
     [
-        {"before": "model = torch.jit.script(model)"},
-        {"before": "model[0].weight.register_hook(lambda gradient: gradient / 10)"},
-        {"inside": "model[0].weight.grad.add_(torch.randn(33, 9))"},
-        {
-            "loss": "sum(x.square().sum() for x in torch.autograd.grad(loss_of(model, batch), model.parameters(), "
-            "create_graph=True))"
-        },
+        ({"before": "model = torch.jit.script(model)"}, []),
+        ({"before": "model[0].weight.register_hook(lambda gradient: gradient / 10)"}, []),
+        ({"inside": "model[0].weight.grad.add_(torch.randn(33, 9))"}, ["the script's own changes to the gradients"]),
+        ({"loss": GRADIENT_PENALTY}, []),
     ],
 )
-def test_a_script_may_shape_its_own_gradient(tmp_path, parts):
-    result = run_script(tmp_path, write(tmp_path, **parts), env=ENV)
-    assert result.code == 0, result.output
+def test_a_script_may_shape_its_own_gradient(tmp_path, parts, not_judged):
+    result = judge_script(tmp_path, write(tmp_path, **parts))
+    case = result.cases["script"]
+    assert (result.code, case["findings"]) == (0, []), result.output
+    assert (case["checks"]["gradient"], case["checks"]["update"]) == ("passed", "passed")
+    assert case["sensitivity"] < 0.05
+    assert case["not_judged"] == []
+    assert [entry.partition(",")[0] for entry in case["not_tested"]] == not_judged
 
 
-@NIGHTLY
 def test_provoking_can_be_turned_off(tmp_path):
-    result = run_script(tmp_path, "--no-provoke", SCRIPTS / "unguarded_step.py", "wrong")
+    result = judge_script(tmp_path, SCRIPTS / "unguarded_step.py", "wrong", provoke=False)
     assert (result.code, "provoked" in result.output) == (0, False)
     assert "a step that overflows, since --no-provoke was given" in result.output
 
@@ -182,7 +166,7 @@ def test_provoking_can_be_turned_off(tmp_path):
     ("launcher", "words"),
     [
         ([*TORCHRUN, "--standalone", "--nproc-per-node", "2", "-m"], ["wrong"]),
-        pytest.param([*TORCHRUN, "--standalone", "--nproc-per-node", "2", "-m"], [], marks=NIGHTLY),
+        pytest.param([*TORCHRUN, "--standalone", "--nproc-per-node", "2", "-m"], [], marks=pytest.mark.slow),
     ],
 )
 def test_under_torchrun_there_is_one_verdict(tmp_path, launcher, words):
@@ -191,10 +175,10 @@ def test_under_torchrun_there_is_one_verdict(tmp_path, launcher, words):
     assert (result.output.count("What halfcheck saw"), left_behind(tmp_path)) == (1, [])
 
 
-@NIGHTLY
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_ending_halfcheck_ends_the_script(tmp_path, number):
-    script = write(tmp_path, inside="open('waiting', 'w'), time.sleep(600)")
+    script = write(tmp_path, DETACHED_CHILD, inside="open('waiting', 'w'), time.sleep(600)")
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
     process = subprocess.Popen([*HALFCHECK, "run", script], cwd=tmp_path, env=os.environ | ENV, preexec_fn=heed)
     while not (tmp_path / "waiting").exists() and process.poll() is None:
@@ -206,7 +190,7 @@ def test_ending_halfcheck_ends_the_script(tmp_path, number):
     assert started and not left_behind(tmp_path)
 
 
-@NIGHTLY
+@pytest.mark.slow
 def test_another_framework_is_added_through_an_entry_point(tmp_path):
     example = ROOT / "examples" / "own_framework"
     folder = tmp_path / "site" / "own-1.dist-info"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.launch import run_script, signatures
+from tests.support.launch import signatures
 from tests.support.paths import ROOT, SCRIPTS
+from tests.support.scripts import judge_script
 
-NIGHTLY = pytest.mark.nightly
 # Each command, with words from what halfcheck must say that it saw.
 RIGHT = {
     "with_fsdp.py": "FSDP2",
@@ -27,23 +27,19 @@ RIGHT = {
     "with_trainer.py own": "the mean over all targets of the step",
     "choices.py": "the sum of a summed loss over 2 backward passes, with a loss weight of 0.3",
 }
-EVERY_COMMIT = {
-    ("with_fsdp.py fsdp1 original", 2),
-    ("with_deepspeed.py 3", 2),
-    ("with_lightning.py", 1),
-    ("choices.py", 1),
-}
+
+
+def slow_if_compiling(command):
+    return pytest.param(command, marks=pytest.mark.slow) if "kernel" in command else command
 
 
 def judge(folder, command, ranks=None):
     script, *words = command.split()
-    return run_script(folder, *(["--world-size", str(ranks)] if ranks else []), SCRIPTS / script, *words)
+    return judge_script(folder, SCRIPTS / script, *words, world_size=ranks)
 
 
-@pytest.mark.parametrize(
-    ("command", "ranks"),
-    [pytest.param(each, n, marks=[] if (each, n) in EVERY_COMMIT else NIGHTLY) for each in RIGHT for n in (1, 2)],
-)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("command", [slow_if_compiling(command) for command in RIGHT])
 def test_a_right_script_passes(tmp_path, command, ranks):
     result = judge(tmp_path, command, ranks)
     case = result.cases["script"]
@@ -55,7 +51,11 @@ def test_a_right_script_passes(tmp_path, command, ranks):
 
 @pytest.mark.parametrize(
     "command",
-    ["with_spawn.py", *(pytest.param(f"with_lightning.py {x}", marks=NIGHTLY) for x in ("own_ranks", "spawn"))],
+    [
+        "with_spawn.py",
+        pytest.param("with_lightning.py own_ranks", marks=pytest.mark.slow),
+        pytest.param("with_lightning.py spawn", marks=pytest.mark.slow),
+    ],
 )
 def test_ranks_that_the_script_starts_are_followed(tmp_path, command):
     result = judge(tmp_path, command)
@@ -66,9 +66,9 @@ def test_ranks_that_the_script_starts_are_followed(tmp_path, command):
     ("command", "issue"),
     [
         ("with_deepspeed.py 2 fp16", "deepspeed-growth-step"),
-        pytest.param("with_trainer.py own wrong", "hf-trainer-own-loss-undivided", marks=NIGHTLY),
-        pytest.param("with_deepspeed.py 0 adam", "deepspeed-stage0-dummy-step", marks=NIGHTLY),
-        pytest.param("with_accelerate.py fused", "accelerate-fused-skip-unreported", marks=NIGHTLY),
+        ("with_trainer.py own wrong", "hf-trainer-own-loss-undivided"),
+        ("with_deepspeed.py 0 adam", "deepspeed-stage0-dummy-step"),
+        ("with_accelerate.py fused", "accelerate-fused-skip-unreported"),
     ],
 )
 def test_a_known_fault_fails_with_its_name_and_workaround(tmp_path, command, issue):
@@ -78,13 +78,11 @@ def test_a_known_fault_fails_with_its_name_and_workaround(tmp_path, command, iss
     assert "Workaround: " in result.output
 
 
-@NIGHTLY
 def test_fp16_that_is_really_fp32_is_no_pass(tmp_path):
     result = judge(tmp_path, "with_accelerate.py wrong")
     assert (result.code, signatures(result)) == (1, {"compute_dtype"}), result.output
 
 
-@NIGHTLY
 @pytest.mark.parametrize(
     ("command", "signature"),
     [
@@ -93,11 +91,10 @@ def test_fp16_that_is_really_fp32_is_no_pass(tmp_path):
     ],
 )
 def test_a_broken_promise_is_named(tmp_path, command, signature):
-    result = run_script(tmp_path, "--world-size", "1", *command)
+    result = judge_script(tmp_path, *command, world_size=1)
     assert (result.code, signatures(result)) == (1, {signature}), result.output
 
 
-@NIGHTLY
 def test_a_term_that_the_trainer_leaves_undivided_is_stated(tmp_path):
-    result = run_script(tmp_path, SCRIPTS / "with_trainer.py", "experts")
+    result = judge_script(tmp_path, SCRIPTS / "with_trainer.py", "experts")
     assert (result.code, "counts 3 times its weight" in result.output) == (0, True), result.output

@@ -3,8 +3,9 @@
 import pytest
 
 from halfcheck.judge.verdict import IN_SCRIPTS
-from tests.support.launch import run_script, signatures
+from tests.support.launch import signatures
 from tests.support.paths import SCRIPTS
+from tests.support.scripts import judge_script
 
 MISTAKES = {
     "bypassed_scaler": {"not_unscaled"},
@@ -39,26 +40,19 @@ MISTAKES = {
 }
 ONLY_ON = {"drifting_ranks": 2, "shard_norm": 2}  # this many ranks
 ONLY_ON |= dict.fromkeys(("late_generator", "loss_as_number", "rewrapped_loss", "two_players"), 1)
-EVERY_COMMIT = {"checkpointed_block", "drifting_ranks", "half_weights", "left_over", "shared_scaler", "undivided"}
+RUNS = [(name, ranks) for name in MISTAKES for ranks in (1, 2) if ranks == ONLY_ON.get(name, ranks)]
 
 
-def runs(every_commit):
-    for name in MISTAKES:
-        for ranks in [ONLY_ON[name]] if name in ONLY_ON else [1, 2]:
-            quick = name in every_commit and ranks == ONLY_ON.get(name, 1)
-            yield pytest.param(name, str(ranks), marks=[] if quick else pytest.mark.nightly)
-
-
-@pytest.mark.parametrize(("name", "ranks"), list(runs({"half_weights", "shared_scaler"})))
+@pytest.mark.parametrize(("name", "ranks"), RUNS)
 def test_the_right_script_passes(tmp_path, name, ranks):
-    result = run_script(tmp_path, "--world-size", ranks, SCRIPTS / f"{name}.py")
+    result = judge_script(tmp_path, SCRIPTS / f"{name}.py", world_size=ranks)
     assert (result.code, result.cases["script"]["checks"]["gradient"]) == (0, "passed"), result.output
 
 
-@pytest.mark.parametrize(("name", "ranks"), list(runs(EVERY_COMMIT)))
+@pytest.mark.parametrize(("name", "ranks"), RUNS)
 def test_the_wrong_script_fails_for_its_reason_at_its_line(tmp_path, name, ranks):
     script = SCRIPTS / f"{name}.py"
-    result = run_script(tmp_path, "--world-size", ranks, script, "wrong")
+    result = judge_script(tmp_path, script, "wrong", world_size=ranks)
     assert (result.code, signatures(result)) == (1, MISTAKES[name]), result.output
     line = next(number for number, text in enumerate(script.read_text().splitlines(), 1) if text.endswith("# here"))
     assert f"{name}.py:{line}" in result.text("script")

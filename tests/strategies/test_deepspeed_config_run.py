@@ -48,7 +48,7 @@ def test_a_file_with_its_own_optimizer_and_scheduler_trains(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["ds.json"]
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_fused_adam_counts_its_steps_for_a_whole_group(tmp_path):
     config = {"train_batch_size": 2, "optimizer": {"type": "Adam"}, "checkpoint": {"load_universal": True}}
     (tmp_path / "ds.json").write_text(json.dumps(config | {"deterministic_mode": True}))

@@ -35,7 +35,7 @@ def test_a_subclass_of_a_built_in_adapter_is_handed_only_what_its_released_metho
     assert [str(finding) for case in handed for finding in rig.judge(case).findings] == []
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_the_stock_trainer_passes_on_padded_rows_only_under_the_objective_that_it_declares(rig):
     (case,) = rig.cases("hf_trainer", ["trainer_tokens"], ["bf16"])
     assert (case.policy.objective, signatures(rig.judge(case))) == ("tokens", set())
@@ -43,7 +43,7 @@ def test_the_stock_trainer_passes_on_padded_rows_only_under_the_objective_that_i
         assert signatures(rig.judge(replace(case, policy=replace(case.policy, objective=other))))
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_a_term_beside_the_cross_entropy_may_be_averaged_but_not_summed(rig):
     assert signatures(rig.verdict("hf_trainer", "trainer_router_loss")) == {"gradient:added_term_summed"}
     mended = f"{STRATEGIES / 'mended_trainer.py'}:AveragesTheRoutersLoss"
@@ -59,8 +59,8 @@ def test_an_unknown_objective_is_named():
     ("workload", "strategies"),
     [
         ("lion", ["native_amp", "lightning_amp", "deepspeed_zero2"]),
-        pytest.param("nadam", ["fsdp1", "fsdp2", "deepspeed_zero3", "hf_trainer"], marks=pytest.mark.nightly),
-        pytest.param("noisy_lion", ["native_amp"], marks=pytest.mark.nightly),
+        pytest.param("nadam", ["fsdp1", "fsdp2", "deepspeed_zero3", "hf_trainer"], marks=pytest.mark.slow),
+        pytest.param("noisy_lion", ["native_amp"], marks=pytest.mark.slow),
     ],
 )
 def test_any_optimizer_is_judged(workload, strategies):
@@ -73,7 +73,7 @@ def test_any_optimizer_is_judged(workload, strategies):
         }
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_adafactor_on_flat_partitions_is_another_optimizer():
     with Rig(workload=f"{BROUGHT}:adafactor") as session:
         assert signatures(session.verdict("native_amp", "model_plain", "bf16")) == set()

@@ -71,7 +71,7 @@ def test_a_folder_without_a_usable_config_is_named(text, folder, message, tmp_pa
     ("family", "cases"),
     [
         ("mixtral", "model_accumulate"),
-        *(pytest.param(each, "model_", marks=pytest.mark.nightly) for each in CONFIGS if each != "dbrx"),
+        *(pytest.param(each, "model_", marks=pytest.mark.slow) for each in CONFIGS if each != "dbrx"),
     ],
 )
 def test_a_shrunk_model_passes_under_zero3(family, cases, tmp_path):
@@ -82,7 +82,7 @@ def test_a_shrunk_model_passes_under_zero3(family, cases, tmp_path):
     assert all("--shrink" in case["command"] for case in result.cases.values())
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_experts_that_each_rank_calls_in_its_own_way_pass_only_with_whole_weights(tmp_path):
     workload = ["--workload", f"hf:{folder_of('dbrx', tmp_path)}", "--shrink", *launch.only("model_plain")]
     result = launch.run(tmp_path, "--strategy", "deepspeed_zero2,deepspeed_zero3", "--precision", "bf16", *workload)

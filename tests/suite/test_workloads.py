@@ -77,7 +77,7 @@ def run_own(folder, function):
     return launch.start(folder, *options, *launch.only("model_plain"))
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_a_workload_never_runs_in_the_judges_process(tmp_path):
     process = run_own(tmp_path, "tells_its_process")
     assert launch.finish(process, tmp_path).code == 0
@@ -96,7 +96,7 @@ def test_a_case_without_a_reference_fails_and_the_next_one_runs(tmp_path):
     assert (result.code, result.cases["model_plain-native_amp-bf16"]["status"]) == (1, "passed")
 
 
-@pytest.mark.nightly
+@pytest.mark.slow
 def test_a_hugging_face_folder(tmp_path):
     make = (
         "import transformers as t; config = t.GPT2Config(vocab_size=300, n_embd=16, n_layer=1, n_head=2); "

@@ -6,19 +6,13 @@ import sys
 from contextlib import suppress
 
 LINUX = sys.platform == "linux"
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG = 1
 M_MMAP_THRESHOLD = -3
 
 
 def die_with_parent(signal_number: int) -> None:
     if LINUX:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal_number)
-
-
-def adopt_orphans() -> None:
-    """Become the parent of every descendant whose own parent ends, so that none can get away."""
-    if LINUX:
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
 def never_preempt() -> None:

@@ -16,9 +16,8 @@ def lines(report: Report, width: int, ending: str) -> Iterator[str]:
         yield from ("", "What halfcheck saw:")
     for label, _, text in (note.partition(": ") for note in notes):
         yield from closing.wrap(text, f"  {label:14}")
-    unjudged = [f"the gradient of {some(case['not_judged'], 3)}, which is zero or lost in rounding noise"]
     yield from closing.listed("Stated, and no fault", case["notes"])
-    yield from closing.listed("Not judged", case["not_tested"] + unjudged * bool(case["not_judged"]))
+    yield from closing.listed("Not judged", not_judged(case))
     kinds: dict[tuple[str, ...], list[StoredFinding]] = {}
     for finding in case["findings"]:
         kinds.setdefault((finding["check"], *finding["signature"]), []).append(finding)
@@ -33,12 +32,22 @@ def lines(report: Report, width: int, ending: str) -> Iterator[str]:
     yield from (*map(line, details.splitlines()), *closing.wrap(verdict))
 
 
+def not_judged(case: Outcome) -> list[str]:
+    """Return the entries under "Not judged"."""
+    entries = list(case["not_tested"])
+    if case["not_judged"]:
+        entries.append(f"the gradient of {some(case['not_judged'], 3)}, which is zero or lost in rounding noise")
+    return entries
+
+
 def _verdict(case: Outcome, faults: int) -> str:
     steps = counted(len(case["series"].get("step", ())), "step")
     if case["status"] == "failed":
         return f"Failed: {counted(faults, 'fault')} in {steps}."
     if case["status"] == "skipped":
         return f"No {(case['reason'] or '').removeprefix('no ')}"
+    if case["status"] == "known":
+        return f"Affected: {counted(faults, 'fault')} in {steps}, which your known issues accept."
     if case["sensitivity"] is None:
         return f"Passed: {steps} judged."
     return f"Passed: {steps} judged. A gradient that is off by {percent(case['sensitivity'])} would have shown."

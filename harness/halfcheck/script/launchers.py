@@ -2,65 +2,85 @@
 
 import os
 import pickle
-import stat
-import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 from halfcheck.errors import BadInput
+from halfcheck.script import sockets
 from halfcheck.script.messages import Ended
-from halfcheck.script.processes import Processes
+from halfcheck.script.options import ScriptOptions
+from halfcheck.script.processes import ScriptProcesses
 
-POLL = 0.05  # seconds
-LONGEST_FOLDER = 60  # characters; the path of a socket has about 100 at most
+LAUNCHER_VARIABLES = {
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "NODE_RANK",
+    "CROSS_RANK",
+    "CROSS_SIZE",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "ROLE_NAME",
+    "ROLE_RANK",
+    "ROLE_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+}
 
 
 @dataclass(frozen=True)
-class Seat:
+class LauncherRank:
     """This process's place among those that a launcher has started."""
 
-    rank: int = 0
-    ranks: int = 1
-    job: str = ""
-
-    @classmethod
-    def find(cls) -> "Seat":
-        variables = os.environ
-        if not {"RANK", "WORLD_SIZE", "MASTER_PORT"} <= variables.keys() or variables["WORLD_SIZE"] == "1":
-            return cls()
-        ranks = int(variables["WORLD_SIZE"])
-        if int(variables.get("LOCAL_WORLD_SIZE") or variables.get("LOCAL_SIZE") or ranks) != ranks:
-            raise BadInput("halfcheck run follows the ranks of one machine; launch it on a single node")
-        return cls(int(variables["RANK"]), ranks, f"port-{variables['MASTER_PORT']}")
+    rank: int
+    world_size: int
+    master_port: str
 
     @property
     def address(self) -> Path:
-        """The judge's socket. What comes through it is unpickled, so nobody else may reach its folder."""
-        parent = tempfile.gettempdir()
-        folder = Path(parent if len(os.fsencode(parent)) <= LONGEST_FOLDER else "/tmp", f"halfcheck-{os.getuid()}")
-        folder.mkdir(0o700, exist_ok=True)
-        found = folder.lstat()
-        if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
-            raise BadInput(f"{folder} is not a private folder of yours; remove it, or set TMPDIR")
-        return folder / (self.job or str(os.getpid()))
+        """The supervisor's socket, whose name every rank of the job can work out."""
+        return sockets.address(f"port-{self.master_port}")
 
 
-def follow(seat: Seat, arguments: list[str], timeout: float) -> None:
-    """Run this rank's script until the judge is through."""
-    with _connect(seat.address, timeout) as judge:
-        script = Processes(arguments, None, seat.address)
-        try:
-            while (code := script.exit_codes()[0]) is None:
-                if judge.poll(POLL):
-                    return
-            with suppress(OSError):
-                judge.send_bytes(pickle.dumps(Ended(seat.rank, code)))
-                judge.poll(None)
-        finally:
-            script.kill()
+def find_rank() -> LauncherRank | None:
+    """Return this process's place, if a launcher has started it as one of several ranks."""
+    variables = os.environ
+    if not {"RANK", "WORLD_SIZE", "MASTER_PORT"} <= variables.keys() or variables["WORLD_SIZE"] == "1":
+        return None
+    world_size = int(variables["WORLD_SIZE"])
+    local_size = int(variables.get("LOCAL_WORLD_SIZE") or variables.get("LOCAL_SIZE") or world_size)
+    if local_size != world_size:
+        raise BadInput("halfcheck run follows the ranks of one machine; launch it on a single node")
+    return LauncherRank(int(variables["RANK"]), world_size, variables["MASTER_PORT"])
+
+
+def without_launcher_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment in which a script does not take itself for a rank of its caller's job."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if name not in LAUNCHER_VARIABLES and not name.startswith("TORCHELASTIC_")
+    }
+
+
+def follow(options: ScriptOptions, launcher: LauncherRank) -> None:
+    """Run the script of a rank other than 0, until the supervisor on rank 0 hangs up."""
+    with (
+        _connect(launcher.address, options.timeout) as supervisor,
+        closing(ScriptProcesses(options, launcher.address)) as script,
+    ):
+        while (code := script.exit_codes()[0]) is None:
+            if supervisor.poll(sockets.POLL_SECONDS):
+                return
+        with suppress(OSError):
+            supervisor.send_bytes(pickle.dumps(Ended(launcher.rank, code)))
+            supervisor.poll(None)
 
 
 def _connect(address: Path, timeout: float) -> Connection:
@@ -68,5 +88,5 @@ def _connect(address: Path, timeout: float) -> Connection:
     while time.monotonic() < deadline:
         with suppress(OSError):
             return Client(str(address))
-        time.sleep(POLL)
+        time.sleep(sockets.POLL_SECONDS)
     raise BadInput("rank 0 did not start halfcheck run. If no launcher is at work, unset RANK and WORLD_SIZE")

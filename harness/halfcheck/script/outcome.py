@@ -21,7 +21,15 @@ KNOWN_ISSUES = Path(__file__).with_name("known_issues.toml")
 RIGHT, FAULT, NO_VERDICT = 0, 1, 5
 
 
-def report(judge: Judge, reason: str | None, crash: Crashed | None, script: str, command: str, ranks: int) -> Report:
+def report(
+    judge: Judge,
+    reason: str | None,
+    crash: Crashed | None,
+    script: str,
+    command: str,
+    ranks: int,
+    accepted: list[matching.Issue],
+) -> Report:
     """`reason` says why there is no verdict. A fault that was found before still counts."""
     verdict, last = judge.verdict, judge.history[-1][0] if judge.history else None
     setup = last.setup if last else crash.setup if crash else Setup()
@@ -36,14 +44,16 @@ def report(judge: Judge, reason: str | None, crash: Crashed | None, script: str,
     # An issue of one framework also holds where another one drives it.
     cases = [replace(case, strategy=name) for name in (case.strategy, *setup.frameworks)]
     issues = files.load(files.BUILT_IN)
-    issues += files.load(KNOWN_ISSUES, described=issues)
+    issues += files.load(KNOWN_ISSUES, described=issues) + accepted
     issues = [replace(each, shown_by=()) for each in issues if any(each.applies(x, setup.versions) for x in cases)]
     if crash and reason:
         raised = Finding("run", ("raised",), None, f"the optimizer step raised {_error(crash)}\n{crash.traceback}")
         verdict.findings += [raised] * bool(matching.explain(raised, issues))
     device = last.device if last else "cpu"
     result = outcome.settle(case, verdict, issues, setup.versions, device)
-    code = FAULT if verdict.findings else NO_VERDICT if reason else RIGHT
+    ids = {each.id for each in accepted}
+    faults = [each for each in verdict.findings if not matching.explain(each, [x for x in issues if x.id in ids])]
+    code = FAULT if faults else NO_VERDICT if reason else RIGHT
     result["command"] = command
     result["not_tested"] += devices.not_tested(device)
     if code == FAULT:

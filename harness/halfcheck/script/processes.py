@@ -1,70 +1,112 @@
 """Starts a script as `python` or `torchrun` would, and ends all that it has started."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from importlib.metadata import entry_points
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-import psutil
-
-from halfcheck.processes import system
-from halfcheck.script import probe
+from halfcheck.errors import NoReference
+from halfcheck.script import probe, reaper
+from halfcheck.script.options import ScriptOptions
 from halfcheck.script.probe.frameworks import GROUP
 from halfcheck.script.probe.link import ADDRESS
 
 BOOT = Path(probe.__file__).with_name("boot")
+LOOPBACK = "127.0.0.1"
 
 
-class Processes:
-    def __init__(self, arguments: list[str], world_size: int | None, address: Path) -> None:
-        system.adopt_orphans()
-        path = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
-        shared = os.environ | {ADDRESS: str(address), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
-        shared["HALFCHECK_RUN_MODULES"] = " ".join(entry_points(group=GROUP).names)
-        # In a session of its own, Ctrl-C does not reach the script, which might answer it by saving its model.
-        self._children = [
-            subprocess.Popen(
-                [sys.executable, *arguments],
-                env=shared | own,
-                start_new_session=True,
-                preexec_fn=lambda: system.die_with_parent(signal.SIGKILL),
-            )
-            for own in (_as_under_torchrun(world_size) if world_size else [{}])
-        ]
+class ScriptProcesses:
+    """The processes of a running script. Their probes connect to the socket at `address`."""
+
+    def __init__(self, options: ScriptOptions, address: Path) -> None:
+        shared = with_probe(options.environment) | {ADDRESS: str(address)}
+        with ExitStack() as resources:
+            environments = [shared]
+            if options.world_size:
+                port = resources.enter_context(_reserve_port()).getsockname()[1]
+                environments = _as_under_torchrun(shared, options.world_size, port)
+            self._reaper, reapers_end = Pipe()
+            with reapers_end:
+                resources.callback(start_reaper(reapers_end).wait)
+            resources.callback(self._dismiss_reaper)
+            self._reaper.send((options.command, environments, str(options.cwd)))
+            self._resources = resources.pop_all()
 
     def exit_codes(self) -> list[int | None]:
-        return [child.poll() for child in self._children]
+        """Return each rank's exit code, or None while it runs."""
+        try:
+            self._reaper.send(reaper.EXIT_CODES)
+            return self._reaper.recv()
+        except (OSError, EOFError):
+            raise NoReference("the script's parent process was ended from outside, and the script with it") from None
 
-    def freeze(self) -> list[psutil.Process]:
-        """Stop every process where it is, so that none can react to the end of another."""
-        frozen: list[psutil.Process] = []
-        while fresh := [each for each in psutil.Process().children(recursive=True) if each not in frozen]:
-            for process in fresh:
-                with suppress(psutil.Error):
-                    process.suspend()
-            frozen += fresh
-        return frozen
+    def freeze(self) -> None:
+        """Stop every process where it is."""
+        with suppress(OSError, EOFError):
+            self._reaper.send(reaper.FREEZE)
+            self._reaper.recv()
 
-    def kill(self) -> None:
-        frozen = self.freeze()
-        for process in frozen:
-            with suppress(psutil.Error):
-                process.kill()
-        for child in self._children:
-            child.wait()
-        psutil.wait_procs(frozen, timeout=10)
+    def close(self) -> None:
+        """Kill every process, and wait until they are gone."""
+        self._resources.close()
+
+    def _dismiss_reaper(self) -> None:
+        with self._reaper, suppress(OSError):
+            self._reaper.send(reaper.KILL)
 
 
-def _as_under_torchrun(world_size: int) -> list[dict[str, str]]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "halfcheck"}
-    shared |= {"GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1, "TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_MAX_RESTARTS": 0}
-    shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), world_size)
-    shared |= {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", 1)} if world_size > 1 else {}
-    ranks = (shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank) for rank in range(world_size))
-    return [{key: str(value) for key, value in each.items()} for each in ranks]
+def start_reaper(connection: Connection) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", reaper.__file__, str(connection.fileno())],
+        pass_fds=[connection.fileno()],
+        start_new_session=True,  # Ctrl-C must not reach the script, which might answer it by saving its model
+    )
+
+
+def with_probe(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment in which every Python process installs the probe when it imports torch."""
+    folders = [str(BOOT)]
+    if environment.get("PYTHONPATH"):
+        folders.append(environment["PYTHONPATH"])
+    return {
+        **environment,
+        "PYTHONPATH": os.pathsep.join(folders),
+        "PYTHONUNBUFFERED": "1",
+        "HALFCHECK_RUN_MODULES": " ".join(entry_points(group=GROUP).names),
+    }
+
+
+def _reserve_port() -> socket.socket:
+    """Bind a port without listening on it. The system then gives it to nobody else, yet rank 0 can listen there."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((LOOPBACK, 0))
+    return reservation
+
+
+def _as_under_torchrun(environment: dict[str, str], world_size: int, port: int) -> list[dict[str, str]]:
+    """Return the environment of each rank.
+
+    torchrun itself would hide a rank's exit code or signal behind its own 1. When one rank fails, it also sends
+    SIGTERM to the others, which a script may answer by saving its model.
+    """
+    shared = environment | {
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        "ROLE_WORLD_SIZE": str(world_size),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "TORCHELASTIC_RUN_ID": "halfcheck",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+    }
+    if world_size > 1:
+        shared.setdefault("OMP_NUM_THREADS", "1")
+    return [shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in range(world_size)]

@@ -1,41 +1,53 @@
-"""The judge's end of the lines to a script's ranks."""
+"""The supervisor's connections to a script's ranks."""
 
 import pickle
 import socket
 import time
+from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from halfcheck.errors import NoReference
 from halfcheck.processes.template import describe_exit
 from halfcheck.record.step import StepRecord
-from halfcheck.script.launchers import POLL, Seat
+from halfcheck.script import sockets
+from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.messages import CannotFollow, Continue, Crashed, Ended, ReplayRequest
-from halfcheck.script.processes import Processes
+from halfcheck.script.options import ScriptOptions
+from halfcheck.script.processes import ScriptProcesses
 
 # Ranks step together. Once one has, the others get as long again, and this many seconds more.
-STRAGGLING = 30
+GRACE_SECONDS = 30
 
 
-class Ranks:
-    def __init__(self, seat: Seat, arguments: list[str], world_size: int | None, timeout: float) -> None:
+class ScriptRanks:
+    """Starts a script, and exchanges messages with the probe in each of its ranks."""
+
+    def __init__(self, options: ScriptOptions, launcher: LauncherRank | None) -> None:
         self.crash: Crashed | None = None
-        self._timeout, self._address, self._elsewhere = timeout, seat.address, seat.ranks - 1
-        self._address.unlink(missing_ok=True)
-        self._listener = socket.create_server(str(self._address), family=socket.AF_UNIX)
+        self._timeout = options.timeout
         self._connections: list[Connection] = []
         self._ranks: dict[int, Connection] = {}
-        self._ended: dict[int, int] = {}
-        self._script = Processes(arguments, world_size, self._address)
+        # Under a launcher, the other ranks' halfcheck processes start their scripts and report how those ended.
+        self._followers = launcher.world_size - 1 if launcher else 0
+        self._follower_exit_codes: dict[int, int] = {}
+
+        address = launcher.address if launcher else sockets.new_address()
+        address.unlink(missing_ok=True)
+        with ExitStack() as resources:
+            self._listener = resources.enter_context(socket.create_server(str(address), family=socket.AF_UNIX))
+            resources.callback(address.unlink, missing_ok=True)
+            self._script = ScriptProcesses(options, address)
+            resources.callback(self._script.close)
+            self._resources = resources.pop_all()
 
     def close(self) -> None:
         """End the script, without letting it run another line."""
-        self._script.freeze()
-        self._listener.close()
-        for connection in self._connections:
-            connection.close()
-        self._script.kill()
-        self._address.unlink(missing_ok=True)
+        with self._resources:
+            self._script.freeze()
+            self._listener.close()
+            for connection in self._connections:
+                connection.close()
 
     def next_step(self) -> list[StepRecord] | None:
         """Wait until every rank has taken a step. Return None if the script ends first, or raise `NoReference`."""
@@ -43,19 +55,22 @@ class Ranks:
         start = time.monotonic()
         deadline = start + self._timeout
         while not records or len(records) < max(record.ranks for record in records.values()):
-            codes = [*self._script.exit_codes(), *self._ended.values()]
-            if messages := self._receive():
-                for connection, record in messages:
-                    if self._ranks.setdefault(record.rank, connection) is not connection:
-                        raise NoReference(f"two processes train as rank {record.rank}; only one job can be followed")
-                    records[record.rank] = record
-                    deadline = min(deadline, 2 * time.monotonic() - start + STRAGGLING)
-            elif failed := next(filter(None, codes), None):
-                raise NoReference(f"the script {describe_exit(failed)}" + "; its own output is above" * (failed > 0))
-            elif None not in codes and len(self._ended) == self._elsewhere:
+            # The exit codes are read first, so that a rank's last message is never missed.
+            exit_codes = [*self._script.exit_codes(), *self._follower_exit_codes.values()]
+            messages = self._receive()
+            for connection, record in messages:
+                if self._ranks.setdefault(record.rank, connection) is not connection:
+                    raise NoReference(f"two processes train as rank {record.rank}; only one job can be followed")
+                records[record.rank] = record
+                now = time.monotonic()
+                deadline = min(deadline, now + (now - start) + GRACE_SECONDS)
+            if messages:
+                continue
+            _raise_if_failed(exit_codes)
+            if None not in exit_codes and len(self._follower_exit_codes) == self._followers:
                 return None
-            elif time.monotonic() > deadline:
-                raise NoReference(self._late(records))
+            if time.monotonic() > deadline:
+                raise NoReference(self._why_late(records))
         return [records[rank] for rank in sorted(records)]
 
     def ask(self, questions: list[ReplayRequest]) -> list[Any]:
@@ -83,10 +98,11 @@ class Ranks:
 
     def _receive(self) -> list[tuple[Connection, Any]]:
         """Wait a moment, and return the records and answers that have come."""
+        while self._listener in wait([self._listener, *self._connections], sockets.POLL_SECONDS):
+            accepted, _ = self._listener.accept()
+            accepted.setblocking(True)  # whatever default timeout the caller has given to sockets
+            self._connections.append(Connection(accepted.detach()))
         found = []
-        if self._listener in wait([self._listener, *self._connections], POLL):
-            self._connections.append(Connection(self._listener.accept()[0].detach()))
-            return self._receive()
         for ready in [each for each in self._connections if each.poll()]:
             try:
                 message = pickle.loads(ready.recv_bytes())
@@ -100,13 +116,24 @@ class Ranks:
                 case Crashed():
                     self.crash = message
                 case Ended(rank, code):
-                    self._ended[rank] = code
+                    self._follower_exit_codes[rank] = code
                 case _:
                     found.append((ready, message))
         return found
 
-    def _late(self, records: dict[int, StepRecord]) -> str:
-        for record in records.values():
-            absent = min(set(range(record.ranks)) - records.keys())
-            return f"rank {record.rank} took the step at {record.place}, and rank {absent} did not"
-        return f"the script passed the time limit of {self._timeout:g} s without an optimizer step; raise --timeout"
+    def _why_late(self, records: dict[int, StepRecord]) -> str:
+        if not records:
+            return f"the script passed the time limit of {self._timeout:g} s without an optimizer step; raise --timeout"
+        first = next(iter(records.values()))
+        absent = min(set(range(first.ranks)) - records.keys())
+        return f"rank {first.rank} took the step at {first.place}, and rank {absent} did not"
+
+
+def _raise_if_failed(exit_codes: list[int | None]) -> None:
+    for code in exit_codes:
+        if code is None or code == 0:
+            continue
+        reason = f"the script {describe_exit(code)}"
+        if code > 0:
+            reason += "; its own output is above"
+        raise NoReference(reason)

@@ -1,0 +1,109 @@
+"""What a user asks of one run of a script, and the mistakes that the request can hold."""
+
+import math
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfcheck.errors import BadInput
+
+StrPath = str | os.PathLike[str]
+
+DEFAULT_STEPS = 4
+DEFAULT_TIMEOUT = 600.0  # seconds
+PROGRAMS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptOptions:
+    """The arguments of `check_script`, which describes them. A value that cannot work raises `BadInput`."""
+
+    command: list[str]
+    world_size: int | None
+    steps: int
+    provoke: bool
+    timeout: float
+    known_issues: list[Path]
+    report: Path | None
+    cwd: Path
+    environment: Mapping[str, str]
+    """The whole environment of the script."""
+
+    def __post_init__(self) -> None:
+        if not self.cwd.is_dir():
+            raise BadInput(f"there is no folder {self.cwd}; give an existing one as cwd")
+        self._check_command()
+        if self.world_size is not None:
+            _require_count("world_size", self.world_size)
+        _require_count("steps", self.steps)
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout < math.inf:
+            raise BadInput(f"timeout is {self.timeout!r}; give a number of seconds above 0")
+        for name, value in self.environment.items():
+            if not isinstance(name, str) or not isinstance(value, str):
+                raise BadInput(f"env holds {name!r}: {value!r}; give both the name and the value as strings")
+
+    @property
+    def target(self) -> str:
+        """The script's file, or the module's name."""
+        return self.command[1] if self.command[0] == "-m" else self.command[0]
+
+    @property
+    def command_line(self) -> str:
+        """The shell command that repeats this run."""
+        words = ["halfcheck", "run"]
+        if self.world_size:
+            words += ["--world-size", str(self.world_size)]
+        if self.steps != DEFAULT_STEPS:
+            words += ["--steps", str(self.steps)]
+        if not self.provoke:
+            words += ["--no-provoke"]
+        if self.timeout != DEFAULT_TIMEOUT:
+            words += ["--timeout", f"{self.timeout:g}"]
+        for file in self.known_issues:
+            words += ["--known-issues", str(file)]
+        return shlex.join(words + self.command)
+
+    def _check_command(self) -> None:
+        if self.command in ([], ["-m"]):
+            raise BadInput("halfcheck needs a script to run; give a file such as train.py, or -m and a module")
+        first = self.command[0]
+        if first == "-m":
+            return
+        exists = os.path.exists(self.cwd / first)
+        if first == sys.executable or (first in PROGRAMS and not exists):
+            raise BadInput(f"{first} is a program that halfcheck stands in for; give only the script and its arguments")
+        if not exists:
+            raise BadInput(f"there is no file {first}; check the path")
+
+
+def as_command(command: Sequence[StrPath]) -> list[str]:
+    """Return a caller's command as a list of strings."""
+    if isinstance(command, str | bytes) or not isinstance(command, Sequence):
+        raise BadInput(f'the command is {command!r}; give a list, such as ["train.py", "--epochs", "1"]')
+    return [_as_text("the command", item) for item in command]
+
+
+def as_path(name: str, value: StrPath) -> Path:
+    """Return the value of the argument `name` as a path."""
+    return Path(_as_text(name, value))
+
+
+def as_paths(name: str, values: StrPath | Sequence[StrPath]) -> list[Path]:
+    """Return the value of the argument `name` as a list of paths. A single path stands for a list of one."""
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        return [as_path(name, values)]
+    return [as_path(name, value) for value in values]
+
+
+def _as_text(name: str, value: StrPath) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise BadInput(f"{name} holds {value!r}; give a string or a path")
+    return os.fspath(value)
+
+
+def _require_count(name: str, value: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise BadInput(f"{name} is {value!r}; give a whole number above 0")

@@ -1,0 +1,94 @@
+"""Runs a script step by step, hands each step to the judge, and turns the verdict into a result."""
+
+import shutil
+from contextlib import closing
+
+from halfcheck.errors import NoReference
+from halfcheck.issues import files as issue_files
+from halfcheck.judge.script.judge import Judge
+from halfcheck.report import files as report_files
+from halfcheck.report import script as printed
+from halfcheck.report.document import Report
+from halfcheck.report.outcome import StoredFinding
+from halfcheck.script import outcome
+from halfcheck.script.launchers import LauncherRank
+from halfcheck.script.options import ScriptOptions
+from halfcheck.script.progress import Progress
+from halfcheck.script.ranks import ScriptRanks
+from halfcheck.script.result import ScriptFinding, ScriptResult, ScriptVerdict
+from halfcheck.script.stop_rule import StopRule
+
+SIDE_EFFECTS = "What it did until then, such as writing files, has happened."
+MAX_WIDTH = 120  # characters
+
+
+def supervise(options: ScriptOptions, launcher: LauncherRank | None = None) -> ScriptResult:
+    """Judge a script. With `launcher`, this process is a launcher's rank 0, and its other ranks join in."""
+    accepted = [issue for file in options.known_issues for issue in issue_files.load(file)]
+    if options.report:
+        report_files.require_writable(str(options.report))
+
+    progress = Progress()
+    reason = None  # why there is no verdict
+    with closing(ScriptRanks(options, launcher)) as ranks:
+        judge = Judge(ranks.ask, progress.show)
+        try:
+            ending = _judge_steps(ranks, judge, StopRule(options.steps, options.provoke), progress)
+        except NoReference as error:
+            reason = str(error)
+            ending = f"The script did not finish. {SIDE_EFFECTS}"
+            if any(records[0].provoked for records in judge.history[-2:]):
+                ending += " If it cannot take a provoked step, pass --no-provoke."
+
+    open_question = judge.conclude(options.provoke)
+    if not reason and not judge.verdict.findings:
+        reason = open_question
+    world_size = launcher.world_size if launcher else options.world_size or 1
+    report = outcome.report(judge, reason, ranks.crash, options.target, options.command_line, world_size, accepted)
+
+    width = min(shutil.get_terminal_size((100, 24)).columns, MAX_WIDTH)
+    lines = list(printed.lines(report, width, ending))
+    if options.report:
+        lines.append(f"report: {report_files.write(options.report, report)}")
+    return _result(report, "\n".join(lines))
+
+
+def _judge_steps(ranks: ScriptRanks, judge: Judge, stop_rule: StopRule, progress: Progress) -> str:
+    """Judge steps until there are enough, and return a sentence on how the script ended."""
+    while records := ranks.next_step():
+        progress.step(len(judge.history), stop_rule.left)
+        judge.see(records)
+        order = None if judge.stopped else stop_rule.after(records)
+        if order is None:
+            return f"The script was stopped there. {SIDE_EFFECTS}"
+        ranks.resume(order)
+    return "The script ran to its own end, so all that it does has happened."
+
+
+def _result(report: Report, text: str) -> ScriptResult:
+    (case,) = report["cases"]
+    findings = tuple(_finding(stored) for stored in case["findings"])
+    return ScriptResult(
+        exit_code=report["exit_code"],
+        verdict=_verdict(report["exit_code"], findings),
+        findings=findings,
+        not_judged=tuple(printed.not_judged(case)),
+        text=text,
+    )
+
+
+def _verdict(exit_code: int, findings: tuple[ScriptFinding, ...]) -> ScriptVerdict:
+    if exit_code == 0:
+        return "affected" if findings else "passed"
+    return "failed" if exit_code == 1 else "no verdict"
+
+
+def _finding(stored: StoredFinding) -> ScriptFinding:
+    return ScriptFinding(
+        check=stored["check"],
+        signature=tuple(stored["signature"]),
+        text=stored["text"],
+        step=stored.get("step"),
+        parameter=stored.get("parameter"),
+        known_issues=tuple(dict.fromkeys(stored["known"])),
+    )

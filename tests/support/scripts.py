@@ -1,0 +1,94 @@
+"""Judges scripts through `check_script` in the test's own process, with ranks that are forked from a warm template.
+
+Importing torch and a framework takes far longer than judging a small script. A test of how a script starts or ends
+needs real processes instead: `launch.run_script`, or `check_script` itself.
+"""
+
+import atexit
+import functools
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import halfcheck
+from halfcheck.script import processes
+from tests.support.launch import Result
+from tests.support.paths import SCRIPTS
+
+TORCH = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor")
+# A script whose unindented lines match a pattern gets a template with these modules. Others it imports by itself.
+FRAMEWORKS = {
+    r"(import|from) transformers": (
+        "transformers.trainer",
+        "transformers.models.llama.modeling_llama",
+        "peft",
+        "deepspeed",  # Accelerate imports it wherever it is installed
+    ),
+    r"(import|from) lightning": ("lightning",),
+    r"(import|from) accelerate": ("accelerate", "deepspeed"),
+    r"(import|from) deepspeed|deepspeed = ": ("deepspeed", "deepspeed.runtime.zero.stage3"),
+}
+
+
+class WarmTemplate:
+    def __init__(self, modules):
+        self.socket, theirs = socket.socketpair()
+        # A process cannot be forked once it has a pool of threads.
+        environment = processes.with_probe(os.environ) | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+        command = [sys.executable, "-P", Path(__file__).with_name("template.py"), str(theirs.fileno()), *modules]
+        with theirs:
+            self.process = subprocess.Popen(
+                command, env=environment, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+            )
+        atexit.register(self.close)
+        self.wait()
+
+    def start_reaper(self, connection, output):
+        socket.send_fds(self.socket, [b"."], [connection.fileno(), output.fileno()])
+        return self
+
+    def wait(self):
+        """Wait until the template is ready for the next script."""
+        assert self.socket.recv(1), "the template process has ended"
+
+    def close(self):
+        self.socket.close()
+        self.process.kill()
+        self.process.wait()
+
+
+@functools.cache
+def template_with(modules):
+    return WarmTemplate(TORCH + modules)
+
+
+def template_for(script):
+    source = script.read_text() if script.is_file() else ""
+    for pattern, modules in FRAMEWORKS.items():
+        if re.search(f"^({pattern})", source, re.MULTILINE):
+            return template_with(modules)
+    return template_with(())
+
+
+def check_warm(folder, *command, **options):
+    """Return what `check_script` returns in this folder, and the script's own output."""
+    template = template_for(folder / command[0])
+    options.setdefault("env", {"PYTHONPATH": str(SCRIPTS)})
+    with tempfile.TemporaryFile("a+", errors="replace") as output:
+        with mock.patch.object(processes, "start_reaper", functools.partial(template.start_reaper, output=output)):
+            result = halfcheck.check_script(command, cwd=folder, **options)
+        output.seek(0)
+        return result, output.read()
+
+
+def judge_script(folder, *command, **options):
+    """Judge a script with the options of `check_script`. The result is like that of `launch.run_script`."""
+    result, output = check_warm(folder, *command, report=folder / "report", **options)
+    (case,) = json.loads((folder / "report" / "report.json").read_text())["cases"]
+    return Result(result.exit_code, " ".join(f"{output} {result.text}".split()), {"script": case})
