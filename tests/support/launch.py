@@ -24,14 +24,17 @@ class Result:
         return "\n".join(finding["text"] for finding in self.cases[case]["findings"])
 
 
+def users_environment():
+    return {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+
+
 def start(folder, *arguments, command=HALFCHECK, env=None, **more):
     folder.mkdir(exist_ok=True)
-    ours = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
     own_cache = ["-o", f"cache_dir={folder / 'cache'}"]
     return subprocess.Popen(
         [*command, "--device", "cpu", "--report", str(folder / "report"), *own_cache, *map(str, arguments)],
         cwd=folder,
-        env=ours | (env or {}),
+        env=users_environment() | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -72,10 +75,14 @@ def strategies(file, *names):
 
 def run_script(folder, *arguments, command=HALFCHECK, env=None):
     """Judge a script. In the result, the one case stands under "script", and the output is on one line."""
-    ours = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
     line = [*command, "run", "--report", folder / "report", *arguments]
     process = subprocess.Popen(
-        line, cwd=folder, env=ours | (env or {}), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        line,
+        cwd=folder,
+        env=users_environment() | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     result = finish(process, folder)
     cases = dict(zip(["script"], result.cases.values(), strict=False))
