@@ -30,6 +30,7 @@ def statuses(result):
 
 
 @emulated
+@pytest.mark.slow
 def test_ranks_never_wait_between_layers_and_no_group_times_out(tmp_path):
     result = run(tmp_path, *launch.strategies("on_gpus.py", "NeverWaits", "Patient"), *launch.only("sgd", "batchnorm"))
     assert (result.code, len(result.cases), statuses(result)) == (0, 4, {"passed"}), result.output
@@ -39,13 +40,8 @@ def test_ranks_never_wait_between_layers_and_no_group_times_out(tmp_path):
 
 
 @emulated
-@pytest.mark.parametrize(
-    "workload",
-    [
-        "written_for_the_cpu",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("makes_its_own_tensors", "asks_for_tf32")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", ["written_for_the_cpu", "makes_its_own_tensors", "asks_for_tf32"])
 def test_a_workload_needs_to_know_nothing_of_gpus(tmp_path, workload):
     chosen = ["--strategy=fp32,native_amp,apex_o2", f"--workload={HERE}:{workload}", "--steps=2"]
     result = run(tmp_path, *chosen, *launch.only("model_plain"))

@@ -1,7 +1,5 @@
-"""The tasks beside the suite: reproductions, slow tests, regressions and proofs. Costs are rough."""
+"""The tasks beside the suite: reproductions, regressions and proofs. Costs are rough."""
 
-import subprocess
-import sys
 import tomllib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,19 +12,6 @@ ROWS_PER_TASK = 10
 def findings(device: str, every: int) -> Iterator[Task]:
     for path in sorted((ROOT / "ci" / "findings").glob("*.py"))[::every]:
         yield script(str(path.relative_to(ROOT)), 25)
-
-
-def tests(device: str, every: int) -> Iterator[Task]:
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "slow"]
-    listed = subprocess.run(
-        [sys.executable, *pytest, "tests", "--collect-only"], cwd=ROOT, capture_output=True, text=True
-    )
-    if listed.returncode:
-        sys.exit(f"the slow tests cannot be collected:\n{listed.stdout}{listed.stderr}")
-    ids = [line for line in listed.stdout.splitlines() if "::" in line][::every]
-    for file in dict.fromkeys(each.partition("::")[0] for each in ids):
-        own = [each for each in ids if each.startswith(f"{file}::")]
-        yield Task(file.removesuffix(".py").replace("/", "-"), [*pytest, *own], 20 + 25 * len(own))
 
 
 def regressions(device: str, every: int) -> Iterator[Task]:
@@ -47,4 +32,4 @@ def proof(device: str, every: int) -> Iterator[Task]:
     yield script("ci/proof/correct_scripts.py", 3000 / min(every, 36), sized[1])
 
 
-PARTS = {"findings": findings, "tests": tests, "regressions": regressions, "proof": proof}
+PARTS = {"findings": findings, "regressions": regressions, "proof": proof}

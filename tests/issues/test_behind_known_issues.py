@@ -64,7 +64,8 @@ BEHIND = {
     "torch-stateless-optimizer-load": ("export_tied-fsdp2-bf16", *EARLIER),
     "accelerate-fsdp2-embedding-twice": ("head_bert_classification-hf_trainer_fsdp2-bf16", "raises_another_error"),
 }
-SLOW = ("head_", "trainer_", "compiled", "resume_other_ranks", "export", "setting_")
+# These need only frameworks that other quick tests load too.
+QUICK = ("deepspeed-growth-step", "accelerate-fused-skip-unreported", "lightning-manual-clips-scaled")
 ISSUES = {issue.id: issue for issue in files.load(files.BUILT_IN)}
 
 
@@ -75,7 +76,7 @@ def one_rank():
 
 
 def param(issue, *more):
-    return pytest.param(issue, *more, marks=[pytest.mark.slow] * BEHIND[issue][0].startswith(SLOW))
+    return pytest.param(issue, *more, marks=() if issue in QUICK else pytest.mark.slow)
 
 
 def outcome(request, issue, fault):

@@ -21,8 +21,13 @@ def accumulating():
 @pytest.mark.parametrize(
     "strategy",
     [
-        *("deepspeed_zero3", "fsdp1", "fsdp2"),
-        *(pytest.param(x, marks=SLOW) for x in ("native_amp", "deepspeed_zero2", "lightning_fsdp", "pure_bf16")),
+        "fsdp2",
+        pytest.param("fsdp1", marks=SLOW),
+        pytest.param("native_amp", marks=SLOW),
+        pytest.param("deepspeed_zero2", marks=SLOW),
+        pytest.param("deepspeed_zero3", marks=SLOW),
+        pytest.param("lightning_fsdp", marks=SLOW),
+        pytest.param("pure_bf16", marks=SLOW),
     ],
 )
 def test_a_correct_stack_passes(rig, accumulating, strategy):

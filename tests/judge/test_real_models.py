@@ -37,7 +37,7 @@ def texts(verdict):
 @pytest.mark.parametrize(
     ("function", "strategy", "precision"),
     [
-        pytest.param(function, *stack, marks=[pytest.mark.slow] * (stack == ("native_amp", "bf16")))
+        pytest.param(function, *stack, marks=pytest.mark.slow if stack[1] == "bf16" else ())
         for function in KINDS
         for stack in (("native_amp", "fp16"), ("native_amp", "bf16"), ("apex_o2", "bf16"))
         if (function, stack[1]) != ("random_slopes", "fp16")  # torch has no such kernel for the CPU

@@ -22,7 +22,7 @@ SAYS = {
 }
 
 
-@pytest.fixture(scope="module", params=["own", "torchrun"])
+@pytest.fixture(scope="module", params=["own", pytest.param("torchrun", marks=pytest.mark.slow)])
 def result(request, tmp_path_factory):
     return launch.run(
         tmp_path_factory.mktemp("faults"),
@@ -68,6 +68,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
+@pytest.mark.slow
 def test_nothing_stays_behind(tmp_path, sent):
     (temporary := tmp_path / "tmp").mkdir()
     process = launch.start(

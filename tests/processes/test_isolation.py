@@ -40,6 +40,7 @@ def test_o1_and_zero3_change_nothing_for_those_after_them(rig):
     assert [rig.verdict(name, "transformer") for name in others] == before
 
 
+@pytest.mark.slow
 def test_the_judge_imports_no_framework():
     # In a new process, since other tests import frameworks into this one.
     code = (
@@ -52,7 +53,8 @@ def test_the_judge_imports_no_framework():
     assert {"halfcheck", "deepspeed", "lightning", "accelerate"} & set(done.stdout.split()) == {"halfcheck"}
 
 
-@pytest.mark.parametrize("ranks", [1, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 3, 4])
+@pytest.mark.slow
 def test_other_world_sizes(ranks):
     with Rig(ranks) as rig:
         for scenario in ("accumulate_3", "one_element", "transformer"):

@@ -50,6 +50,7 @@ def test_xdist(plain, tmp_path):
     assert (result.code, result.cases) == (0, plain.cases), result.output
 
 
+@pytest.mark.slow
 def test_torchrun_has_one_report_and_one_junit_file(plain, tmp_path):
     result = launch.run(tmp_path, *CASES, "--junitxml=junit.xml", command=launch.TWO_RANKS)
     assert (result.code, result.cases) == (0, plain.cases), result.output
@@ -57,6 +58,7 @@ def test_torchrun_has_one_report_and_one_junit_file(plain, tmp_path):
     assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase")) == 6
 
 
+@pytest.mark.slow
 def test_on_one_node_the_link_and_the_stores_listen_on_loopback_alone(tmp_path):
     (tmp_path / "spy.py").write_text(
         "import sys\n"

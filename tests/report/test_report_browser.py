@@ -1,4 +1,4 @@
-"""The page's script, run in Chromium where that is installed."""
+"""The page's script, run in Chromium."""
 
 import html
 import json
@@ -28,6 +28,7 @@ FLAGS = [
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+@pytest.mark.slow
 def test_the_first_failure_opens_with_plots_and_text_stays_text(tmp_path):
     report = json.loads(STORED.read_text())
     known = next(case for case in report["cases"] if case["status"] == "known")

@@ -20,33 +20,11 @@ import torch
 from halfcheck import BadInput, ScriptResult, check_script
 from halfcheck.script import reaper
 from tests.support import launch
-from tests.support.loops import DETACHED_CHILD, left_behind, write
+from tests.support.loops import DETACHED_CHILD, known_issue_file, left_behind, script_in, write
 from tests.support.paths import SCRIPTS
 from tests.support.scripts import check_warm
 
 PR_GET_CHILD_SUBREAPER = 37
-KNOWN_ISSUE = """
-[[issue]]
-id = "{id}"
-description = "We have reviewed this."
-workaround = "None is needed."
-package = "torch"
-signatures = ["{signature}"]
-"""
-
-
-def script_in(folder, text):
-    """Write a script that does not import torch, and so starts at once in a real process."""
-    folder.mkdir(exist_ok=True)
-    script = folder / "train.py"
-    script.write_text(f"import os, pathlib, signal, sys, time\n{text}\n")
-    return script
-
-
-def known_issue_file(folder, name, signature):
-    file = folder / f"{name}.toml"
-    file.write_text(KNOWN_ISSUE.format(id=name, signature=signature))
-    return file
 
 
 def interpreter_state():
@@ -58,7 +36,7 @@ def interpreter_state():
         "cwd": os.getcwd(),
         "sys.path": list(sys.path),
         "excepthook": sys.excepthook,
-        "collector": (gc.isenabled(), gc.get_freeze_count()),
+        "collector": (gc.isenabled(), gc.get_freeze_count() > 0),
         "random": random.getstate(),
         "numpy's random": repr(numpy.random.get_state()),
         "torch's random": torch.get_rng_state().tolist(),

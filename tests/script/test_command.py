@@ -14,9 +14,17 @@ import pytest
 from halfcheck import cli
 from halfcheck.report import markdown
 from tests.support.launch import HALFCHECK, TORCHRUN, run_script, signatures
-from tests.support.loops import DETACHED_CHILD, ENV, left_behind, write
+from tests.support.loops import DETACHED_CHILD, ENV, known_issue_file, left_behind, script_in, write
 from tests.support.paths import ROOT, SCRIPTS
 from tests.support.scripts import judge_script
+
+
+@pytest.fixture
+def main(tmp_path, monkeypatch):
+    """The command's entry point, to be called in this process."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # its handlers would outlast the test
+    return cli.main
 
 
 def test_the_script_runs_as_under_python_and_is_stopped_for_good(tmp_path):
@@ -48,8 +56,8 @@ def test_the_readme_example_and_its_reports(tmp_path, capsys):
     assert (results["old"].code, results["new"].code) == (0, 1), results
     assert markdown.main([str(tmp_path / "new" / "report")]) == 0
     assert "while it is still scaled" in capsys.readouterr().out
-    compared = subprocess.run([*HALFCHECK, "compare", "old/report", "new/report"], cwd=tmp_path, capture_output=True)
-    assert (compared.returncode, b"clipped_while_scaled" in compared.stdout) == (1, True)
+    assert cli.main(["compare", str(tmp_path / "old" / "report"), str(tmp_path / "new" / "report")]) == 1
+    assert "clipped_while_scaled" in capsys.readouterr().out
 
 
 def test_a_script_that_raises_shows_its_own_traceback(tmp_path):
@@ -71,11 +79,27 @@ def test_a_script_that_raises_shows_its_own_traceback(tmp_path):
         (["--known-issues", "missing.toml", "-m", "this"], "the known issues in missing.toml"),
     ],
 )
-def test_bad_input_is_named(tmp_path, monkeypatch, capsys, arguments, words):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)  # the command's handlers would outlast the test
-    assert cli.main(["run", *arguments]) == 4
+def test_bad_input_is_named(main, capsys, arguments, words):
+    assert main(["run", *arguments]) == 4
     assert words in capsys.readouterr().err
+
+
+def test_known_issues_may_be_given_several_times(main, tmp_path, capsys):
+    growth = known_issue_file(tmp_path, "our-growth", "scaler:growth")
+    backoff = known_issue_file(tmp_path, "our-backoff", "scaler:backoff")
+    options = [f"--known-issues={growth}", f"--known-issues={backoff}"]
+    assert main(["run", *options, str(SCRIPTS / "shared_scaler.py"), "wrong"]) == 0
+    printed = capsys.readouterr().out
+    assert "our-growth" in printed
+    assert "our-backoff" in printed
+
+
+def test_a_launcher_with_one_rank_reaches_the_script(main, tmp_path, monkeypatch, capfd):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": "29500"}.items():
+        monkeypatch.setenv(name, value)
+    script_in(tmp_path, "print(sys.argv[1:], 'of', os.environ['WORLD_SIZE'])")
+    assert main(["--local_rank=0", "run", "train.py", "own"]) == 5
+    assert "['--local_rank=0', 'own'] of 1" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -85,9 +109,10 @@ def test_bad_input_is_named(tmp_path, monkeypatch, capsys, arguments, words):
         (["--timeout", "1", "-m", "timeit", "import time; time.sleep(600)"], "time limit of 1 s"),
     ],
 )
-def test_a_script_that_does_not_train_is_no_pass(tmp_path, arguments, words):
-    result = run_script(tmp_path, *arguments)
-    assert (result.code, words in result.output, left_behind(tmp_path)) == (5, True, []), result.output
+def test_a_script_that_does_not_train_is_no_pass(main, tmp_path, capsys, arguments, words):
+    assert main(["run", *arguments]) == 5
+    assert words in " ".join(capsys.readouterr().out.split())
+    assert left_behind(tmp_path) == []
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,10 @@
 """--deepspeed-config on the real engine, in processes of its own."""
 
-import importlib.util
 import json
 import subprocess
 import sys
 
 import pytest
-
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
 REFUSALS = """
 import sys

@@ -17,6 +17,7 @@ from tests.support.paths import STRATEGIES
 from tests.support.rig import Rig
 
 
+@pytest.mark.slow
 def test_lanes_give_the_verdicts_and_the_order_of_one_at_a_time(tmp_path):
     chosen = [
         "-v",

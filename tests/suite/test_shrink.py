@@ -71,9 +71,10 @@ def test_a_folder_without_a_usable_config_is_named(text, folder, message, tmp_pa
     ("family", "cases"),
     [
         ("mixtral", "model_accumulate"),
-        *(pytest.param(each, "model_", marks=pytest.mark.slow) for each in CONFIGS if each != "dbrx"),
+        *((each, "model_") for each in CONFIGS if each != "dbrx"),
     ],
 )
+@pytest.mark.slow
 def test_a_shrunk_model_passes_under_zero3(family, cases, tmp_path):
     workload = ["--workload", f"hf:{folder_of(family, tmp_path)}", "--shrink", "-k", cases]
     result = launch.run(tmp_path, "--strategy", "deepspeed_zero3", "--precision", "bf16", *workload)
@@ -94,6 +95,7 @@ def test_experts_that_each_rank_calls_in_its_own_way_pass_only_with_whole_weight
     ("arguments", "message"),
     [(["--workload", "hf:mixtral"], "What would fit: --shrink"), (["--shrink"], "give --workload hf:NAME_OR_FOLDER")],
 )
+@pytest.mark.slow
 def test_the_flag_and_a_large_model_point_to_each_other(arguments, message, tmp_path):
     folder_of("mixtral", tmp_path)
     result = launch.run(tmp_path, "--strategy", "native_amp", *arguments)

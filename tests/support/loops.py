@@ -1,4 +1,4 @@
-"""Writes a small training loop with a test's own lines in it."""
+"""Writes the files that script tests run: a small training loop with a test's own lines in it, and known issues."""
 
 import os
 import textwrap
@@ -23,6 +23,14 @@ for step, batch in enumerate(batches(12), 1):
     optimizer.zero_grad()
 open("saved", "w").close()
 """
+KNOWN_ISSUE = """
+[[issue]]
+id = "{id}"
+description = "We have reviewed this."
+workaround = "None is needed."
+package = "torch"
+signatures = ["{signature}"]
+"""
 
 
 def write(folder, before="", loss="loss_of(model, batch)", inside="pass"):
@@ -31,5 +39,21 @@ def write(folder, before="", loss="loss_of(model, batch)", inside="pass"):
     return script
 
 
+def script_in(folder, text):
+    """Write a script that does not import torch, and so starts at once in a real process."""
+    folder.mkdir(exist_ok=True)
+    script = folder / "train.py"
+    script.write_text(f"import os, pathlib, signal, sys, time\n{text}\n")
+    return script
+
+
+def known_issue_file(folder, name, signature):
+    file = folder / f"{name}.toml"
+    file.write_text(KNOWN_ISSUE.format(id=name, signature=signature))
+    return file
+
+
 def left_behind(folder):
-    return [each for each in psutil.process_iter(["cwd", "status"]) if each.info["cwd"] == str(folder)]
+    """Return the processes, other than this one, that work in a folder."""
+    others = (each for each in psutil.process_iter(["cwd"]) if each.pid != os.getpid())
+    return [each for each in others if each.info["cwd"] == str(folder)]

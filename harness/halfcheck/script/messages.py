@@ -1,4 +1,4 @@
-"""The messages that pass between a script's ranks and the process that judges them, besides step records."""
+"""The messages that pass between a script's ranks and their supervisor, besides step records."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,14 @@ from halfcheck.spec.scenario import Optim
 
 @dataclass(frozen=True)
 class Continue:
-    """Lets a rank go on. The next step of this optimizer is to be provoked."""
+    """The supervisor lets a rank go on. `provoke` says what to bring on in this optimizer's next step, if anything."""
 
     provoke: Provocation | None = None
 
 
 @dataclass(frozen=True)
 class ReplayRequest:
-    """Calls a method of the step that a rank has just reported."""
+    """The supervisor asks a rank to call a method of the step that it has just reported."""
 
     method: str
     args: tuple[object, ...] = ()
@@ -39,7 +39,7 @@ class Crashed:
 
 @dataclass(frozen=True)
 class Ended:
-    """The script has ended under another of a launcher's halfcheck processes."""
+    """The script of one of a launcher's ranks, other than rank 0, has ended with this exit code."""
 
     rank: int
     code: int
