@@ -91,7 +91,7 @@ def test_not_judged_holds_all_that_is_printed_under_that_heading(tmp_path):
 
 def test_known_issues_accept_the_findings_that_they_explain_and_no_others(tmp_path):
     command = [SCRIPTS / "clip_order.py", "wrong"]
-    other = known_issue_file(tmp_path, "other", "scaler:growth")
+    other = known_issue_file(tmp_path, "other", "gradient:growth")
     result, _ = check_warm(tmp_path, *command, known_issues=other)
     assert result.verdict == "failed"
     ours = known_issue_file(tmp_path, "ours", f"{result.findings[0].check}:clipped_while_scaled")

@@ -85,8 +85,8 @@ def test_bad_input_is_named(main, capsys, arguments, words):
 
 
 def test_known_issues_may_be_given_several_times(main, tmp_path, capsys):
-    growth = known_issue_file(tmp_path, "our-growth", "scaler:growth")
-    backoff = known_issue_file(tmp_path, "our-backoff", "scaler:backoff")
+    growth = known_issue_file(tmp_path, "our-growth", "gradient:growth")
+    backoff = known_issue_file(tmp_path, "our-backoff", "gradient:backoff")
     options = [f"--known-issues={growth}", f"--known-issues={backoff}"]
     assert main(["run", *options, str(SCRIPTS / "shared_scaler.py"), "wrong"]) == 0
     printed = capsys.readouterr().out
