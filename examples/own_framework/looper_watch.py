@@ -4,7 +4,7 @@ from halfcheck import Framework, Promise
 
 
 class Looper(Framework):
-    plumbing = ("looper",)
+    plumbing = ("looper",)  # a factor that this module puts on a loss is held against the promise
 
     def attach(self, watch, module):
         def fit(original, loss_of, optimizer, batches, accumulation):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.record.step import ScalerState
-from halfcheck.script.framework import Engine, Framework, LossScaler, Piece, Watch
+from halfcheck.script.framework import Engine, Framework, LossScaler, Piece, Shard, Watch
 from halfcheck.script.result import ScriptFinding, ScriptResult
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.policy import Policy, ScalerPolicy
@@ -34,6 +34,7 @@ __all__ = [
     "Scenario",
     "ScriptFinding",
     "ScriptResult",
+    "Shard",
     "State",
     "StepStrategy",
     "Strategy",

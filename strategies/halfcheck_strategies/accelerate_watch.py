@@ -10,6 +10,8 @@ from halfcheck import Framework, Promise, Watch
 
 
 class Accelerate(Framework):
+    """Accelerate promises to divide each loss by the number of accumulation steps."""
+
     packages = ("accelerate",)
     plumbing = ("accelerate",)
 
@@ -42,5 +44,6 @@ class Accelerate(Framework):
 def _promising(watch: Watch, accelerator: Any) -> AbstractContextManager[None]:
     if accelerator.distributed_type == "DEEPSPEED":  # it leaves the mean to the engine
         return nullcontext()
-    weight, hint = 1 / accelerator.gradient_accumulation_steps, "Only accelerator.backward(loss) divides"
+    weight = 1 / accelerator.gradient_accumulation_steps
+    hint = "Only accelerator.backward(loss) divides"
     return watch.promising(Promise(by="Accelerate", weight=weight, any_caller=True, hint=hint))

@@ -6,17 +6,23 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import deepspeed
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 from deepspeed.runtime.lr_schedules import WarmupLR
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from packaging.version import Version
 
 from halfcheck import Engine, Framework, LossScaler, Optim, Promise, ScalerState, Watch
 from halfcheck_strategies import deepspeed_layout as layout
 
 
 class DeepSpeed(Framework):
+    """DeepSpeed's engine holds the gradients itself, and promises the mean over the accumulation steps."""
+
     packages = ("deepspeed",)
     plumbing = (
         "deepspeed.utils",
@@ -25,8 +31,8 @@ class DeepSpeed(Framework):
 
     def attach(self, watch: Watch, module: Any) -> None:
         self._watch = watch
-        self._engines: dict[Any, Scaler | None] = {}
-        self._loaded: dict[Any, list[str]] = {}
+        self._engines: dict[Any, Fp16Scaler | None] = {}
+        self._loaded: dict[Any, list[str]] = {}  # for each engine with a checkpoint, the weights that differ from it
         self._wrapped: set[type] = set()
         self._peaks: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
 
@@ -59,17 +65,17 @@ class DeepSpeed(Framework):
                 _mean(engine), hint="The backward pass was not started by engine.backward", tags=("direct_backward",)
             ),
             scaler=layout.grad_scaler(engine) or scaler,
-            clip_norm=None if scaler and scaler.is_hastened else engine.gradient_clipping() or None,
+            clip_norm=None if scaler and scaler.is_forcing_growth else engine.gradient_clipping() or None,
             grad_norm=lambda: None if (norm := engine.get_global_grad_norm()) is None else float(norm),
             loaded=engine in self._loaded,
             not_loaded=self._loaded.get(engine, []),
             peak_rates=self._peaks.get(optimizer, []),
         )
 
-    def settings(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> Optim | None:
+    def settings(self, optimizer: Any, group: dict[str, Any]) -> Optim | None:
         if type(optimizer) not in (FusedAdam, DeepSpeedCPUAdam) or not group["bias_correction"]:
             return None
-        kind: Any = "adamw" if getattr(optimizer, "adam_w_mode", getattr(optimizer, "adamw_mode", None)) else "adam"
+        kind: Any = "adamw" if optimizer.adam_w_mode else "adam"
         return Optim(kind=kind, kernel="own", **{key: group[key] for key in ("lr", "betas", "eps", "weight_decay")})
 
     def state(self, optimizer: torch.optim.Optimizer, master: torch.Tensor) -> Mapping[str, Any] | None:
@@ -82,7 +88,8 @@ class DeepSpeed(Framework):
         return type(optimizer).__module__.startswith("deepspeed.") and bool(group.get("use_muon"))
 
     def _start(self, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
-        watch, model = self._watch, kwargs["model"] if "model" in kwargs else args[1]
+        watch = self._watch
+        model = kwargs["model"] if "model" in kwargs else args[1]
         buffers = {name: x for name, x in model.named_buffers() if x.dtype == torch.float32}
         original(engine, *args, **kwargs)
         if engine.optimizer is None or not isinstance(layout.inner_optimizer(engine), torch.optim.Optimizer):
@@ -93,17 +100,21 @@ class DeepSpeed(Framework):
         for name, now in model.named_buffers():
             if name in buffers and not torch.equal(buffers[name].to(now.device), now.float()):
                 watch.rounded(name, now)
-        self._engines[engine] = Scaler(engine) if engine.fp16_enabled() else None
+        self._engines[engine] = Fp16Scaler(engine) if engine.fp16_enabled() else None
         # Fabric steps the wrapper without the engine.
         if engine.optimizer is not layout.inner_optimizer(engine) and type(engine.optimizer) not in self._wrapped:
             self._wrapped.add(type(engine.optimizer))
             watch.wrap(type(engine.optimizer), "step", self._step_wrapper)
 
     def _load(self, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-        result, self._loaded[engine] = original(engine, *args, **kwargs), []
+        result = original(engine, *args, **kwargs)
+        path = result[0]
+        if not path:  # there was no checkpoint, as on the first run of a script that resumes if it can
+            return result
+        self._loaded[engine] = []
         # ZeRO-3 has no working weights of its own, from which a load that did nothing would show.
-        if result[0] and engine in self._engines and engine.zero_optimization_stage() == 3:
-            self._loaded[engine] = list(_not_loaded(engine, Path(result[0]).parent))
+        if engine in self._engines and engine.zero_optimization_stage() == 3:
+            self._loaded[engine] = list(_not_loaded(engine, Path(path).parent))
         return result
 
     def _step_wrapper(self, original: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,17 +132,23 @@ class DeepSpeed(Framework):
             self._peaks[scheduler.optimizer] = rates
 
 
-class Scaler(LossScaler):
-    """The scaler of fp16 mode."""
+class Fp16Scaler(LossScaler):
+    """The loss scaler of DeepSpeed's fp16 mode."""
 
     def __init__(self, engine: Any) -> None:
-        self.is_hastened = False
+        self.is_forcing_growth = False
         self._engine = engine
 
     def read(self) -> ScalerState:
         scaler = layout.loss_scaler(self._engine)
         if not self._engine.dynamic_loss_scale():
             return ScalerState(name="DeepSpeed", scale=scaler.cur_scale, identity=id(scaler))
+        if isinstance(scaler, DynamicLossScaler):
+            patience = scaler.cur_hysteresis
+            floor = scaler.min_scale
+        else:  # the fp16 wrappers of stage 0 have no hysteresis in older releases
+            patience = getattr(scaler, "cur_hysteresis", 1)
+            floor = scaler.min_loss_scale
         return ScalerState(
             name="DeepSpeed",
             scale=scaler.cur_scale,
@@ -139,20 +156,19 @@ class Scaler(LossScaler):
             clean=(scaler.cur_iter - scaler.last_overflow_iter - 2) % scaler.scale_window,
             growth=scaler.scale_factor,
             backoff=1 / scaler.scale_factor,
-            patience=getattr(scaler, "cur_hysteresis", 1),
-            floor=getattr(scaler, "min_scale", None) or scaler.min_loss_scale,
+            patience=patience,
+            floor=floor,
             identity=id(scaler),
         )
 
     @contextmanager
     def hastened(self) -> Iterator[None]:
-        scaler, wrapper = layout.loss_scaler(self._engine), self._engine.optimizer
-        before = scaler.scale_window, wrapper.clip_grad, False
-        scaler.scale_window, wrapper.clip_grad, self.is_hastened = 1, 0.0, True
-        try:
+        with (
+            mock.patch.object(layout.loss_scaler(self._engine), "scale_window", 1),
+            mock.patch.object(self._engine.optimizer, "clip_grad", 0.0),
+            mock.patch.object(self, "is_forcing_growth", True),
+        ):
             yield
-        finally:
-            scaler.scale_window, wrapper.clip_grad, self.is_hastened = before
 
 
 def _not_loaded(engine: Any, folder: Path) -> Iterator[str]:
@@ -162,11 +178,15 @@ def _not_loaded(engine: Any, folder: Path) -> Iterator[str]:
     with redirect_stdout(None):
         saved = get_fp32_state_dict_from_zero_checkpoint(folder.parent, folder.name, lazy_mode=True)
     names = {weight: name for name, weight in engine.module.named_parameters() if name in saved}
-    for master, pieces in layout.masters(engine).items():
-        for piece in (each for each in pieces if each.weight in names):
-            wanted = saved[names[piece.weight]].contiguous().reshape(-1)[piece.start : piece.start + piece.length]
-            if not torch.equal(*(x.to("cpu", piece.weight.dtype) for x in (piece.of(master.detach()), wanted))):  # type: ignore[attr-defined]
-                yield names[piece.weight]
+    for master, shards in layout.masters(engine).items():
+        for shard in shards:
+            weight: Any = shard.weight
+            if weight not in names:
+                continue
+            expected = saved[names[weight]].contiguous().reshape(-1)[shard.start : shard.start + shard.length]
+            actual = shard.of(master.detach())
+            if not torch.equal(actual.to("cpu", weight.dtype), expected.to("cpu", weight.dtype)):
+                yield names[weight]
 
 
 def _mean(engine: Any) -> Promise:
@@ -175,22 +195,36 @@ def _mean(engine: Any) -> Promise:
 
 def _names(engine: Any) -> tuple[str, str, str | None]:
     """Return the name that the suite has for such an engine, the words for it, and its half precision."""
-    stage, offload = int(engine.zero_optimization_stage()), bool(engine.zero_use_cpu_optimizer())
-    words = (f"DeepSpeed ZeRO-{stage}" if stage else "DeepSpeed at stage 0") + " with offload" * offload
-    if getattr(engine, "torch_autocast_enabled", bool)():
-        return "deepspeed_autocast" + f"_zero{stage}" * (stage != 2), f"{words} in torch_autocast mode", None
-    precision = "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else None
-    return f"deepspeed_zero{stage}" + "_offload" * offload, words, precision
+    stage = int(engine.zero_optimization_stage())
+    name = f"deepspeed_zero{stage}"
+    words = f"DeepSpeed ZeRO-{stage}" if stage else "DeepSpeed at stage 0"
+    if engine.zero_use_cpu_optimizer():
+        name += "_offload"
+        words += " with offload"
+    if _uses_torch_autocast(engine):
+        name = "deepspeed_autocast" if stage == 2 else f"deepspeed_autocast_zero{stage}"
+        return name, f"{words} in torch_autocast mode", None
+    if engine.fp16_enabled():
+        return name, words, "fp16"
+    return name, words, "bf16" if engine.bfloat16_enabled() else None
+
+
+def _uses_torch_autocast(engine: Any) -> bool:
+    if Version(deepspeed.__version__).release < (0, 18) and not hasattr(engine, "torch_autocast_enabled"):
+        return False  # the release is older than that mode
+    return engine.torch_autocast_enabled()
 
 
 def _beyond_data_parallelism(engine: Any) -> Iterator[str]:
-    zero = engine._config.zero_config
-    settings = {
+    """Yield the features of an engine that halfcheck cannot follow."""
+    # These are the documented keys of the config file. A release that lacks a key lacks its feature.
+    zero = dict(engine._config.zero_config)
+    features = {
         "model, pipeline or sequence parallelism": engine.mpu is not None,
         "expert parallelism": engine.has_moe_layers,
-        "NVMe offload": getattr(engine.optimizer, "swap_optimizer", False),
-        "ZenFlow": getattr(engine, "zenflow", False),
-        "MiCS": getattr(zero, "mics_shard_size", -1) > 0,
-        "quantized communication": zero.zero_quantized_weights or zero.zero_quantized_gradients,
+        "NVMe offload": engine.zero_optimization_stage() == 3 and engine.optimizer.swap_optimizer,
+        "ZenFlow": zero.get("zenflow") is not None,
+        "MiCS": zero.get("mics_shard_size", -1) > 0,
+        "quantized communication": zero["zero_quantized_weights"] or zero["zero_quantized_gradients"],
     }
-    return (name for name, is_on in settings.items() if is_on)
+    return (name for name, is_on in features.items() if is_on)

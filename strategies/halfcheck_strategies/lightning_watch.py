@@ -11,6 +11,8 @@ PRECISIONS = {"16": "fp16", "bf16": "bf16"}
 
 
 class Trainer(Framework):
+    """Under automatic optimization, the Trainer promises to divide each loss by `accumulate_grad_batches`."""
+
     packages = PACKAGES
     plumbing = tuple(
         f"{package}.{part}"
@@ -25,10 +27,14 @@ class Trainer(Framework):
         def run(original: Callable[..., Any], trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
             name = "lightning" if model.automatic_optimization else "lightning_manual"
             watch.saw(name, "Lightning's Trainer", _precision(trainer.precision_plugin))
-            return original(trainer, model, *args, **kwargs)
+            # A model may switch to manual optimization as late as in its `setup`, so this is read at each step.
+            with watch.expecting_promise(
+                "Lightning", lambda: trainer.optimizers if model.automatic_optimization else []
+            ):
+                return original(trainer, model, *args, **kwargs)
 
         def optimize(original: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
-            # It documents that an epoch's short last window is divided by the full count too.
+            # Lightning documents that an epoch's short last window is divided by the full count too.
             with watch.promising(Promise(by="Lightning", weight=1 / loop.trainer.accumulate_grad_batches)):
                 return original(loop, *args, **kwargs)
 
@@ -37,6 +43,8 @@ class Trainer(Framework):
 
 
 class Fabric(Framework):
+    """Fabric leaves the loop to the script, and so promises nothing about the weight of a loss."""
+
     packages = PACKAGES
     plumbing = ("lightning.fabric", "lightning_fabric")
 

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from halfcheck import torch_internals
 from halfcheck.processes import devices, system
 from halfcheck.processes.messages import Event, Finished, Located, Order, Raised, Rank, Seat, Sent
 
@@ -87,10 +88,7 @@ def _answer(channel: Connection, rank: int, report: Callable[[Event], None]) -> 
 
 def _locate(rank: int) -> Located:
     """Read the latest collectives from torch's flight recorder."""
-    entries = []
-    for name in ("_dump_fr_trace", "_dump_nccl_trace"):
-        if dump := getattr(torch._C._distributed_c10d, name, None):
-            entries += pickle.loads(dump(includeStackTraces=False)).get("entries", [])
+    entries = torch_internals.recorded_collectives()
     calls = [f"{entry['profiling_name']} of {entry['input_sizes']}" for entry in entries]
     pending = [index for index, entry in enumerate(entries) if not entry["retired"]]
     made = calls[: pending[0] + 1] if pending else calls

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.tape import randomness
 from halfcheck.tape.functions import CustomFunction
@@ -87,7 +88,7 @@ def run(operator: Operator, args: list[Any], kwargs: dict[str, Any], pinned: boo
     if isinstance(function, CustomFunction):
         return function.call(args, kwargs, pinned)
     if stand_in := _stand_in(function) or (pinned and _pin(function)):
-        names = (argument.name for argument in function._schema.arguments)
+        names = (argument.name for argument in torch_internals.operator_schema(function).arguments)
         return stand_in(operator, dict(zip(names, args, strict=False)) | kwargs)
     return function(*args, **kwargs)
 
@@ -98,12 +99,14 @@ def _name(function: Any) -> str:
 
 @cache
 def _stand_in(function: Any) -> Callable[[Operator, dict[str, Any]], Any] | None:
-    name, results = _name(function), [result.name for result in function._schema.returns]
-    if results == ["values", "indices"] and any(each.name == "dim" for each in function._schema.arguments):
+    name, results = _name(function), [result.name for result in torch_internals.operator_schema(function).returns]
+    if results == ["values", "indices"] and any(
+        each.name == "dim" for each in torch_internals.operator_schema(function).arguments
+    ):
         return _chosen
     if name.startswith("_scaled_dot_product") and not name.endswith(("_for_cpu", "_backward")):
         return attention
-    if name in ("view", "_unsafe_view") and function._overloadname == "default":
+    if name in ("view", "_unsafe_view") and torch_internals.overload_name(function) == "default":
         return lambda _, given: given["self"].reshape(given["size"])  # fp32 kernels may lay their results out anew
     if name == "native_dropout":
         return _dropout
@@ -144,7 +147,11 @@ def _pooled(operator: Operator, given: dict[str, Any]) -> Any:
 def _chosen(operator: Operator, given: dict[str, Any]) -> Any:
     """Stand in for top-k, sort and their like, by taking the elements that the taped pass chose."""
     x, indices = given["self"], operator.kept[1]
-    default = next(each.default_value for each in operator.function._schema.arguments if each.name == "dim")
+    default = next(
+        each.default_value
+        for each in torch_internals.operator_schema(operator.function).arguments
+        if each.name == "dim"
+    )
     dim = given.get("dim", default)
     if indices.dim() == x.dim():
         return x.gather(dim, indices), indices

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.replay import kernels, operators
 from halfcheck.replay.noise import Rounding
@@ -78,7 +79,7 @@ class Replay:
                 if narrowed and not operator.written:
                     # This error is no noise: updates too small to change a half weight all point the same way.
                     tensor.data.copy_(tensor.data.to(value.dtype))
-                if operator.function is torch.ops.aten._to_copy.default and tensor.dtype == args[0].dtype:
+                if operator.function is torch_internals.TO_COPY and tensor.dtype == args[0].dtype:
                     self._weights.note_cast(args[0], tensor, value.dtype)
             elif traits.rounds or (narrowed and not real):
                 self._round(tensor.data, _dtype(operator, value), traits, unchanged)

@@ -1,6 +1,5 @@
 """Runs a case's workload in plain PyTorch under the declared policy, to tape it. No stack has a part in this."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from halfcheck.errors import NoReference
 from halfcheck.processes.host import rank_threads
@@ -24,6 +22,7 @@ from halfcheck.tape.model_recorder import ModelRecorder
 from halfcheck.tape.tape import Tape
 from halfcheck.tensors.store import TensorStore
 from halfcheck.tensors.values import floats
+from halfcheck.torch_internals import direct_buffers, dynamo_is_imported, tree_leaves, tree_map_only
 
 Attributes = list[dict[str, Any]]  # of each module
 PLAIN_STATE = (int, float, torch.Tensor, type(None))
@@ -134,7 +133,7 @@ class PlainRun:
                 vars(module).update({key: x.clone() if isinstance(x, torch.Tensor) else x for key, x in own.items()})
             for name, value in inputs.buffers.items():
                 owner, _, key = name.rpartition(".")
-                self.model.get_submodule(owner)._buffers[key] = value.to(self.device, copy=True)
+                direct_buffers(self.model.get_submodule(owner))[key] = value.to(self.device, copy=True)
             yield (
                 rank,
                 tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self.data(inputs.step, rank)),
@@ -157,7 +156,7 @@ class PlainRun:
 
 def _eagerly() -> AbstractContextManager[Any]:
     """The reference of compiled code is its source. Dynamo is loaded by the time that anything is compiled."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    return torch.compiler.set_stance("force_eager") if dynamo_is_imported() else nullcontext()
 
 
 def _cast_to_its_weights(module: nn.Module, args: tuple[Any, ...]) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from halfcheck import torch_internals
 from halfcheck.judge import working
 from halfcheck.optimizers import rule_for
 from halfcheck.optimizers.rounding import Arithmetic
@@ -26,7 +27,7 @@ from halfcheck.suite.plain import PlainRun
 from halfcheck.tape.tape import flat
 from halfcheck.tensors.store import TensorStore
 
-MATRIX_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+MATRIX_LAYERS = (nn.Linear, torch_internals.ConvolutionBase)
 
 
 class ResidentStep(TapedStep, Resident):

@@ -1,7 +1,6 @@
 """A session turns options into cases, and cases into outcomes. Every front end and script goes through it."""
 
 import gc
-import importlib
 import os
 import shlex
 import sys
@@ -13,6 +12,7 @@ from typing import Self
 
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.issues import files, matching
 from halfcheck.judge.verdict import Verdict
@@ -53,6 +53,7 @@ class Session:
 
         `fitted` is what another session has already found out about the workload.
         """
+        torch_internals.check()
         self.options, self._progress = options, progress
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for module:name
@@ -166,8 +167,8 @@ class Session:
 
     def _warm_up(self) -> None:
         """Import what checkpointing and optimizers would in the middle of a case, while the templates start."""
-        if isinstance(self._worker, NoWorker) and "torch._dynamo" not in sys.modules:
-            importlib.import_module("torch._dynamo")
+        if isinstance(self._worker, NoWorker) and not torch_internals.dynamo_is_imported():
+            torch_internals.import_dynamo()
             gc.freeze()
 
     def _select(self) -> list[registry.Source]:

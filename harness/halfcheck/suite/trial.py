@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from halfcheck import loading
 from halfcheck.errors import BadInput, NoReference
@@ -22,6 +21,7 @@ from halfcheck.suite.catalog import memory, user_scenarios
 from halfcheck.suite.catalog.workloads import MOST_USER_BATCHES, hf, hooks, user
 from halfcheck.suite.references import TapedReferences
 from halfcheck.tensors.store import TensorStore
+from halfcheck.torch_internals import tree_map_only
 
 
 @dataclass

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from halfcheck.spec.precision import HALF
@@ -18,11 +18,15 @@ from halfcheck.tape import randomness
 from halfcheck.tape.modes import Deciding, Decisions
 from halfcheck.tape.recorder import Recorder
 from halfcheck.tape.tape import Operator, flat
+from halfcheck.torch_internals import FunctionBase, call_unwrapped
 
 
 @dataclass(eq=False)
 class CustomFunction:
+    """One call of a custom autograd function, with what is needed to repeat it."""
+
     kind: Any
+    """The subclass of `torch.autograd.Function`."""
     random_state: Any
     half: torch.dtype | None = None
     """The half dtype that the function computed in, if it used one."""
@@ -36,7 +40,10 @@ class CustomFunction:
 
 
 def look_up_apply_at_each_call() -> None:
-    """Call this before a model is imported. From torch 2.16, `apply` is a builtin that nothing could wrap later."""
+    """Make `Function.apply` a Python method, so that it can be wrapped later. From torch 2.16, it is a builtin.
+
+    Call this function before a model is imported, since a model may bind `apply` as it is imported.
+    """
     function = torch.autograd.Function
     if not isinstance(vars(function)["apply"], classmethod):
         function.apply = classmethod(lambda kind, *args, **kwargs: super(function, kind).apply(*args, **kwargs))  # type: ignore
@@ -44,21 +51,22 @@ def look_up_apply_at_each_call() -> None:
 
 @contextmanager
 def intercepted(recorder: Recorder) -> Iterator[None]:
-    """Neither reaches a dispatch mode, so both are wrapped for as long as the recording lasts."""
+    """Wrap `Function.apply` and `Tensor.register_hook` in this context, since a dispatch mode sees neither."""
     register_hook = torch.Tensor.register_hook
 
     def recorded_hook(tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
         recorder.add_hook(tensor, hook)
         return register_hook(tensor, hook)
 
-    # On the base class, which also catches `apply` methods that were bound before the recording began.
-    _SingleLevelFunction.apply = classmethod(lambda kind, *args, **kwargs: apply(recorder, kind, args, kwargs))  # type: ignore[attr-defined]
-    torch.Tensor.register_hook = recorded_hook  # type: ignore[method-assign]
-    try:
+    def recorded_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return apply(recorder, kind, args, kwargs)
+
+    with (
+        # Patching the base class also catches `apply` methods that were bound before the recording began.
+        mock.patch.object(FunctionBase, "apply", classmethod(recorded_apply)),
+        mock.patch.object(torch.Tensor, "register_hook", recorded_hook),
+    ):
         yield
-    finally:
-        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
-        torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
 
 
 def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,18 +74,15 @@ def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str
     with recorder.paused():
         function = CustomFunction(kind, randomness.snapshot())
         call = recorder.call(function, args, kwargs)
-    start, outer = len(recorder.operators), recorder.recomputing
+    start = len(recorder.operators)
     # Like the function's own node, a recomputed block gets a gradient only if one of its inputs needs one.
-    live = call.differentiable and (outer or any(getattr(x, "requires_grad", False) for x in args))
-    recorder.recomputing = live and kind is not CheckpointFunction
-    if live and kind is CheckpointFunction:  # with gradients on, the block's own no_grad sections show
+    input_needs_gradient = recorder.recomputing or any(getattr(x, "requires_grad", False) for x in args)
+    gets_gradient = call.differentiable and input_needs_gradient
+    if gets_gradient and kind is CheckpointFunction:  # with gradients on, the block's own no_grad sections show
         args = (torch.enable_grad()(args[0].__call__), *args[1:])
     with recorder.tentatively() as undo:
-        try:
-            with Deciding() as deciding:
-                result = super(_SingleLevelFunction, kind).apply(*args, **kwargs)
-        finally:
-            recorder.recomputing = outer
+        with recorder.recomputation(gets_gradient and kind is not CheckpointFunction), Deciding() as deciding:
+            result = call_unwrapped(kind, *args, **kwargs)
         inner = recorder.operators[start:]
         if kind.__name__.startswith("GeneratedBackwardFor"):  # a torch.library operator, which is on the tape itself
             return result

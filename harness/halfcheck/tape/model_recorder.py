@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfcheck import torch_internals
 from halfcheck.tape import functions
 from halfcheck.tape.recorder import Recorder
 from halfcheck.tape.tape import Tape, Value, needed
@@ -20,7 +21,7 @@ class ModelRecorder(Recorder):
     """Tapes the operators that run inside `recording()` and depend on a weight of the model."""
 
     def __init__(self, model: nn.Module, data: Sequence[torch.Tensor] = ()) -> None:
-        """What depends on the tensors in `data` is taped too, instead of being kept as a constant."""
+        """Also tape whatever depends on the tensors in `data`, instead of keeping it as a constant."""
         super().__init__()
         self._model = model
         self._layers: dict[str, list[Value]] = defaultdict(list)
@@ -29,7 +30,7 @@ class ModelRecorder(Recorder):
         self._weights: dict[Value, str] = {}
         for name, weight in model.named_parameters():
             self._weights[self.new_value(weight)] = name
-            for hook in (weight._backward_hooks or {}).values():
+            for hook in torch_internals.gradient_hooks(weight):
                 self.add_hook(weight, hook)
 
     @contextmanager
@@ -67,10 +68,10 @@ class ModelRecorder(Recorder):
         return replace(tape, operators=needed(self.operators, results), buffers=buffers)
 
     def _after_layer(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
-        if torch._C._current_graph_task_id() >= 0:  # checkpointing runs the layer again in a backward pass
+        if torch_internals.in_backward_pass():  # checkpointing runs the layer again in a backward pass
             return
         tensors = floats(output)
         with self.paused():
             self._totals += (total(x).item() for x in tensors)
-        if module._parameters:
+        if torch_internals.direct_parameters(module):
             self._layers[name] += (self.values[id(x)] for x in tensors if id(x) in self.values)

@@ -1,36 +1,35 @@
-"""The base of our dispatch modes, and the mode that keeps the decisions made inside a custom function."""
+"""A dispatch mode that records and repeats the discrete decisions made inside a custom autograd function."""
 
 from collections import defaultdict, deque
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfcheck.tape.schemas import schema_of
+from halfcheck.torch_internals import DispatchMode
 
 Decisions = list[tuple[Any, torch.Tensor]]  # each operator, with its result
 
 
-class Mode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled under our modes, and the guard against it costs seconds of imports
+class Mode(DispatchMode):
+    """The base of the harness's dispatch modes."""
 
 
 class Deciding(Mode):
-    """Notes the result of each rounding to integers and each comparison. Given `earlier` ones, it repeats those."""
+    """Records the result of each rounding to integers and each comparison, or repeats the `earlier` results."""
 
     def __init__(self, earlier: Decisions | None = None) -> None:
         super().__init__()
         self.made: Decisions = []
-        self._earlier: dict[Any, deque[torch.Tensor]] = defaultdict(deque)
+        self._earlier: dict[tuple[Any, torch.Size], deque[torch.Tensor]] = defaultdict(deque)
         for operator, result in earlier or ():
             self._earlier[operator, result.shape].append(result)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, schema = func(*args, **kwargs or {}), schema_of(func)
+        result = func(*args, **(kwargs or {}))
+        schema = schema_of(func)
         if schema.jumps or schema.compares:
-            if due := self._earlier[func, result.shape]:
-                result.copy_(due.popleft())
+            if earlier := self._earlier[func, result.shape]:
+                result.copy_(earlier.popleft())
             self.made.append((func, result.clone()))
         return result

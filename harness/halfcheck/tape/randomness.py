@@ -1,13 +1,14 @@
 """Makes the random draws of a forward pass repeatable, so that ranks and reference see the same dropout masks."""
 
 import random
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+from halfcheck import torch_internals
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _NUMPY = np.random.MT19937(0)  # swapping this in is far faster than copying the global state out and back
@@ -17,7 +18,9 @@ _NUMPY = np.random.MT19937(0)  # swapping this in is far faster than copying the
 def seeded(seed: int, own: Sequence[Any] = ()) -> Iterator[None]:
     """Seed the global generators and the workload's `own`. The global ones are put back, as a stack may use them."""
     generators = _torch_generators()
-    states, python, numpy = [each.get_state() for each in generators], random.getstate(), _swap_numpy(_NUMPY)
+    torch_states = [generator.get_state() for generator in generators]
+    python_state = random.getstate()
+    numpy_generator = _swap_numpy(_NUMPY)
     random.seed(seed)
     np.random.seed(seed)
     for generator in (*generators, *own):
@@ -30,10 +33,10 @@ def seeded(seed: int, own: Sequence[Any] = ()) -> Iterator[None]:
     try:
         yield
     finally:
-        for generator, state in zip(generators, states, strict=True):
+        for generator, state in zip(generators, torch_states, strict=True):
             generator.set_state(state)
-        random.setstate(python)
-        _swap_numpy(numpy)
+        random.setstate(python_state)
+        _swap_numpy(numpy_generator)
 
 
 @contextmanager
@@ -50,19 +53,21 @@ def restored(state: Any = None) -> Iterator[None]:
 
 def keep_draws_when_compiling() -> None:
     """Make `torch.compile` draw what eager code draws. By default it has a generator of its own."""
-    if inductor := sys.modules.get("torch._inductor.config"):  # it is loaded by the time that anything is compiled
-        inductor.fallback_random = True  # type: ignore[attr-defined]
+    if inductor := torch_internals.inductor_config():  # it is loaded by the time that anything is compiled
+        inductor.fallback_random = True
 
 
 def snapshot() -> Any:
+    """Return the states of the global generators of torch, Python and NumPy."""
     return [each.get_state() for each in _torch_generators()], random.getstate(), np.random.get_state()
 
 
 def _set(state: Any) -> None:
-    for generator, value in zip(_torch_generators(), state[0], strict=False):
-        generator.set_state(value)
-    random.setstate(state[1])
-    np.random.set_state(state[2])
+    torch_states, python_state, numpy_state = state
+    for generator, torch_state in zip(_torch_generators(), torch_states, strict=False):
+        generator.set_state(torch_state)
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
 
 
 def _swap_numpy(generator: np.random.BitGenerator) -> np.random.BitGenerator:
@@ -72,4 +77,6 @@ def _swap_numpy(generator: np.random.BitGenerator) -> np.random.BitGenerator:
 
 
 def _torch_generators() -> tuple[torch.Generator, ...]:
-    return (torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ()))
+    if torch.cuda.is_initialized():
+        return (torch.default_generator, *torch.cuda.default_generators)
+    return (torch.default_generator,)

@@ -1,12 +1,13 @@
-"""Writes operators down as they run. Subclasses say which tensors a tape starts from."""
+"""Records operators as they run. A subclass decides which tensors a tape starts from."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.tape.modes import Mode
 from halfcheck.tape.schemas import schema_of
 from halfcheck.tape.tape import Operator, Value, flat, mapped
@@ -15,7 +16,7 @@ aten = torch.ops.aten
 
 
 class Recorder(Mode):
-    """Tapes each operator that reads a taped tensor."""
+    """A dispatch mode that tapes each operator which reads a taped tensor."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,25 +28,42 @@ class Recorder(Mode):
         self.recomputing = False
         """Gradients are off only because the backward pass will compute these operators again."""
         self.reentrant = False
+        """A custom function has run layers of the model, as reentrant activation checkpointing does."""
         self._alive: list[torch.Tensor] = []  # so that no id or address is used twice
         self._replaced: list[tuple[torch.Tensor, Value | None]] | None = None
         self._detached_from: dict[Value, Value] = {}
         self._hooks: dict[Value, list[Callable[..., Any]]] = defaultdict(list)
-        self._chooses = self._paused = False
+        self._chooses = False
+        self._paused = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was, self._paused = self._paused, True
+        """Tape nothing in this context."""
+        was_paused = self._paused
+        self._paused = True
         try:
             yield
         finally:
-            self._paused = was
+            self._paused = was_paused
+
+    @contextmanager
+    def recomputation(self, enabled: bool) -> Iterator[None]:
+        """Set `recomputing` in this context."""
+        was_recomputing = self.recomputing
+        self.recomputing = enabled
+        try:
+            yield
+        finally:
+            self.recomputing = was_recomputing
 
     @contextmanager
     def tentatively(self) -> Iterator[Callable[[], None]]:
-        """Yield a function that takes off the tape all that has been put on it since."""
-        start, overwritten, outer = len(self.operators), dict(self.overwritten), self._replaced
-        replaced = self._replaced = [] if outer is None else outer
+        """Yield a function that removes from the tape everything that has been recorded in this context."""
+        start = len(self.operators)
+        overwritten = dict(self.overwritten)
+        outer = self._replaced
+        replaced = [] if outer is None else outer
+        self._replaced = replaced
         mark = len(replaced)
 
         def undo() -> None:
@@ -64,7 +82,8 @@ class Recorder(Mode):
             self._replaced = outer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, schema_of(func)
+        kwargs = kwargs or {}
+        schema = schema_of(func)
         if self._paused or not schema.reads_values or not any(map(self._is_taped, flat((*args, *kwargs.values())))):
             return func(*args, **kwargs)
         written = [self._writable(x) for x in self._targets(func, args, kwargs) if is_float(x)]
@@ -79,15 +98,17 @@ class Recorder(Mode):
         if func.overloadpacket in (aten.rrelu_with_noise, aten.rrelu_with_noise_):
             operator.kept[0] = args[1].clone()
         if func is aten.detach.default:
-            self._detached_from[self.values[id(result)]] = self._detached_from.get(*operator.inputs * 2)
+            (source,) = operator.inputs
+            self._detached_from[self.values[id(result)]] = self._detached_from.get(source, source)
         return result
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Operator:
-        """Write down a call that is about to be made."""
+        """Describe a call that is about to be made. `append` puts it on the tape once it has results."""
         args = tuple(mapped(self._encode, args))
         kwargs = dict(zip(kwargs, mapped(self._encode, kwargs.values()), strict=True))
         inputs = [x for x in flat((*args, *kwargs.values())) if isinstance(x, Value)]
-        return Operator(function, args, kwargs, inputs, [], torch.is_grad_enabled() or self.recomputing)
+        differentiable = torch.is_grad_enabled() or self.recomputing
+        return Operator(function, args, kwargs, inputs, outputs=[], differentiable=differentiable)
 
     def append(self, operator: Operator, result: Any, drawn: bool = False) -> None:
         """Put a call on the tape, with its results."""
@@ -96,14 +117,17 @@ class Recorder(Mode):
             discrete = output is not None and not is_float(output)
             if isinstance(output, torch.Tensor) and (drawn or discrete):
                 operator.kept[position] = output.detach().clone()
-            self._chooses |= drawn or (discrete and _is_choice(operator))
+            if drawn or (discrete and _is_choice(operator)):
+                self._chooses = True
         self.operators.append(operator)
 
     def new_value(self, tensor: torch.Tensor) -> Value:
+        """Return a new value, which stands for this tensor from now on."""
         self._hold(tensor)
         if self._replaced is not None:
             self._replaced.append((tensor, self.values.get(id(tensor))))
-        value = self.values[id(tensor)] = Value(tensor.dtype, self._memory(tensor))
+        value = Value(tensor.dtype, self._memory(tensor))
+        self.values[id(tensor)] = value
         return value
 
     def add_hook(self, tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
@@ -111,17 +135,19 @@ class Recorder(Mode):
             self._hooks[value].append(hook)
 
     def _hold(self, tensor: torch.Tensor) -> None:
+        """Make sure that no other tensor is taken for this one because it has the same id."""
         self._alive.append(tensor)
 
     def _copy(self, tensor: torch.Tensor) -> Any:
         return tensor.detach().clone()
 
     def _memory(self, tensor: torch.Tensor) -> int:
-        return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+        """Return a number that is the same for all views of one storage."""
+        return torch_internals.storage_address(tensor) if tensor.layout == torch.strided else id(tensor)
 
     def _targets(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
         """Yield the arguments that an operator writes to."""
-        return flat(args[at] if at < len(args) else kwargs.get(name) for at, name in schema_of(func).written)
+        return arguments_at(schema_of(func).written, args, kwargs)
 
     def _is_taped(self, x: Any) -> bool:
         return id(x) in self.values or (bool(self.overwritten) and is_float(x) and self._memory(x) in self.overwritten)
@@ -130,10 +156,13 @@ class Recorder(Mode):
         """Return the value that stands for a taped tensor, a copy of any other tensor, and all else as it is."""
         if not self._is_taped(x):
             return self._copy(x) if isinstance(x, torch.Tensor) else x
-        if (value := self.values.get(id(x))) is None:
-            whole, value = self.overwritten[self._memory(x)], self.new_value(x)
-            layout = (x.shape, x.stride(), x.storage_offset())
-            self.operators.append(Operator(aten.as_strided.default, (whole, *layout), {}, [whole], [value], True))
+        value = self.values.get(id(x))
+        if value is None:  # a view of a constant that a taped operator has written to
+            whole = self.overwritten[self._memory(x)]
+            value = self.new_value(x)
+            args = (whole, x.shape, x.stride(), x.storage_offset())
+            view = Operator(aten.as_strided.default, args, {}, inputs=[whole], outputs=[value], differentiable=True)
+            self.operators.append(view)
         # Autograd detaches the results that it saves, and attaches them again for a gradient inside the pass.
         return self._detached_from.get(value, value) if x.grad_fn else value
 
@@ -146,8 +175,17 @@ class Recorder(Mode):
 
     def _constant(self, x: torch.Tensor, memory: int = 0) -> Value:
         value = Value(x.dtype, memory)
-        self.operators.append(Operator(aten.clone.default, (x,), {}, [], [value], True))
+        self._append_constant(x, value)
         return value
+
+    def _append_constant(self, x: torch.Tensor, value: Value) -> None:
+        """Put an operator on the tape that gives `value` the contents of `x`."""
+        self.operators.append(Operator(aten.clone.default, (x,), {}, inputs=[], outputs=[value], differentiable=True))
+
+
+def arguments_at(places: Iterable[tuple[int, str]], args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Yield the arguments of a call that have these positions or names."""
+    return flat(args[position] if position < len(args) else kwargs.get(name) for position, name in places)
 
 
 def is_float(x: Any) -> bool:

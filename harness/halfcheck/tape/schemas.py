@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from halfcheck import torch_internals
+
 # The schemas of these do not say that they update their running statistics.
 UNMARKED_WRITES = ("running_mean", "running_var")
 JUMPS = ("round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside")
@@ -14,10 +16,14 @@ COMPARISONS = ("gt", "ge", "lt", "le")
 
 @dataclass(frozen=True)
 class Schema:
+    """The properties of one of torch's operators that decide how it is taped."""
+
     reads_values: bool
-    """This is false for operators such as `zeros_like`, which take only a shape and a dtype from their input."""
+    """False for operators such as `zeros_like`, which take only a shape and a dtype from their input."""
     draws: bool
+    """The result is random."""
     rectifies: bool
+    """The operator is a ReLU or a leaky ReLU."""
     jumps: bool
     """The result is a step function of the input, as in a quantiser."""
     compares: bool
@@ -30,7 +36,7 @@ def schema_of(operator: Any) -> Schema:
     name = operator.overloadpacket.__name__
     written = tuple(
         (position, argument.name)
-        for position, argument in enumerate(operator._schema.arguments)
+        for position, argument in enumerate(torch_internals.operator_schema(operator).arguments)
         if (argument.alias_info and argument.alias_info.is_write) or argument.name in UNMARKED_WRITES
     )
     # Attention and recurrent kernels carry this tag for their dropout, which is no result of theirs.
@@ -38,4 +44,11 @@ def schema_of(operator: Any) -> Schema:
     draws = torch.Tag.nondeterministic_seeded in operator.tags and not fused
     reads_values = not (name.endswith("_like") or name.startswith(("new_", "is_", "sym_")))
     base = name.removesuffix("_")
-    return Schema(reads_values, draws, base in ("relu", "leaky_relu"), base in JUMPS, base in COMPARISONS, written)
+    return Schema(
+        reads_values=reads_values,
+        draws=draws,
+        rectifies=base in ("relu", "leaky_relu"),
+        jumps=base in JUMPS,
+        compares=base in COMPARISONS,
+        written=written,
+    )

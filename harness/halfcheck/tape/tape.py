@@ -37,6 +37,8 @@ class Constant:
 
 @dataclass(eq=False, slots=True)
 class Operator:
+    """One call on a tape. In its arguments, a `Value` stands for each taped tensor."""
+
     function: Any
     """One of torch's operators, or a custom autograd function."""
     args: tuple[Any, ...]
@@ -47,6 +49,7 @@ class Operator:
     differentiable: bool
     """The operator ran with gradients enabled."""
     written: list[Value] = field(default_factory=list)
+    """The inputs that the operator changed in place."""
     kept: dict[int, torch.Tensor] = field(default_factory=dict)
     """The results that were drawn or chosen, by position, which a replay must not draw or choose anew.
 
@@ -56,6 +59,8 @@ class Operator:
 
 @dataclass
 class Tape:
+    """The operators that lead from the weights to one loss, in the order in which they ran."""
+
     operators: list[Operator]
     weights: dict[Value, str]
     data: dict[Value, torch.Tensor]
@@ -96,12 +101,17 @@ class Tape:
         return Counter([*results, *(value for operator in self.operators for value in operator.inputs)])
 
 
+# The recorder calls the next two functions for every operator. Torch's pytree functions would do the same job, but
+# take 4 to 12 times as long on an operator's arguments.
+
+
 def mapped(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """Apply a function to each argument, and to the items of those that are lists or tuples."""
     return [type(item)(map(function, item)) if type(item) in (list, tuple) else function(item) for item in items]
 
 
 def flat(items: Iterable[Any]) -> Iterator[Any]:
+    """Yield each item, and in place of a list or a tuple its own items."""
     for item in items:
         if isinstance(item, list | tuple):
             yield from item
@@ -112,7 +122,8 @@ def flat(items: Iterable[Any]) -> Iterator[Any]:
 def needed(operators: list[Operator], results: Iterable[Value]) -> list[Operator]:
     """Return the operators on which these results depend, directly or through memory that they write."""
     values = set(results)
-    memory, kept = {value.memory for value in values}, []
+    memory = {value.memory for value in values}
+    kept = []
     for operator in reversed(operators):
         if not values.isdisjoint(operator.outputs) or any(value.memory in memory for value in operator.written):
             kept.append(operator)

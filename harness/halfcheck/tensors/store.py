@@ -36,7 +36,10 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 class TensorFile:
-    """Holds tensors until the last of them is dropped. It is pickled by reference, so the sender has to keep it."""
+    """A temporary file of tensors, which is deleted when the last of them is dropped.
+
+    Pickling sends only a reference to the file, so the sender must keep it until the receiver has opened it.
+    """
 
     def __init__(self, path: str | None = None) -> None:
         self._file: IO[bytes] | None = open(path, "rb", buffering=0) if path else None  # noqa: SIM115
@@ -46,18 +49,22 @@ class TensorFile:
             self._file.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorFile, (self._file and f"/proc/{os.getpid()}/fd/{self.descriptor}",)
+        path = f"/proc/{os.getpid()}/fd/{self.descriptor}" if self._file else None
+        return TensorFile, (path,)
 
     @property
     def descriptor(self) -> int:
-        self._file = self._file or tempfile.TemporaryFile(prefix="halfcheck-", buffering=0)  # noqa: SIM115
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(prefix="halfcheck-", buffering=0)  # noqa: SIM115
         return self._file.fileno()
 
     def empty(self, shape: torch.Size, dtype: torch.dtype) -> "LazyTensor":
         """Return a tensor that is yet to be filled."""
-        if not is_large(size := shape.numel() * dtype.itemsize):
+        size = shape.numel() * dtype.itemsize
+        if not is_large(size):
             return torch.empty(shape, dtype=dtype, device=CPU)
-        return FileTensor(self, os.lseek(self.descriptor, size, os.SEEK_CUR) - size, shape, dtype)
+        end = os.lseek(self.descriptor, size, os.SEEK_CUR)
+        return FileTensor(self, end - size, shape, dtype)
 
     def copy(self, tensor: torch.Tensor) -> "LazyTensor":
         """Return a copy, which loads on the tensor's device and in its layout."""
@@ -72,7 +79,7 @@ class TensorFile:
 
 @dataclass(frozen=True, eq=False)
 class FileTensor:
-    """A tensor in a file. A slice of it reads or writes a run of its elements, counted as if flattened."""
+    """A tensor in a file. Slicing reads or writes consecutive elements, indexed as if the tensor were flattened."""
 
     file: TensorFile
     offset: int
@@ -85,26 +92,31 @@ class FileTensor:
         return self.shape.numel()
 
     def run(self, start: int, length: int) -> "FileTensor":
-        """Return a run of the elements, without reading them. It loads on the CPU."""
+        """Return a flat slice without reading its elements. The slice loads on the CPU."""
         return FileTensor(self.file, self.offset + start * self.dtype.itemsize, torch.Size([length]), self.dtype)
 
     def __getitem__(self, part: slice) -> torch.Tensor:
         start, stop, _ = part.indices(self.numel())
         values = torch.empty(stop - start, dtype=self.dtype, device=CPU)
-        rest, offset = raw(values), self.offset + start * self.dtype.itemsize
+        rest = raw(values)
+        offset = self.offset + start * self.dtype.itemsize
         while rest:  # one call moves 2 GiB at most
-            if not (count := os.preadv(self.file.descriptor, [rest], offset)):
+            count = os.preadv(self.file.descriptor, [rest], offset)
+            if not count:
                 raise NoReference("a tensor in a temporary file is incomplete")
-            rest, offset = rest[count:], offset + count
+            rest = rest[count:]
+            offset += count
         return values
 
     def __setitem__(self, part: slice, values: torch.Tensor) -> None:
         offset = self.offset + (part.start or 0) * self.dtype.itemsize
         try:
-            for rest in (bytes_of(each.to(self.dtype)) for each in parts(values)):
+            for chunk in parts(values):
+                rest = bytes_of(chunk.to(self.dtype))
                 while rest:
                     count = os.pwrite(self.file.descriptor, rest, offset)
-                    rest, offset = rest[count:], offset + count
+                    rest = rest[count:]
+                    offset += count
         except OSError as error:
             raise NoReference(
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with more room"
@@ -115,6 +127,7 @@ LazyTensor = torch.Tensor | FileTensor
 
 
 def load(kept: LazyTensor) -> torch.Tensor:
+    """Return the tensor in memory, on its device and in its layout."""
     if not isinstance(kept, FileTensor):
         return kept
     values = kept[:].view(kept.shape).to(kept.device)
@@ -126,7 +139,7 @@ def flattened(kept: LazyTensor) -> LazyTensor:
 
 
 def parts(kept: LazyTensor) -> Iterator[torch.Tensor]:
-    """Yield all elements in order, a run at a time. Those of a small tensor come in its own shape."""
+    """Yield all elements in order, in flat chunks. A small tensor comes as one chunk, in its own shape."""
     if not isinstance(kept, FileTensor) and kept.numel() <= PART:
         yield kept
         return
@@ -150,7 +163,7 @@ class TensorStore(MutableMapping[str, torch.Tensor]):
 
     def __init__(self, kept: Mapping[str, LazyTensor] | None = None) -> None:
         self.kept: dict[str, LazyTensor] = dict(kept or {})
-        """Here a tensor's shape and dtype can be had without reading it."""
+        """The tensors as they are stored, which gives their shapes and dtypes without reading them."""
         self.file = TensorFile()
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -175,7 +188,7 @@ class TensorStore(MutableMapping[str, torch.Tensor]):
         return TensorStore(self.kept | other.kept)
 
     def overwrite(self, name: str, tensor: torch.Tensor) -> None:
-        """Put a tensor in the very place of an earlier one of its size, which must be this spool's alone."""
+        """Write a tensor over the earlier one of this name and size, which no other store may share."""
         if isinstance(old := self.kept.get(name), FileTensor):
             old[:] = tensor
         else:

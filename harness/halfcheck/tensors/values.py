@@ -1,22 +1,23 @@
-"""Reads the tensors of a script, whatever their layout, and the copies that are kept of them."""
+"""Compares, measures and checksums tensors, whether they are in memory, in a file, sparse or sharded."""
 
 import math
 import zlib
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from halfcheck.tensors import store
 from halfcheck.tensors.store import FileTensor, LazyTensor
+from halfcheck.torch_internals import local_tensor, tree_leaves
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a tensor, dense and detached."""
-    return getattr(tensor, "_local_tensor", tensor).detach().to_dense()
+    return local_tensor(tensor).detach().to_dense()
 
 
 def same(one: LazyTensor | None, other: LazyTensor | None) -> bool:
+    """Tell whether two tensors have the same shape, dtype, device and values. A NaN equals a NaN."""
     if one is None or other is None or one is other:
         return one is other
     if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
@@ -28,10 +29,16 @@ def same(one: LazyTensor | None, other: LazyTensor | None) -> bool:
 
 
 def is_empty(gradient: LazyTensor | None) -> bool:
+    """Tell whether a gradient is None, has no elements, or is all zeros."""
     if gradient is None or not gradient.numel():
         return True
-    # The first way is faster.
-    return not any(any(x.aminmax()) if x.is_floating_point() else x.any() for x in store.parts(gradient))
+    return not any(_has_nonzero(part) for part in store.parts(gradient))
+
+
+def _has_nonzero(tensor: torch.Tensor) -> bool:
+    if tensor.is_floating_point():
+        return any(tensor.aminmax())  # faster than Tensor.any
+    return bool(tensor.any())
 
 
 def wide(kept: LazyTensor) -> torch.Tensor:
@@ -40,6 +47,7 @@ def wide(kept: LazyTensor) -> torch.Tensor:
 
 
 def norm(kept: LazyTensor) -> float:
+    """Return the Euclidean norm, computed in fp64."""
     dtype = torch.promote_types(kept.dtype, torch.float64)
     return math.hypot(*(torch.linalg.vector_norm(part, dtype=dtype).item() for part in store.parts(kept)))
 

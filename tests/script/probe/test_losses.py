@@ -16,14 +16,20 @@ def taken_apart(function, count=None):
     recorder = ScriptRecorder(Frameworks(), Setup())
 
     def scaled(x):
-        recorder.scaling = True
-        x, recorder.scaling = x * torch.tensor(1024.0), False
-        return x
+        with recorder.scaling_loss():
+            return x * torch.tensor(1024.0)
 
     with recorder:
         loss = function(torch.ones(4, 3, requires_grad=True).tanh(), scaled)
     root = recorder.value_of(loss)
-    return losses.take_apart(recorder.tape(root).operators, root, 0.0, recorder.origins, lambda _: False, None, count)
+    return losses.take_apart(
+        recorder.tape_of(root),
+        root,
+        value=0.0,
+        factor_modules=recorder.provenance.factor_modules,
+        is_framework_module=lambda _: False,
+        target_count=count,
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,48 +1,93 @@
-"""Asks the frameworks that a script has imported, and falls back on what holds for plain PyTorch."""
+"""Loads a plug-in for each framework that the script imports, and puts the probe's questions to those plug-ins."""
 
-from collections.abc import Mapping
-from typing import Any
+import importlib.metadata
+import traceback
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
-from halfcheck.script.framework import Engine, Framework, Piece
-from halfcheck.script.probe import places, updates
+from halfcheck.script.framework import Engine, Framework, Shard, Watch
+from halfcheck.script.probe import callers, updates
 from halfcheck.spec.scenario import Optim
 
 GROUP = "halfcheck.frameworks"
-PLUMBING = ("torch.nn.parallel", "torch.autograd.graph", "torch.distributed.algorithms", "torch.utils.module_tracker")
+# These parts of torch count as a framework's modules, and need no plug-in.
+TORCH_FRAMEWORK_MODULES = (
+    "torch.nn.parallel",
+    "torch.autograd.graph",
+    "torch.distributed.algorithms",
+    "torch.utils.module_tracker",
+)
+
+Answer = TypeVar("Answer")
 
 
 class Frameworks:
+    """The loaded plug-ins. Each question gets the first plug-in's answer, or else what holds for plain PyTorch.
+
+    `halfcheck.Framework` documents the questions.
+    """
+
     def __init__(self) -> None:
-        self.loaded: list[Framework] = []
+        self._loaded: list[Framework] = []
 
-    def is_plumbing(self, module: str) -> bool:
-        return places.within(module, PLUMBING) or any(places.within(module, each.plumbing) for each in self.loaded)
+    def load_for(self, module: ModuleType, watch: Watch) -> dict[str, str]:
+        """Load and attach the plug-ins for a module. Return the versions of the packages that they name."""
+        versions = {}
+        for point in importlib.metadata.entry_points(group=GROUP, name=module.__name__):
+            try:
+                framework: Framework = point.load()()
+                framework.attach(watch, module)
+            except Exception:
+                watch.cannot_follow(f"{point.value} cannot attach to {point.name}\n{traceback.format_exc()}")
+            self._loaded.append(framework)
+            for package in framework.packages:
+                with suppress(importlib.metadata.PackageNotFoundError):
+                    versions[package] = importlib.metadata.version(package)
+        return versions
 
-    def pieces(self, tensor: torch.Tensor) -> list[Piece]:
-        return self._first("pieces", tensor) or [Piece.whole(tensor, tensor.shape)]
+    def is_framework_module(self, module: str) -> bool:
+        """Tell whether a module's hooks, autograd functions and loss factors are a framework's, not the script's."""
+        if callers.is_within(module, TORCH_FRAMEWORK_MODULES):
+            return True
+        return any(callers.is_within(module, framework.plumbing) for framework in self._loaded)
+
+    def made_this_call(self) -> bool:
+        """Tell whether a framework, and not the script, called the wrapped function that is running."""
+        return self.is_framework_module(callers.calling_module())
+
+    def shards(self, tensor: torch.Tensor) -> list[Shard]:
+        shards = _first(framework.pieces(tensor) for framework in self._loaded)
+        return shards or [Shard.whole(tensor, tensor.shape)]
 
     def is_transient(self, weight: torch.Tensor) -> bool:
-        return bool(self._first("is_transient", weight))
+        return any(framework.is_transient(weight) for framework in self._loaded)
 
     def engine(self, optimizer: Optimizer) -> Engine | None:
-        return self._first("engine", optimizer)
+        return _first(framework.engine(optimizer) for framework in self._loaded)
 
     def settings(self, optimizer: Optimizer, group: dict[str, Any]) -> Optim | None:
-        return self._first("settings", optimizer, group) or updates.settings_of(optimizer, group)
+        settings = _first(framework.settings(optimizer, group) for framework in self._loaded)
+        return settings or updates.settings_of(optimizer, group)
 
     def state(self, optimizer: Optimizer, master: torch.Tensor) -> Mapping[str, Any]:
-        own = self._first("state", optimizer, master) or optimizer.state.get(master)
-        return own if isinstance(own, Mapping) else {}
+        state = _first(framework.state(optimizer, master) for framework in self._loaded) or optimizer.state.get(master)
+        return state if isinstance(state, Mapping) else {}
 
     def gradient_factor(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> float:
-        factors = (each.gradient_factor(optimizer, kwargs) for each in self.loaded)
-        return next((factor for factor in factors if factor is not None), 1.0)
+        for framework in self._loaded:
+            factor = framework.gradient_factor(optimizer, kwargs)
+            if factor is not None:
+                return factor
+        return 1.0
 
     def orthogonalizes(self, optimizer: Optimizer, group: dict[str, Any]) -> bool:
-        return bool(self._first("orthogonalizes", optimizer, group))
+        return any(framework.orthogonalizes(optimizer, group) for framework in self._loaded)
 
-    def _first(self, question: str, *args: Any) -> Any:
-        return next(filter(None, (getattr(each, question)(*args) for each in self.loaded)), None)
+
+def _first(answers: Iterable[Answer | None]) -> Answer | None:
+    return next((answer for answer in answers if answer), None)

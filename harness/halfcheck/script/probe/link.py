@@ -1,4 +1,4 @@
-"""A rank's line to the process that judges it."""
+"""The connection from a process of the script to the process that judges it."""
 
 import os
 import pickle
@@ -10,7 +10,6 @@ from multiprocessing.connection import Client, Connection
 from typing import Any, NoReturn
 
 from halfcheck.errors import NoReference
-from halfcheck.record.step import StepRecord
 from halfcheck.script.messages import CannotFollow, Continue, ReplayRequest
 from halfcheck.tape import randomness
 
@@ -18,6 +17,8 @@ ADDRESS = "HALFCHECK_RUN_SOCKET"
 
 
 class Link:
+    """Sends messages to the judge and waits for its answers. The first message opens the connection."""
+
     def __init__(self) -> None:
         self._connections: dict[int, Connection] = {}  # by process, since a fork must not share its parent's
 
@@ -33,20 +34,21 @@ class Link:
         except OSError:
             _die()
 
-    def report(self, record: StepRecord, step: object) -> Continue:
-        """Send a record, and answer the judge's questions about its step until the script may go on."""
+    def report(self, record: object, replays: object, source_line: str) -> Continue:
+        """Send a step's record, and call the methods of `replays` that the judge asks for until it has finished."""
         self.send(record)
         # A new thread has none of the script's modes: no autocast, no default device, no hooks on saved tensors.
         with ThreadPoolExecutor(1) as thread, randomness.restored():
             while isinstance(request := self._receive(), ReplayRequest):
                 try:
-                    answer = thread.submit(getattr(step, request.method), *request.args).result()
+                    answer = thread.submit(getattr(replays, request.method), *request.args).result()
                     self.send(answer)  # it is kept until the next request, by when the judge has opened its files
                 except NoReference as error:
-                    self.give_up(f"the step at {record.place} cannot be judged: {error}")
+                    self.cannot_follow(f"the step at {source_line} cannot be judged: {error}")
         return request
 
-    def give_up(self, reason: str) -> NoReturn:
+    def cannot_follow(self, reason: str) -> NoReturn:
+        """Tell the judge that there can be no verdict, and wait for it to end this process."""
         self.send(CannotFollow(reason))
         while True:
             self._receive()
@@ -59,6 +61,6 @@ class Link:
 
 
 def _die() -> NoReturn:
-    """With the judge gone, the script must not go on, nor run handlers that might save its model."""
+    """Kill the script. With the judge gone, it must not go on, nor run handlers that might save its model."""
     os.killpg(0, signal.SIGKILL)
     raise SystemExit

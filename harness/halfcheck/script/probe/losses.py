@@ -1,139 +1,193 @@
-"""Takes a loss apart into terms and factors, and tells a framework's factors from the script's own."""
+"""Takes a loss apart into terms and factors, and tells a framework's factors from the script's own.
+
+In `scaler.scale((task + 0.1 * penalty) / 4)` there are two terms. The loss scale and 1/4 are factors of both, and 0.1
+is a factor of the second. Who called each multiplication decides whose factor it is.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.record.step import Loss
-from halfcheck.script.probe.recorder import SCALER
-from halfcheck.tape.tape import Constant, Operator, Value
+from halfcheck.script.probe.provenance import SCALER
+from halfcheck.tape.tape import Constant, Operator, Tape, Value
 
-UNCHANGED = ("_to_copy", "alias", "clone", "squeeze", "unsqueeze", "view", "neg")
+# The terms of these operators' results are those of their inputs.
+TRANSPARENT = ("_to_copy", "alias", "clone", "squeeze", "unsqueeze", "view", "neg", "add", "sub")
 REDUCTIONS = {1: "mean", 2: "sum"}  # as torch's loss operators number them
 
 
 @dataclass(frozen=True, eq=False)
 class Factor:
+    """A multiplication or division by one number that depends on no weight."""
+
     value: float
-    origin: str
-    divisor: Any
-    """The number or the tensor that the loss was divided by, if it was."""
+    module: str
+    """The module that applied the factor, or `SCALER`."""
+    divisor: Any = None
+    """The number or the tensor that the loss was divided by, if the factor came from a division."""
 
 
 @dataclass(frozen=True)
 class Term:
+    """One summand of a loss."""
+
     operator: Operator | None
+    """The operator that computed the term before any factor was applied."""
     factors: tuple[Factor, ...]
-    """They are in the order from the whole loss inwards."""
+    """The factors on the term, outermost first."""
 
 
 def take_apart(
-    operators: list[Operator],
+    tape: Tape,
     root: Value,
+    *,
     value: float,
-    origins: dict[Operator, str],
-    is_plumbing: Callable[[str], bool],
-    engine_scale: float | None,
-    count: float | None,
+    factor_modules: dict[Operator, str],
+    is_framework_module: Callable[[str], bool],
+    engine_scale: float | None = None,
+    target_count: float | None = None,
 ) -> Loss:
-    terms = list(_terms(operators, root, origins))
-    every = list(dict.fromkeys(factor for term in terms for factor in term.factors))
-    trunk = [factor for factor in terms[0].factors if all(factor in term.factors for term in terms)]
+    """Describe the loss `root`, whose number is `value`.
+
+    `engine_scale` is the loss scale of the engine, if there is one. `target_count` is the number of targets that a
+    framework has handed to the loss function to divide by.
+    """
 
     def is_scale(factor: Factor) -> bool:
-        return factor.origin == SCALER or (is_plumbing(factor.origin) and factor.value == engine_scale)
+        return factor.module == SCALER or (is_framework_module(factor.module) and factor.value == engine_scale)
 
-    scales = {math.prod(factor.value for factor in term.factors if is_scale(factor)) for term in terms}
-    theirs = [factor for factor in trunk if is_plumbing(factor.origin) and not is_scale(factor)]
-    own = [factor for factor in every if factor not in theirs and not is_scale(factor)]
-    whole = max(scales) * math.prod(factor.value for factor in theirs)
-    # Dividing a sum by a tensor is how a masked mean is written.
-    means = {id(term): _count_of(term, own) for term in terms}
-    weights = [each for each in own if each in trunk and each not in means.values()]
+    terms = list(_terms(tape.operators, root, factor_modules))
+    all_factors = list(dict.fromkeys(factor for term in terms for factor in term.factors))
+    common = [factor for factor in terms[0].factors if all(factor in term.factors for term in terms)]
+    framework_factors = [factor for factor in common if is_framework_module(factor.module) and not is_scale(factor)]
+    script_factors = [factor for factor in all_factors if factor not in framework_factors and not is_scale(factor)]
+    scales = {_product(filter(is_scale, term.factors)) for term in terms}
+    total_factor = max(scales) * _product(framework_factors)
+
+    denominators = [_denominator_of_mean(term, script_factors) for term in terms]
+    loss_weights = [factor for factor in script_factors if factor in common and factor not in denominators]
+    reductions = [
+        "mean" if denominator else _reduction(term.operator)
+        for term, denominator in zip(terms, denominators, strict=True)
+    ]
+    counted = False
+    partly_counted = False
+    if target_count is not None:
+        counted = _divide_by(script_factors, target_count) or _divides_inside(tape.operators, target_count)
+    if target_count:
+        partly_counted = len({_divide_by(term.factors, target_count) for term in terms}) > 1
     return Loss(
-        value=value / whole if whole else math.nan,
-        factor=whole,
+        value=value / total_factor if total_factor else math.nan,
+        factor=total_factor,
         scale=max(scales),
         partly_scaled=len(scales) > 1,
-        own_weight=math.prod(each.value for each in weights),
-        own_divisors=[each.divisor for each in weights if isinstance(each.divisor, int | float)],
-        own_factors=[factor.value for factor in own],
-        reductions=["mean" if means[id(term)] else _reduction(term.operator) for term in terms],
-        targets=_targets(terms[0].operator) if len(terms) == 1 else None,
-        counted=count is not None and _divides_by(count, own, operators),
-        partly_counted=len({_divides_by(count, [*term.factors], []) for term in terms} if count else ()) > 1,
+        own_weight=_product(loss_weights),
+        own_divisors=[factor.divisor for factor in loss_weights if isinstance(factor.divisor, int | float)],
+        own_factors=[factor.value for factor in script_factors],
+        reductions=reductions,
+        targets=_number_of_targets(terms[0].operator) if len(terms) == 1 else None,
+        counted=counted,
+        partly_counted=partly_counted,
     )
 
 
-def _terms(operators: list[Operator], root: Value, origins: dict[Operator, str]) -> Iterator[Term]:
-    makers = {value: operator for operator in operators for value in operator.outputs if value}
-    waiting: list[tuple[Value, tuple[Factor, ...]]] = [(root, ())]
-    while waiting:
-        value, factors = waiting.pop()
-        operator = makers.get(value)
-        if operator and (factor := _factor(operator, origins)):
-            waiting.append((operator.inputs[0], (*factors, factor)))
-        elif operator and operator.inputs and _hands_on(operator, makers, origins):
-            waiting += ((each, factors) for each in dict.fromkeys(operator.inputs))
+def _terms(operators: list[Operator], root: Value, factor_modules: dict[Operator, str]) -> Iterator[Term]:
+    """Walk back from the loss through its sums and factors, and yield each term at which the walk ends."""
+    producers = {value: operator for operator in operators for value in operator.outputs if value}
+    pending: list[tuple[Value, tuple[Factor, ...]]] = [(root, ())]
+    while pending:
+        value, factors = pending.pop()
+        operator = producers.get(value)
+        if operator and (factor := _factor(operator, factor_modules)):
+            pending.append((operator.inputs[0], (*factors, factor)))
+        elif operator and operator.inputs and _is_transparent(operator, producers, factor_modules):
+            pending += ((summand, factors) for summand in dict.fromkeys(operator.inputs))
         else:
             yield Term(operator, factors)
 
 
-def _hands_on(operator: Operator, makers: dict[Value, Operator], origins: dict[Operator, str]) -> bool:
+def _is_transparent(operator: Operator, producers: dict[Value, Operator], factor_modules: dict[Operator, str]) -> bool:
     """Tell whether the terms of this operator's result are those of its inputs."""
     if _name(operator) in ("mean", "sum"):
-        inner = makers.get(operator.inputs[0])
-        return inner is not None and (origins.get(inner) == SCALER or _reduction(inner) is not None)
-    return _name(operator) in (*UNCHANGED, "add", "sub")
+        # A reduction ends a term, unless its input has been scaled or reduced already.
+        inner = producers.get(operator.inputs[0])
+        return inner is not None and (factor_modules.get(inner) == SCALER or _reduction(inner) is not None)
+    return _name(operator) in TRANSPARENT
 
 
-def _factor(operator: Operator, origins: dict[Operator, str]) -> Factor | None:
+def _factor(operator: Operator, factor_modules: dict[Operator, str]) -> Factor | None:
+    """Return the factor that an operator applies, or None if it does anything else."""
     name = _name(operator)
     if name not in ("mul", "div") or len(operator.inputs) != 1:
         return None
     first, second = operator.args
-    other = second if isinstance(first, Value) else first if name == "mul" else None
-    if other is None or isinstance(other, Constant) or (torch.is_tensor(other) and other.numel() != 1):
+    if isinstance(first, Value):
+        operand = second
+    elif name == "mul":
+        operand = first
+    else:
+        return None  # a constant over the taped value
+    if isinstance(operand, Constant) or (torch.is_tensor(operand) and operand.numel() != 1):
         return None
-    if not (number := float(other)):
+    number = float(operand)
+    if not number:
         return None
-    origin = origins.get(operator, "")
-    return Factor(number, origin, None) if name == "mul" else Factor(1 / number, origin, other)
+    module = factor_modules.get(operator, "")
+    return Factor(number, module) if name == "mul" else Factor(1 / number, module, divisor=operand)
 
 
-def _count_of(term: Term, own: list[Factor]) -> Factor | None:
-    last = term.factors[-1] if term.factors else None
-    return last if last in own and _reduction(term.operator) == "sum" and last.divisor is not None else None
+def _product(factors: Iterable[Factor]) -> float:
+    return math.prod(factor.value for factor in factors)
 
 
-def _divides_by(count: float, own: list[Factor], operators: list[Operator]) -> bool:
-    inside = (each.args[1] for each in operators if _name(each) == "div")
-    tensors = (float(x) for x in inside if torch.is_tensor(x) and x.numel() == 1)
-    return count in tensors or any(math.isclose(factor.value * count, 1, rel_tol=1e-6) for factor in own)
+def _denominator_of_mean(term: Term, script_factors: list[Factor]) -> Factor | None:
+    """Return the division that turns a summed term into a mean, which is how a masked mean is written."""
+    if not term.factors or _reduction(term.operator) != "sum":
+        return None
+    innermost = term.factors[-1]
+    return innermost if innermost in script_factors and innermost.divisor is not None else None
+
+
+def _divide_by(factors: Iterable[Factor], count: float) -> bool:
+    return any(math.isclose(factor.value * count, 1, rel_tol=1e-6) for factor in factors)
+
+
+def _divides_inside(operators: list[Operator], count: float) -> bool:
+    """Tell whether any operator divides by a tensor that holds this count."""
+    divisors = (operator.args[1] for operator in operators if _name(operator) == "div")
+    return any(torch.is_tensor(divisor) and divisor.numel() == 1 and float(divisor) == count for divisor in divisors)
 
 
 def _reduction(operator: Operator | None) -> str | None:
-    if operator is None or _name(operator) in ("mean", "sum"):
-        return _name(operator) if operator else None
+    """Return "mean" or "sum" if the operator reduces in that way."""
+    if operator is None:
+        return None
+    if _name(operator) in ("mean", "sum"):
+        return _name(operator)
     return REDUCTIONS.get(_arguments(operator).get("reduction", 0))
 
 
-def _targets(operator: Operator | None) -> int | None:
+def _number_of_targets(operator: Operator | None) -> int | None:
     if operator is None or not _name(operator).startswith("nll_loss"):
         return None
-    given = _arguments(operator)
-    return int((given["target"] != given["ignore_index"]).sum())
+    arguments = _arguments(operator)
+    return int((arguments["target"] != arguments["ignore_index"]).sum())
 
 
 def _arguments(operator: Operator) -> dict[str, Any]:
-    arguments = operator.function._schema.arguments if _name(operator) else ()
-    given = dict(zip((each.name for each in arguments), operator.args, strict=False))
-    return {each.name: each.default_value for each in arguments} | given | operator.kwargs
+    """Return the arguments of a call by name, with the defaults of those that were left out."""
+    declared = torch_internals.operator_schema(operator.function).arguments if _name(operator) else []
+    defaults = {argument.name: argument.default_value for argument in declared}
+    positional = dict(zip(defaults, operator.args, strict=False))
+    return defaults | positional | operator.kwargs
 
 
 def _name(operator: Operator) -> str:
+    """Return the name of one of torch's operators, the same for its in-place form. A custom function has none."""
     packet = getattr(operator.function, "overloadpacket", None)
     return packet.__name__.removesuffix("_") if packet else ""

@@ -1,82 +1,111 @@
 """Names a script's weights as its author would write them, such as `model.layers.0.weight`."""
 
 import gc
-from collections.abc import Hashable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count
 
 from torch import nn
 
-from halfcheck.script.probe import places
+from halfcheck import torch_internals
+from halfcheck.script.probe import callers
+from halfcheck.script.probe.shards import Weight
 
-# The attributes under which wrappers keep the user's module.
-WRAPPED = {
-    *("module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"),
-    *("_orig_mod", "_forward_module", "_original_module"),
-}
+# Wrappers keep the user's module under these attributes, which are left out of names.
+WRAPPER_ATTRIBUTES = {"module", "_forward_module", "_original_module", *torch_internals.WRAPPED_MODULE_ATTRIBUTES}
 
 
 @dataclass(frozen=True)
-class Home:
-    root: int
-    """The id of the outermost module that holds the weight."""
+class WeightOwner:
+    """The modules that hold a weight."""
+
+    model_id: int
+    """The id of the outermost module."""
     layer: nn.Module
 
 
-class Names:
+class WeightNames:
+    """Gives each weight a name that no other has. `learn` must see a weight before it is looked up."""
+
     def __init__(self) -> None:
-        self.homes: dict[Hashable, Home] = {}
+        self.owners: dict[Weight, WeightOwner] = {}
         """A weight that no module holds has no entry."""
-        self._names: dict[Hashable, str] = {}
+        self._names: dict[Weight, str] = {}
         self._taken: set[str] = set()
 
-    def __getitem__(self, weight: Hashable) -> str:
+    def __getitem__(self, weight: Weight) -> str:
         return self._names[weight]
 
-    def learn(self, weights: Iterable[Hashable]) -> None:
+    def learn(self, weights: Iterable[Weight]) -> None:
+        """Find the names and the owners of those weights that have none yet."""
         unknown = dict.fromkeys(weight for weight in weights if weight not in self._names)
         if not unknown:
             return
-        # A script never says where its models are, so they are looked up among all objects.
-        modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module) and "_modules" in vars(x)]
-        children = {id(child) for module in modules for child in module._modules.values()}
-        roots = [module for module in modules if id(module) not in children]
-        variables = _variables()
-        found: dict[Hashable, tuple[str, Home]] = {}
-        for root in sorted(roots, key=lambda root: (-len(list(root.modules())), type(root).__name__)):
-            for weight, layer, path in _weights(root, unknown):
-                found.setdefault(weight, (f"{_label(root, variables)}.{path}", Home(id(root), layer)))
+        variables = _variable_names()
+        paths: dict[Weight, str] = {}
+        for model in _models():
+            for weight, layer, path in _weights_in(model, unknown):
+                if weight not in paths:
+                    paths[weight] = f"{_model_name(model, variables)}.{path}"
+                    self.owners[weight] = WeightOwner(id(model), layer)
         for weight in unknown:
-            name = variables.get(id(weight)) or f"the weight of shape {list(getattr(weight, 'shape', ()))}"
-            if weight in found:
-                name, self.homes[weight] = found[weight]
-            candidates = (f"{name} ({number})" if number > 1 else name for number in count(1))
-            self._names[weight] = next(each for each in candidates if each not in self._taken)
-            self._taken.add(self._names[weight])
+            by_shape = f"the weight of shape {list(getattr(weight, 'shape', ()))}"
+            self._names[weight] = self._make_unique(paths.get(weight) or variables.get(id(weight)) or by_shape)
+
+    def _make_unique(self, name: str) -> str:
+        unique = name
+        number = 1
+        while unique in self._taken:
+            number += 1
+            unique = f"{name} ({number})"
+        self._taken.add(unique)
+        return unique
 
 
-def _weights(root: nn.Module, wanted: dict[Hashable, None]) -> Iterator[tuple[Hashable, nn.Module, str]]:
-    slots: dict[int, list[tuple[nn.Module, str]]] = {}
+def _models() -> list[nn.Module]:
+    """Return every module of the process that no other module holds, largest first."""
+    # A script never says where its models are, so they are looked up among all objects.
+    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module) and torch_internals.is_initialized(x)]
+    children = {id(child) for module in modules for child in torch_internals.child_modules(module).values()}
+    models = [module for module in modules if id(module) not in children]
+    return sorted(models, key=lambda model: (-len(list(model.modules())), type(model).__name__))
+
+
+def _weights_in(model: nn.Module, wanted: Collection[Weight]) -> Iterator[tuple[Weight, nn.Module, str]]:
+    """Yield each wanted weight of a model, with its layer and its dotted path."""
+    # A weight that a framework has removed from its layer is given as the pair of that layer and its attribute.
+    removed: dict[int, list[tuple[str, Weight]]] = defaultdict(list)
     for weight in wanted:
         if isinstance(weight, tuple):
-            slots.setdefault(id(weight[0]), []).append(weight)
-    for prefix, layer in root.named_modules():
-        path = [part for part in prefix.split(".") if part and part not in WRAPPED]
-        own: list[tuple[Hashable, str]] = [(weight, key) for key, weight in layer._parameters.items()]
-        for weight, key in [*own, *((slot, slot[1]) for slot in slots.get(id(layer), ()))]:
+            removed[id(weight[0])].append((weight[1], weight))
+    for prefix, layer in model.named_modules():
+        path = [part for part in prefix.split(".") if part and part not in WRAPPER_ATTRIBUTES]
+        for attribute, weight in [*torch_internals.direct_parameters(layer).items(), *removed[id(layer)]]:
             if weight in wanted:
-                yield weight, layer, ".".join([*path, key])
+                yield weight, layer, ".".join([*path, attribute])
 
 
-def _label(root: nn.Module, variables: dict[int, str]) -> str:
-    chain = [root]
-    while inner := [child for key, child in chain[-1]._modules.items() if key in WRAPPED and child is not None]:
-        chain.append(inner[0])
-    return next((variables[id(each)] for each in reversed(chain) if id(each) in variables), type(chain[-1]).__name__)
+def _model_name(model: nn.Module, variables: dict[int, str]) -> str:
+    """Return the script's variable for a model or for a wrapper around it, or else the name of its class."""
+    name = variables.get(id(model))
+    while (inner := _wrapped_by(model)) is not None:
+        model = inner
+        name = variables.get(id(model), name)
+    return name or type(model).__name__
 
 
-def _variables() -> dict[int, str]:
-    """Return the first name that the user's running code has for each object, from the outermost call inwards."""
-    frames = list(places.user_frames())[::-1]
-    pairs = [pair for frame in frames for scope in (frame.f_globals, frame.f_locals) for pair in scope.items()]
-    return {id(value): name for name, value in reversed(pairs) if name not in ("self", "_")}
+def _wrapped_by(module: nn.Module) -> nn.Module | None:
+    for attribute, child in torch_internals.child_modules(module).items():
+        if attribute in WRAPPER_ATTRIBUTES and child is not None:
+            return child
+    return None
+
+
+def _variable_names() -> dict[int, str]:
+    """Return a name that the user's running code has for each object, by id. The outermost call's name wins."""
+    names: dict[int, str] = {}
+    for frame in reversed(list(callers.user_frames())):
+        for name, value in [*frame.f_globals.items(), *frame.f_locals.items()]:
+            if name not in ("self", "_"):
+                names.setdefault(id(value), name)
+    return names

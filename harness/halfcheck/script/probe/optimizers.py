@@ -1,100 +1,154 @@
-"""What is known about each of a script's optimizers, and how their weights stand to the losses."""
+"""Keeps a list of the script's optimizers, with the tensors that each updates and what is known of its last step."""
 
-from collections.abc import Hashable, Iterable
+import tempfile
+import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
-from halfcheck.record.step import Provocation, WeightUsage
-from halfcheck.script.framework import LossScaler
-from halfcheck.script.probe.names import Names
+from halfcheck import torch_internals
+from halfcheck.errors import BadInput
+from halfcheck.record.step import Provocation
+from halfcheck.script.framework import Engine, LossScaler
+from halfcheck.script.probe import callers
+from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
-from halfcheck.script.probe.recorder import Leaf
-from halfcheck.tensors.values import same
+from halfcheck.script.probe.patcher import Patcher
+from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes
+from halfcheck.tensors import room
 
 
 @dataclass(eq=False)
-class Tracked:
+class TrackedOptimizer:
+    """What the probe remembers about one optimizer from step to step."""
+
     created_at: str
     first_rates: list[float | None]
-    last_rates: list[float | None] = field(default_factory=list)
+    """The learning rate with which each group was created."""
     number: int | None = None
+    """Optimizers are numbered in the order of their first steps. None before this one's first."""
     last_step: int = -1
     """The number of steps, of any optimizer, before this one's last."""
-    passes: list[TapedPass] = field(default_factory=list)
-    """The passes since its last step, if it is behind an engine."""
-    sites: set[int] = field(default_factory=set)
-    """Where the passes of its last step were made."""
+    last_rates: list[float | None] = field(default_factory=list)
+    last_call_stacks: set[int] = field(default_factory=set)
+    """The call stacks of the backward passes that counted in the last step."""
+    engine_passes: list[TapedPass] = field(default_factory=list)
+    """The backward passes since the last step, if the optimizer is behind an engine."""
     scaler: LossScaler | None = None
     provoke: Provocation | None = None
+    """What the judge has ordered for the next step."""
     has_injected_inf: bool = False
-
-    def peak_lr(self, index: int, group: dict[str, Any]) -> float | None:
-        """Return the highest learning rate that a group is known to reach."""
-        rates = [rate(group, key) for key in ("lr", "initial_lr", "max_lr")]
-        # A warm-up by hand rises to the rate that the optimizer was made with.
-        if not any((last or 0) >= (rates[0] or 0) > 0 for last in self.last_rates[index : index + 1]):
-            rates.append(self.first_lr(index))
-        return max((each for each in rates if each is not None), default=None)
 
     def first_lr(self, index: int) -> float | None:
         return self.first_rates[index] if index < len(self.first_rates) else None
 
+    def peak_lr(self, index: int, group: dict[str, Any]) -> float | None:
+        """Return the highest learning rate that the group at this index is known to reach."""
+        rates = [learning_rate(group, key) for key in ("lr", "initial_lr", "max_lr")]
+        present = learning_rate(group) or 0
+        last = self.last_rates[index] if index < len(self.last_rates) else None
+        has_stopped_rising = 0 < present <= (last or 0)
+        if not has_stopped_rising:  # a warm-up by hand rises to the rate that the optimizer was created with
+            rates.append(self.first_lr(index))
+        return max((rate for rate in rates if rate is not None), default=None)
 
-def rate(group: dict[str, Any], key: str = "lr") -> float | None:
+
+@dataclass(frozen=True)
+class OptimizerView:
+    """An optimizer as it is at one moment. A framework may replace its tensors, or wrap it, at any time."""
+
+    tracked: TrackedOptimizer
+    engine: Engine | None
+    params: OwnedParams
+
+
+class OptimizerRegistry:
+    """All optimizers that the script has created and still holds."""
+
+    def __init__(
+        self, *, patcher: Patcher, recorder: ScriptRecorder, frameworks: Frameworks, gradients: GradientTracker
+    ) -> None:
+        self._patcher = patcher
+        self._recorder = recorder
+        self._frameworks = frameworks
+        self._gradients = gradients
+        self._tracked: weakref.WeakKeyDictionary[Optimizer, TrackedOptimizer] = weakref.WeakKeyDictionary()
+
+    def register(self, optimizer: Optimizer) -> None:
+        """Note an optimizer. Taping begins with the first, so that data and models load at full speed."""
+        self._recorder.start()
+        if optimizer not in self._tracked:
+            rates = [learning_rate(group) for group in optimizer.param_groups]
+            self._tracked[optimizer] = TrackedOptimizer(callers.source_line(), rates)
+            with self._patcher.unobserved():
+                _require_room_for_copies(optimizer)
+
+    def view(self, optimizer: Optimizer) -> OptimizerView:
+        engine = self._frameworks.engine(optimizer)
+        if engine:
+            params = dict(engine.masters)
+        else:
+            working = self._gradients.working_weights
+            params = {x: self._frameworks.shards(working.get(x, x)) for x in tensors_of(optimizer)}
+        return OptimizerView(self._tracked[optimizer], engine, params)
+
+    def views(self) -> list[OptimizerView]:
+        return [self.view(optimizer) for optimizer in list(self._tracked)]
+
+    def owned_weights(self) -> set[Weight]:
+        """Return the weights that any optimizer updates."""
+        return {weight for view in self.views() for weight in weight_shapes(view.params)}
+
+    def sync_gradients(self) -> None:
+        """Have the gradient tracker record what the script has done to all gradients since it last compared them."""
+        for view in self.views():
+            if not view.engine:
+                self._gradients.sync(view.params)
+
+    def overflow_is_due(self) -> bool:
+        return any(tracked.provoke == "overflow" for tracked in self._tracked.values())
+
+    def yet_to_step(self, names: WeightNames, reached: Collection[Weight]) -> list[str]:
+        """Return the lines that created the optimizers which hold a model's weight that no step has covered yet."""
+        owned = {view.tracked: weight_shapes(view.params) for view in self.views()}
+        stepped = {weight for tracked, weights in owned.items() if tracked.number is not None for weight in weights}
+        names.learn(weight for weights in owned.values() for weight in weights if weight not in stepped)
+        lines = []
+        for tracked, weights in owned.items():
+            if any(weight in names.owners or weight in reached for weight in weights.keys() - stepped):
+                lines.append(tracked.created_at)
+        return lines
+
+
+def tensors_of(optimizer: Optimizer) -> list[Any]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def learning_rate(group: dict[str, Any], key: str = "lr") -> float | None:
     return None if group.get(key) is None else float(group[key])
 
 
 def unwrapped(optimizer: Any) -> Optimizer:
     """Return the optimizer behind the proxies that frameworks hand out."""
     inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
-    return unwrapped(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+    if isinstance(inner, Optimizer) and inner is not optimizer:
+        return unwrapped(inner)
+    return optimizer
 
 
-class Usage:
-    """Which weights the losses have depended on."""
-
-    def __init__(self) -> None:
-        self.reached: dict[Hashable, Any] = {}
-        """The shape of each weight that a loss had a gradient for."""
-        self.last_pass: str | None = None
-        self._detached: dict[Hashable, tuple[Leaf, str]] = {}
-        self._set_by_hand: set[Hashable] = set()
-
-    def add(self, taped: TapedPass, detached: Iterable[tuple[Leaf, str]], held: set[Hashable]) -> None:
-        self.last_pass = taped.place
-        for leaf in taped.leaves.values():
-            is_weight = isinstance(leaf.tensor, nn.Parameter)
-            self.reached |= {piece.weight: piece.shape for piece in leaf.pieces if is_weight or piece.weight in held}
-        for leaf, place in detached:
-            for weight in (piece.weight for piece in leaf.pieces if piece.weight in held):
-                if not same(self._detached.setdefault(weight, (leaf, place))[0].value, leaf.value):
-                    self._set_by_hand.add(weight)  # as a moving average is
-
-    def record(
-        self, own: dict[Hashable, Any], unseen: set[Hashable], held: set[Hashable], waiting: list[str], names: Names
-    ) -> WeightUsage:
-        """Describe the usage so far.
-
-        `own` has the shapes of the stepping optimizer's weights, of which those in `unseen` got a gradient by hand.
-        """
-        names.learn([*own, *self.reached, *self._detached])
-        homes, unheld = names.homes, [weight for weight in self.reached if weight not in held]
-        # A layer in evaluation mode is frozen on purpose.
-        frozen = self._set_by_hand | {x for x in self._detached if x in homes and not homes[x].layer.training}
-        running = {homes[weight].root for weight in (*self.reached, *self._detached) if weight in homes}
-        idle = [x for x in own if x not in self.reached and x not in self._detached and x not in unseen and unheld]
-        orphans = [weight for weight in idle if weight not in homes and isinstance(weight, nn.Parameter)]
-        # What is left of a model that has been copied: it never runs, and its copy has the same shapes.
-        apart = [weight for weight in idle if weight in homes and homes[weight].root not in running]
-        copied = {own[weight] for weight in apart} <= {self.reached[weight] for weight in unheld}
-        return WeightUsage(
-            reached={names[weight] for weight in self.reached},
-            detached={names[weight]: place for weight, (_, place) in self._detached.items() if weight not in frozen},
-            replaced={names[weight] for weight in orphans + apart * copied},
-            unheld={names[weight] for weight in unheld},
-            waiting=waiting,
-            last_pass=self.last_pass,
+def _require_room_for_copies(optimizer: Optimizer) -> None:
+    """Raise BadInput if the probe's copies of this optimizer's weights, gradients and state will not fit."""
+    trainable = sum(torch_internals.local_tensor(x).numel() for x in tensors_of(optimizer) if x.requires_grad)
+    needed = room.FILE_BYTES * trainable
+    free = min(room.free_room(), room.free_memory()) if room.files_take_memory() else room.free_room()
+    if needed > free:
+        raise BadInput(
+            f"watching {trainable / 1e6:,.0f} million trainable parameters needs about {needed / room.GIB:,.1f} GiB "
+            f"in {tempfile.gettempdir()}, and {free / room.GIB:,.1f} GiB are free. What would fit: a TMPDIR with "
+            f"more room; or {free / room.FILE_BYTES / 1e6:,.0f} million trainable parameters"
         )

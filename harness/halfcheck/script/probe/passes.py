@@ -1,123 +1,140 @@
 """One backward pass of a script, with the tape of the forward pass behind it."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
 
-from halfcheck.record.step import BackwardPass, Loss
+from halfcheck.record.step import Loss
 from halfcheck.replay import noise, operators, ranges
 from halfcheck.replay.interface import Peaks
 from halfcheck.replay.replay import Replay
 from halfcheck.replay.weights import ReplayWeights, Sink
-from halfcheck.script.framework import Piece
-from halfcheck.script.probe.autograd import Hook
-from halfcheck.script.probe.recorder import Leaf
+from halfcheck.script.framework import Shard
+from halfcheck.script.probe.custom_gradients import ScriptHook
+from halfcheck.script.probe.provenance import Leaf
+from halfcheck.script.probe.shards import Weight
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.precision import HALF
 from halfcheck.tape.functions import CustomFunction
-from halfcheck.tape.recorder import aten
-from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
-
-Keys = Collection[Hashable]  # weights, each as `Piece.weight` gives it
+from halfcheck.tape.tape import Tape, Value
 
 
-def with_gradient(tape: Tape, loss: Value) -> set[Value]:
-    """Return the values through which this one has a gradient."""
-    passing = [each for each in tape.operators if each.differentiable and each.function is not aten.detach.default]
-    return {loss, *flat(operator.inputs for operator in needed(passing, [loss]))}
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class TapedPass:
+    """A backward pass that the script has made, and all that is needed to compute its gradient again in fp32."""
+
     tape: Tape
     leaves: dict[Value, Leaf]
-    """The leaves for which the backward pass is to compute a gradient."""
-    others: dict[Value, Leaf]
-    root: float
-    """The value of the tensor that the pass started from."""
+    """The leaves for which the backward pass computes a gradient."""
+    constant_leaves: dict[Value, Leaf]
+    """The other leaves that the tape reads."""
+    root_value: float
+    """The value of the tensor on which `backward` was called, with all its factors."""
     loss: Loss
     promise: Promise | None
-    place: str
-    site: int
+    source_line: str
+    call_stack: int
+    """A hash that is equal for the micro-batches of one loop."""
     reentrant: bool
+    """The script has used reentrant activation checkpointing."""
     steps_before: int
-    used_in: int | None = None
-    """The number of steps, of any optimizer, before the first that used this pass."""
-    has_injected_inf: Hashable | None = None
-    _losses: dict[bool, list[float]] = field(default_factory=lambda: {False: [], True: []})
+    """The number of steps, of any optimizer, before this pass."""
+    first_used_in: int | None = None
+    """The number of steps before the first one that applied this pass's gradient."""
+    injected_into: Weight | None = None
+    """The weight whose gradient halfcheck made infinite in this pass."""
+    _exact_losses: list[float] = field(default_factory=list)
+    _noisy_losses: list[float] = field(default_factory=list)
 
     @cached_property
-    def reached(self) -> set[Hashable]:
-        return {piece.weight for leaf in self.leaves.values() for piece in leaf.pieces}
+    def reached(self) -> set[Weight]:
+        """The weights that get a gradient from this pass."""
+        return {weight for leaf in self.leaves.values() for weight in leaf.weights}
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:
-        inside = (getattr(operator.function, "half", None) for operator in self.tape.operators)
-        return {value.dtype for value in self.tape.uses} | set(filter(None, inside))
+        """The dtypes in which the forward pass computed."""
+        dtypes = {value.dtype for value in self.tape.uses}
+        for operator in self.tape.operators:
+            if isinstance(operator.function, CustomFunction) and operator.function.half:
+                dtypes.add(operator.function.half)
+        return dtypes
 
     @property
     def is_kinked(self) -> bool:
+        """The tape has an operator whose derivative jumps, so that rounding can flip a part of the gradient."""
         return any(operators.is_kinked(operator.function, True) for operator in self.tape.operators)
 
-    def kernels(self) -> set[str]:
+    def custom_kernels(self) -> set[str]:
         """Return the names of the functions on the tape that are not torch's own."""
-        functions = {operator.function for operator in self.tape.operators}
-        custom = {each.kind for each in functions if isinstance(each, CustomFunction)}
-        foreign = (each for each in functions if getattr(each, "namespace", "aten") not in ("aten", "prims"))
-        return {kind.__name__ for kind in custom if not kind.__module__.startswith("torch.")} | set(map(str, foreign))
-
-    def detached(self, origins: dict[Operator, str], flowing: set[Value]) -> Iterator[tuple[Leaf, str]]:
-        """Yield each leaf that the loss depends on only through a detach, with the place of one."""
-        rest = {value: leaf for value, leaf in self.others.items() if value not in flowing}
-        for operator in reversed(self.tape.operators) if rest else ():
-            if operator.function is aten.detach.default and operator in origins:
-                behind = flat(each.inputs for each in needed(self.tape.operators, operator.outputs))  # type: ignore[arg-type]
-                yield from ((rest.pop(value), origins[operator]) for value in behind if value in rest)
-
-    def record(self, keys: Keys) -> BackwardPass:
-        return BackwardPass(self.place, self.loss, self.promise, self.has_injected_inf in keys, self.reentrant)
+        names = set()
+        for function in {operator.function for operator in self.tape.operators}:
+            if isinstance(function, CustomFunction):
+                if not function.kind.__module__.startswith("torch."):
+                    names.add(function.kind.__name__)
+            elif function.namespace not in ("aten", "prims"):
+                names.add(str(function))
+        return names
 
     def replay(
-        self, keys: Keys, factor: float, errors: noise.Noise | None, add: Callable[[Piece, torch.Tensor], None]
+        self,
+        weights: Collection[Weight],
+        factor: float,
+        errors: noise.Noise | None,
+        add: Callable[[Shard, torch.Tensor], None],
     ) -> None:
-        """Hand `add` each of these weights' gradients of the loss times `factor`."""
-        half, leaves = self.dtypes & set(HALF), {self.tape.weights[x]: leaf for x, leaf in self.leaves.items()}
+        """Compute the gradient of the unscaled loss times `factor` in fp32, and call `add` with each weight's.
 
-        def sink(name: str, gradient: torch.Tensor) -> None:
-            for piece in (each for each in leaves[name].pieces if each.weight in keys):
-                add(piece, piece.of(gradient))
+        With `errors`, the replay simulates the rounding of half precision.
+        """
+        leaves_by_name = {self.tape.weights[value]: leaf for value, leaf in self.leaves.items()}
 
-        rounding = noise.Rounding(errors, next(iter(half), torch.float32)) if errors else None
-        replay = Replay(self._with_hooks, self._weights(keys, sink), rounding)
-        self._losses[errors is not None].append(replay.loss.item())
+        def add_shards(name: str, gradient: torch.Tensor) -> None:
+            for shard in leaves_by_name[name].shards:
+                if shard.weight in weights:
+                    add(shard, shard.of(gradient))
+
+        rounding = noise.Rounding(errors, next(iter(self._half_dtypes), torch.float32)) if errors else None
+        replay = Replay(self._tape_to_replay, self._replay_weights(weights, add_shards), rounding)
+        losses = self._exact_losses if errors is None else self._noisy_losses
+        losses.append(replay.loss.item())
         replay.backward(factor / self.loss.factor)
 
     def peaks(self) -> Peaks:
-        return ranges.peaks([self._with_hooks], partial(self._weights, self.reached), 1 / self.loss.factor)
+        """Return the largest magnitudes in the forward and the backward pass of the unscaled loss."""
+        return ranges.peaks([self._tape_to_replay], partial(self._replay_weights, self.reached), 1 / self.loss.factor)
 
     @property
     def replayed_loss(self) -> float:
-        return self._losses[False][0] / self.loss.factor
+        """The unscaled loss in fp32, once there has been a replay without rounding."""
+        return self._exact_losses[0] / self.loss.factor
 
     @property
     def is_faithful(self) -> bool:
         """The replays so far gave the loss that the script had. If not, something happened that the tape lacks."""
-        true = next(iter(self._losses[False]), self.root)
-        unit = max(map(noise.unit, self.dtypes & set(HALF) | {torch.float32}))
-        spread = max((abs(sample - true) for sample in self._losses[True]), default=0.0)
-        return not abs(self.root - true) > noise.MARGIN * spread + noise.SCALAR_ROUNDINGS * unit * abs(true)
+        exact = self._exact_losses[0] if self._exact_losses else self.root_value
+        unit = max(map(noise.unit, self._half_dtypes | {torch.float32}))
+        spread = max((abs(sample - exact) for sample in self._noisy_losses), default=0.0)
+        allowed = noise.MARGIN * spread + noise.SCALAR_ROUNDINGS * unit * abs(exact)
+        return not abs(self.root_value - exact) > allowed  # a NaN is no evidence against the tape
+
+    @property
+    def _half_dtypes(self) -> set[torch.dtype]:
+        return self.dtypes & set(HALF)
 
     @cached_property
-    def _with_hooks(self) -> Tape:
-        hooks = self.tape.hooks.items()
-        changing = {value: [x.function for x in each if isinstance(x, Hook) and x.changes] for value, each in hooks}
-        return replace(self.tape, hooks=changing)
+    def _tape_to_replay(self) -> Tape:
+        """The tape without the hooks that only look at gradients, which must not log or count a second time."""
+        hooks = {
+            value: [hook.function for hook in hooks if isinstance(hook, ScriptHook) and hook.changes_gradient]
+            for value, hooks in self.tape.hooks.items()
+        }
+        return replace(self.tape, hooks=hooks)
 
-    def _weights(self, keys: Keys, sink: Sink) -> ReplayWeights:
+    def _replay_weights(self, weights: Collection[Weight], sink: Sink) -> ReplayWeights:
         names = self.tape.weights
-        wanted = {names[value] for value, leaf in self.leaves.items() if any(x.weight in keys for x in leaf.pieces)}
-        return ReplayWeights(
-            {names[value]: leaf.value for value, leaf in (self.leaves | self.others).items()}, wanted, sink
-        )
+        values = {names[value]: leaf.value for value, leaf in (self.leaves | self.constant_leaves).items()}
+        wanted = {names[value] for value, leaf in self.leaves.items() if not leaf.weights.isdisjoint(weights)}
+        return ReplayWeights(values, wanted, sink)

@@ -2,212 +2,308 @@
 
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.record.step import Setup
-from halfcheck.script.framework import Piece
-from halfcheck.script.probe import places
+from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance
 from halfcheck.spec.precision import HALF, name_of
-from halfcheck.tape.recorder import Recorder, aten, is_float
+from halfcheck.tape.recorder import Recorder, arguments_at, aten, is_float
 from halfcheck.tape.schemas import UNMARKED_WRITES, schema_of
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
 from halfcheck.tensors import store
 from halfcheck.tensors.values import same
 
-COLLECTIVES = ("c10d", "_c10d_functional")
-SCALER = "<scaler>"  # stands for the module of a factor that is a loss scale
+SUMS = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
+PRODUCTS = (aten.mul, aten.mul_, aten.div, aten.div_)
 
 
-@dataclass(eq=False)
-class Leaf:
-    """A tensor that needs a gradient, with the value that it had when an operator read it."""
+@dataclass(frozen=True)
+class Scope:
+    """What the script is in the middle of. Only the contexts of `ScriptRecorder` change the scope."""
 
-    tensor: torch.Tensor
-    value: store.LazyTensor
-    pieces: list[Piece]
-    steps_before: int
+    in_backward: bool = False
+    in_custom_function: bool = False
+    """Autograd is off because a custom function's forward pass is running, but its operators still count."""
+    in_framework_function: bool = False
+    in_scaler: bool = False
 
 
 class ScriptRecorder(Recorder):
+    """A dispatch mode that stays on from the first optimizer to the end of the script.
+
+    It keeps one list of operators for the whole process. `tape_of` takes those behind one loss from the list, and
+    `prune` drops those on which no live tensor depends.
+    """
+
     supports_higher_order_operators = True
 
     def __init__(self, frameworks: Frameworks, setup: Setup) -> None:
         super().__init__()
-        self.leaves: dict[Value, Leaf] = {}
-        self.foreign: dict[Value, str] = {}
-        """The values that have a history which was not taped, each with its last operator and its place."""
-        self.origins: dict[Operator, str] = {}
-        """The module that made each product or quotient, and the place of each detach."""
-        self.cut_off: dict[Value, tuple[list[Leaf], str]] = {}
-        """For a value that was made from another outside the graph, the leaves behind that one, and the place."""
-        self._numbers_read: dict[float, Value] = {}
-        self.rounded: dict[int, str] = {}
+        self.is_started = False
+        self.scope = Scope()
+        self.provenance = Provenance()
         self.steps = 0
-        self.in_function = self.in_plumbing = self.in_backward = self.scaling = False
-        self._pieces, self._setup = frameworks.pieces, setup
+        """The number of steps that all optimizers together have taken."""
+        self.saw_reentrant_checkpointing = False
+        self._frameworks = frameworks
+        self._setup = setup
         self._constants = Constants(frameworks.is_transient)
         self._tensors: dict[int, weakref.ref[torch.Tensor]] = {}
-        self._storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._numbers = itertools.count(1)
-        self._leaf_memory: set[int] = set()
-        self._old: set[Value] = set()
+        self._storage_numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._counter = itertools.count(1)
+        self._leaf_storages: set[int] = set()
+        self._from_earlier_steps: set[Value] = set()
+        self._item_sources: dict[float, Value] = {}  # each number that `.item()` returned, with the value it read
+        self._rounded_buffers: dict[int, str] = {}  # names, by the number of the storage
+
+    def start(self) -> None:
+        if not self.is_started:
+            self.is_started = True
+            self.__enter__()
+            torch_internals.set_torchscript_optimization(False)  # fused graphs would hide their operators
+
+    # The contexts through which the wrappers say what the script is doing
+
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        """Tape nothing, since autograd is running."""
+        with self.paused(), self._scoped(in_backward=True):
+            yield
+
+    def scaling_loss(self) -> AbstractContextManager[None]:
+        """Take each factor in this context for the loss scale."""
+        return self._scoped(in_scaler=True)
+
+    def custom_function(self) -> AbstractContextManager[None]:
+        """Tape operators although autograd is off, as it is inside a custom function."""
+        return self._scoped(in_custom_function=True)
+
+    @contextmanager
+    def checkpointed_block(self) -> Iterator[None]:
+        """Tape operators as differentiable, since the backward pass will run them again with autograd on."""
+        self.saw_reentrant_checkpointing = True
+        with self.custom_function(), self.recomputation(True):
+            yield
+
+    @contextmanager
+    def no_grad_in_block(self) -> Iterator[None]:
+        """Suspend `checkpointed_block`, for a section that will have autograd off when it is run again too."""
+        with self._scoped(in_custom_function=False), self.recomputation(False):
+            yield
+
+    @contextmanager
+    def framework_function(self) -> Iterator[None]:
+        """Tape the operators inside a framework's custom function, whose backward pass should be their derivative."""
+        with self._scoped(in_custom_function=True, in_framework_function=True), self.recomputation(True):
+            yield
+
+    @contextmanager
+    def _scoped(self, **changes: bool) -> Iterator[None]:
+        outer = self.scope
+        self.scope = replace(outer, **changes)
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    # Taping
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._constants.borrowed and func.namespace == "aten" and schema_of(func).written:
+        if self._constants.has_borrowed and func.namespace == "aten" and schema_of(func).written:
             self._constants.before_writing(x for x in self._targets(func, args, kwargs) if is_float(x) and is_plain(x))
-        if func.namespace in COLLECTIVES or (self._paused and not self.rounded) or func.namespace == "higher_order":
-            if func.namespace in COLLECTIVES and self.in_backward:
-                self._note_exchange(args)
+        if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:
+            if self.scope.in_backward:
+                self._note_reduction_dtypes(args)
+            return func(*args, **kwargs)
+        if self._paused or func.namespace == "higher_order":
             return func(*args, **kwargs)
         tensors = [x for x in flat((*args, *kwargs.values())) if isinstance(x, torch.Tensor)]
         if not all(map(is_plain, tensors)):
             return func(*args, **kwargs)
-        if self._paused or not self._wants(func, args, kwargs):
-            result = func(*args, **kwargs)
-        else:
-            for x in tensors:
-                self.meet(x)
+        if self._should_tape(func, args, kwargs):
+            for tensor in tensors:
+                self.track_input(tensor)
             count = len(self.operators)
             result = super().__torch_dispatch__(func, types, args, kwargs)
             if len(self.operators) > count and self.operators[-1].function is func:
-                self._note_origin(self.operators[-1], result)
-        if self.rounded and not self._paused and getattr(result, "dtype", None) == torch.float32:
-            self._setup.rounded.update(filter(None, (self.rounded.get(self._memory(x)) for x in tensors)))
+                self._note_provenance(self.operators[-1], result)
+        else:
+            result = func(*args, **kwargs)
+        if self._rounded_buffers and getattr(result, "dtype", None) == torch.float32:
+            self._note_rounded_inputs(tensors)
         return result
 
-    def meet(self, x: torch.Tensor) -> None:
-        """Bring the tape up to date on a tensor that is about to be read."""
-        value = self.values.get(id(x))
-        leaf = self.leaves.get(value) if value else None
-        if not x.requires_grad:
+    def track_input(self, tensor: torch.Tensor) -> None:
+        """Bring the tape up to date on a tensor that an operator is about to read."""
+        value = self.values.get(id(tensor))
+        leaf = self.provenance.leaves.get(value) if value else None
+        if not tensor.requires_grad:
             if leaf:  # it has been frozen since
-                del self.values[id(x)]
-        elif value and not leaf and (x._is_view() or not x.is_leaf):
-            return  # a view that was made with gradients off calls itself a leaf
-        elif x.is_leaf:
-            if not (leaf and same(leaf.value, x.detach())):
-                self._add_leaf(x)
-        elif not self._is_taped(x):
-            constant, value = x.detach().clone(), self.new_value(x)
-            self.operators.append(Operator(aten.clone.default, (constant,), {}, [], [value], True))
-            self.foreign[value] = f"{type(x.grad_fn).__name__} at {places.place()}"
+                del self.values[id(tensor)]
+        elif value and not leaf and (torch_internals.is_view(tensor) or not tensor.is_leaf):
+            return  # a result that is on the tape; a view that was made with autograd off calls itself a leaf
+        elif tensor.is_leaf:
+            if not (leaf and same(leaf.value, tensor.detach())):
+                self._add_leaf(tensor)
+        elif not self._is_taped(tensor):
+            contents = tensor.detach().clone()
+            value = self.new_value(tensor)
+            self._append_constant(contents, value)
+            self.provenance.untaped[value] = f"{type(tensor.grad_fn).__name__} at {callers.source_line()}"
 
-    def value_of(self, x: torch.Tensor) -> Value:
-        self.meet(x)
-        return self._encode(x)
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        self.track_input(tensor)
+        return self._encode(tensor)
 
-    def tape(self, loss: Value) -> Tape:
+    def tape_of(self, loss: Value) -> Tape:
+        """Return the operators that lead to a loss. The tape numbers its leaves, since they have no names yet."""
         operators = needed(self.operators, [loss])
-        values = dict.fromkeys([*(value for operator in operators for value in operator.inputs), loss])
-        weights = {value: str(number) for number, value in enumerate(values) if value in self.leaves}
-        hooks = {value: list(self._hooks[value]) for value in values if value in self._hooks}
-        return Tape(operators, weights, {}, loss, hooks, {}, {}, 0, False, False)
+        values = dict.fromkeys([*flat(operator.inputs for operator in operators), loss])
+        return Tape(
+            operators=operators,
+            weights={value: str(number) for number, value in enumerate(values) if value in self.provenance.leaves},
+            data={},
+            loss=loss,
+            hooks={value: list(self._hooks[value]) for value in values if value in self._hooks},
+            buffers={},
+            layers={},
+            fingerprint=0,
+            chooses=False,
+            reentrant=False,
+        )
 
-    def note_rounded(self, name: str, buffer: torch.Tensor) -> None:
-        self.rounded[self._memory(buffer)] = name
+    def watch_rounded_buffer(self, name: str, buffer: torch.Tensor) -> None:
+        """Report this buffer, which a framework has rounded to half precision, if an fp32 operator reads it."""
+        self._rounded_buffers[self._memory(buffer)] = name
 
     def end_step(self) -> None:
-        """What is carried into the next step without a gradient, as a recurrent state is, becomes a constant."""
+        """Forget the history of each tensor that goes into the next step without a gradient, as an RNN's state does."""
         self.steps += 1
-        self._constants.file = store.TensorFile()  # the last one goes with its tapes
+        self._constants.file = store.TensorFile()  # the last file is deleted with its tapes
         for key, reference in list(self._tensors.items()):
-            if (tensor := reference()) is not None and not tensor.requires_grad:
+            tensor = reference()
+            if tensor is not None and not tensor.requires_grad:
                 self.values.pop(key, None)
-        self._old = {*self.values.values(), *self.overwritten.values()}
+        self._from_earlier_steps = {*self.values.values(), *self.overwritten.values()}
         self.prune()
 
     def prune(self) -> None:
-        """Let go of the operators that no tensor of the script depends on any more."""
-        memory = set(self._storages.values())
-        self._numbers_read.clear()
-        self.overwritten = {key: value for key, value in self.overwritten.items() if key in memory}
+        """Drop the operators on which no tensor of the script depends any more."""
+        storages = set(self._storage_numbers.values())
+        self._item_sources.clear()
+        self.overwritten = {storage: value for storage, value in self.overwritten.items() if storage in storages}
         alive = {*self.values.values(), *self.overwritten.values()}
         alive |= {self._detached_from[value] for value in alive if value in self._detached_from}
         self.operators = needed(self.operators, alive)
         alive.update(flat(operator.inputs for operator in self.operators))
-        tables: list[dict[Value, Any]] = [self.leaves, self.foreign, self.cut_off, self._hooks, self._detached_from]
-        for table in tables:
-            for value in table.keys() - alive:
-                del table[value]
-        self.origins = {each: self.origins[each] for each in self.operators if each in self.origins}
+        self._hooks = defaultdict(list, {value: hooks for value, hooks in self._hooks.items() if value in alive})
+        self._detached_from = {value: source for value, source in self._detached_from.items() if value in alive}
+        self.provenance.keep_only(alive, set(self.operators))
 
-    def _wants(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _should_tape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         targets = [x for x in self._targets(func, args, kwargs) if is_float(x)]
-        if any(self._memory(x) in self._leaf_memory for x in targets):
-            return False  # `meet` sees the new value when it is next read
-        if func is aten.detach.default and not self.in_plumbing:
+        if any(self._memory(x) in self._leaf_storages for x in targets):
+            return False  # an update of a weight; `track_input` sees the new value when it is next read
+        if func is aten.detach.default and not self.scope.in_framework_function:
             value = self.values.get(id(args[0]))
-            return value not in self._old and value not in self.leaves and self._is_taped(args[0])
-        return torch.is_grad_enabled() or self.in_function or any(map(self._is_taped, targets))
+            is_fresh_result = value not in self._from_earlier_steps and value not in self.provenance.leaves
+            return is_fresh_result and self._is_taped(args[0])
+        return torch.is_grad_enabled() or self.scope.in_custom_function or any(map(self._is_taped, targets))
 
-    def _add_leaf(self, x: torch.Tensor) -> None:
-        if x.is_cuda:  # it may still be on its way from other ranks, on another stream
-            torch.cuda.synchronize(x.device)
-        source, value = self.values.get(id(x)), self.new_value(x)
-        self._note_cut(None if source in self.leaves else source, value)
-        self.leaves[value] = Leaf(x, self._constants.file.copy(x), self._pieces(x), self.steps)
-        self._leaf_memory.add(value.memory)
+    def _add_leaf(self, tensor: torch.Tensor) -> None:
+        if tensor.is_cuda:  # it may still be on its way from other ranks, on another stream
+            torch.cuda.synchronize(tensor.device)
+        earlier = self.values.get(id(tensor))
+        value = self.new_value(tensor)
+        if earlier not in self.provenance.leaves:  # a result has become a leaf, as by `detach().requires_grad_()`
+            self._note_graph_break(earlier, value)
+        copy = self._constants.file.copy(tensor)
+        self.provenance.leaves[value] = Leaf(tensor, copy, self._frameworks.shards(tensor), self.steps)
+        self._leaf_storages.add(value.memory)
 
-    def _note_origin(self, operator: Operator, result: Any) -> None:
-        if operator.function is aten._local_scalar_dense.default and isinstance(result, float) and result % 1:
-            self._numbers_read[result] = operator.inputs[0]
-        elif operator.function.overloadpacket in (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub):
-            for source in (self._numbers_read.get(x) for x in operator.args if isinstance(x, float)):
-                self._note_cut(source, self.values.get(id(result)))
-        elif operator.function is aten.detach.default and self.in_plumbing:
-            operator.function = aten.alias.default  # the framework's function hands the gradient on
-        elif operator.function is aten.detach.default:
-            self.origins[operator] = places.place()
-        elif operator.function.overloadpacket in (aten.mul, aten.mul_, aten.div, aten.div_):
-            self.origins[operator] = SCALER if self.scaling else places.caller()
+    def _note_provenance(self, operator: Operator, result: Any) -> None:
+        function = operator.function
+        if function is torch_internals.ITEM:
+            # A number has no identity, so it is recognised by its value. A whole number could come from anywhere.
+            if isinstance(result, float) and result % 1:
+                self._item_sources[result] = operator.inputs[0]
+        elif function.overloadpacket in SUMS:
+            for argument in operator.args:
+                if isinstance(argument, float):
+                    self._note_graph_break(self._item_sources.get(argument), self.values.get(id(result)))
+        elif function is aten.detach.default and self.scope.in_framework_function:
+            operator.function = aten.alias.default  # the function's backward pass hands the gradient on
+        elif function is aten.detach.default:
+            self.provenance.detach_lines[operator] = callers.source_line()
+        elif function.overloadpacket in PRODUCTS:
+            self.provenance.factor_modules[operator] = SCALER if self.scope.in_scaler else callers.calling_module()
 
-    def _note_cut(self, source: Value | None, value: Value | None) -> None:
-        if source and value:
-            behind = flat(operator.inputs for operator in needed(self.operators, [source]))
-            self.cut_off[value] = [self.leaves[each] for each in behind if each in self.leaves], places.place()
+    def _note_graph_break(self, source: Value | None, rebuilt: Value | None) -> None:
+        if source and rebuilt:
+            inputs = flat(operator.inputs for operator in needed(self.operators, [source]))
+            leaves = [self.provenance.leaves[value] for value in inputs if value in self.provenance.leaves]
+            self.provenance.graph_breaks[rebuilt] = GraphBreak(leaves, callers.source_line())
 
-    def _note_exchange(self, args: Any) -> None:
-        tensors = (x for x in flat(args) if isinstance(x, torch.Tensor))
-        self._setup.reduced_in.update(name_of(x.dtype) for x in tensors if x.dtype in HALF)
+    def _note_reduction_dtypes(self, args: Any) -> None:
+        for argument in flat(args):
+            if isinstance(argument, torch.Tensor) and argument.dtype in HALF:
+                self._setup.reduced_in.add(name_of(argument.dtype))
+
+    def _note_rounded_inputs(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if name := self._rounded_buffers.get(self._memory(tensor)):
+                self._setup.rounded.add(name)
+
+    # The base class keeps every tensor alive. These overrides let the script free its tensors as it normally would.
 
     def _hold(self, tensor: torch.Tensor) -> None:
-        def forget(_: Any, key: int = id(tensor)) -> None:
+        key = id(tensor)
+
+        def forget(_: Any) -> None:
             self.values.pop(key, None)
             self._tensors.pop(key, None)
 
-        if id(tensor) not in self._tensors:
-            self._tensors[id(tensor)] = weakref.ref(tensor, forget)
+        if key not in self._tensors:
+            self._tensors[key] = weakref.ref(tensor, forget)
 
     def _copy(self, tensor: torch.Tensor) -> Any:
-        large = tensor.layout == torch.strided and tensor.is_floating_point() and store.is_large(tensor.nbytes)
-        return self._constants.keep(tensor) if large and is_plain(tensor) else super()._copy(tensor)
+        is_large = tensor.layout == torch.strided and tensor.is_floating_point() and store.is_large(tensor.nbytes)
+        if is_large and is_plain(tensor):
+            return self._constants.keep(tensor)
+        return super()._copy(tensor)
 
     def _memory(self, tensor: torch.Tensor) -> int:
         if tensor.layout != torch.strided:
-            return next(self._numbers)
-        return self._storages.setdefault(tensor.untyped_storage(), next(self._numbers))
+            return next(self._counter)
+        return self._storage_numbers.setdefault(tensor.untyped_storage(), next(self._counter))
 
     def _targets(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
         # Running statistics would tie each pass to all the earlier ones.
-        written = (each for each in schema_of(func).written if each[1] not in UNMARKED_WRITES)
-        return flat(args[at] if at < len(args) else kwargs.get(name) for at, name in written)
+        written = ((position, name) for position, name in schema_of(func).written if name not in UNMARKED_WRITES)
+        return arguments_at(written, args, kwargs)
 
     def _is_taped(self, x: Any) -> bool:
         if id(x) in self.values:
             return True
-        whole = self.overwritten.get(self._memory(x)) if self.overwritten and is_float(x) else None
-        return whole is not None and (x.requires_grad or whole not in self._old)
+        if not (self.overwritten and is_float(x)):
+            return False
+        whole = self.overwritten.get(self._memory(x))
+        return whole is not None and (x.requires_grad or whole not in self._from_earlier_steps)
 
 
-def is_plain(x: torch.Tensor) -> bool:
-    """Tell a tensor that can be taped from a subclass with operators of its own, and from one without memory."""
-    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or x.is_meta or x.is_nested:
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor can be taped: it has memory, and is no subclass with operators of its own."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_meta or tensor.is_nested:
         return False
-    return x.layout != torch.strided or not x.numel() or x.untyped_storage().nbytes() > 0
+    return tensor.layout != torch.strided or not tensor.numel() or tensor.untyped_storage().nbytes() > 0

@@ -1,6 +1,6 @@
-"""Answers the judge's questions about a step by replaying this rank's passes."""
+"""Answers the judge's questions about a step by replaying this rank's backward passes in fp32."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,54 +11,63 @@ from halfcheck.replay.interface import Peaks, Result
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.step import replaying
 from halfcheck.replay.totals import Totals
-from halfcheck.script.framework import Piece
-from halfcheck.script.probe.names import Names
+from halfcheck.script.framework import Shard
+from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.shards import Weight
+from halfcheck.tensors import tf32
 
 
 @dataclass(frozen=True)
 class Replays:
-    passes: dict[TapedPass, set[Hashable]]
-    names: Names
+    """The passes of one step, each with the weights for which it counts. The judge calls the methods by name."""
 
-    def run(self, weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype) -> Result:
-        """Return the sum of the passes' gradients, each times its weight and the scale."""
-        totals, loss = Totals(noise, precision), 0.0  # the coarsest dtype that the script uses
+    passes: dict[TapedPass, set[Weight]]
+    names: WeightNames
 
-        def add(piece: Piece, gradient: torch.Tensor) -> None:
-            padding = piece.start, piece.shape.numel() - piece.start - piece.length
-            share = F.pad(gradient.real.float(), padding) if any(padding) else gradient.real.float()
-            totals.add(self.names[piece.weight], share.view(piece.shape))
+    def run(self, loss_weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype) -> Result:
+        """Return the sum of the passes' gradients, each times its loss weight and the scale.
 
-        for index, ((taped, keys), weight) in enumerate(zip(self.passes.items(), weights, strict=True)):
-            if weight:
+        With `noise`, the replay simulates rounding. `precision` is the coarsest dtype that the script uses.
+        """
+        totals = Totals(noise, precision)
+
+        def add(shard: Shard, gradient: torch.Tensor) -> None:
+            values = gradient.real.float()
+            padding = (shard.start, shard.shape.numel() - shard.start - shard.length)
+            if any(padding):
+                values = F.pad(values, padding)
+            totals.add(self.names[shard.weight], values.view(shard.shape))
+
+        loss = 0.0
+        for index, (taped, loss_weight) in enumerate(zip(self.passes, loss_weights, strict=True)):
+            if loss_weight:
                 with _in_true_fp32(taped):
-                    taped.replay(keys, weight * scale, noise and noise.named(index), add)
-                loss += weight * taped.replayed_loss
-        return Result(totals.over(), loss, {}, set(), set(), any(each.is_kinked for each in self.passes), False)
+                    taped.replay(self.passes[taped], loss_weight * scale, noise and noise.named(index), add)
+                loss += loss_weight * taped.replayed_loss
+        is_kinked = any(taped.is_kinked for taped in self.passes)
+        return Result(totals.over(), loss, {}, set(), set(), is_kinked, False)
 
     def peaks(self) -> Peaks:
-        found = []
+        """Return the largest magnitudes in the passes, which tell whether an overflow was bound to happen."""
+        peaks = []
         for taped in self.passes:
             with _in_true_fp32(taped):
-                found.append(taped.peaks())
-        return Peaks(max((each.forward for each in found), default=0), sum(each.backward for each in found))
+                peaks.append(taped.peaks())
+        return Peaks(max((peak.forward for peak in peaks), default=0), sum(peak.backward for peak in peaks))
 
     def unfaithful(self) -> list[str]:
-        """Return the places of the passes whose replays do not give the loss that the script had."""
-        return [taped.place for taped in self.passes if not taped.is_faithful]
+        """Return the lines of the passes whose replays do not give the loss that the script had."""
+        return [taped.source_line for taped in self.passes if not taped.is_faithful]
 
 
 @contextmanager
 def _in_true_fp32(taped: TapedPass) -> Iterator[None]:
-    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32, torch.get_default_dtype()
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    torch.set_default_dtype(torch.promote_types(before[2], torch.float32))
+    """Suspend the script's process-wide settings that would make a replay compute with fewer bits."""
+    default_dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.promote_types(default_dtype, torch.float32))
     try:
-        with replaying(taped.kernels()):
+        with tf32.turned_off(), replaying(taped.custom_kernels()):
             yield
     finally:
-        torch.set_float32_matmul_precision(before[0])
-        torch.backends.cudnn.allow_tf32 = before[1]
-        torch.set_default_dtype(before[2])
+        torch.set_default_dtype(default_dtype)

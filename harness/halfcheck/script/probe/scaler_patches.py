@@ -1,63 +1,77 @@
-"""Wraps torch's GradScaler, to tell the watcher what a script does with it."""
+"""Wraps torch's GradScaler, to see a script scale its loss, unscale its gradients and step through the scaler."""
 
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+from torch.amp import GradScaler
 
-from halfcheck.script.probe import places
-from halfcheck.script.probe.autograd import setting
-from halfcheck.script.probe.watcher import Watcher
+from halfcheck.script.probe import callers
+from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.optimizers import OptimizerRegistry, tensors_of
+from halfcheck.script.probe.patcher import Call, Patcher
+from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.probe.scalers import ScalerRegistry
+from halfcheck.script.probe.stepping import StepWrappers
 
-Call = Callable[..., Any]
 
+@dataclass(kw_only=True)
+class ScalerWrappers:
+    """The wrappers of GradScaler's methods. A subclass is wrapped too, when its first instance is created."""
 
-class ScalerPatches:
-    """Wraps GradScaler, and each subclass as it comes into use."""
+    patcher: Patcher
+    recorder: ScriptRecorder
+    scalers: ScalerRegistry
+    optimizers: OptimizerRegistry
+    gradients: GradientTracker
+    steps: StepWrappers
+    _wrapped_classes: set[type] = field(default_factory=set)
 
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._wrapped: set[type] = set()
+    def wrap_class(self, scaler_class: type) -> None:
+        self._wrapped_classes.add(scaler_class)
+        wrappers: dict[str, Call] = {
+            "__init__": self._init,
+            "scale": self._scale,
+            "unscale_": self._unscale,
+            "step": self._step,
+            "update": self._update,
+            "get_scale": self._get_scale,
+        }
+        for name, wrapper in wrappers.items():
+            if name in vars(scaler_class):
+                self.patcher.wrap(scaler_class, name, wrapper)
 
-    def wrap(self, kind: type) -> None:
-        self._wrapped.add(kind)
-        for name in vars(kind).keys() & {"__init__", "scale", "unscale_", "step", "update", "get_scale"}:
-            self._watcher.wrap(kind, name, getattr(self, f"_{name.strip('_')}"))
-
-    def _init(self, original: Call, scaler: Any, *args: Any, **kwargs: Any) -> None:
+    def _init(self, original: Call, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
         original(scaler, *args, **kwargs)
-        for kind in set(type(scaler).__mro__) - self._wrapped:
-            if issubclass(kind, torch.amp.GradScaler):
-                self.wrap(kind)
+        for base in type(scaler).__mro__:
+            if issubclass(base, GradScaler) and base not in self._wrapped_classes:
+                self.wrap_class(base)
 
-    def _scale(self, original: Call, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scale(self, original: Call, scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
         if scaler.is_enabled():
-            self._watcher.last_scaler = scaler
-        with setting(self._watcher.recorder, scaling=True):
+            self.scalers.last_used = scaler
+        with self.recorder.scaling_loss():
             return original(scaler, *args, **kwargs)
 
-    def _unscale(self, original: Call, scaler: Any, optimizer: Any) -> None:
-        watcher = self._watcher
-        with watcher.aside():
-            watcher.look()
+    def _unscale(self, original: Call, scaler: GradScaler, optimizer: Any) -> None:
+        with self.patcher.unobserved():
+            self.optimizers.sync_gradients()
         original(scaler, optimizer)
-        with watcher.aside():
-            tensors = [x for group in optimizer.param_groups for x in group["params"]]
-            watcher.ledger.after_unscaling(tensors if scaler.is_enabled() else ())
+        with self.patcher.unobserved():
+            self.gradients.after_unscaling(tensors_of(optimizer) if scaler.is_enabled() else [])
 
-    def _step(self, original: Call, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._watcher.stepping(optimizer):
+    def _step(self, original: Call, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.steps.stepping(optimizer):
             if scaler.is_enabled():
-                self._watcher.scaled_by(scaler)
+                self.steps.note_scaler(scaler)
             return original(scaler, optimizer, *args, **kwargs)
 
-    def _update(self, original: Call, scaler: Any, new_scale: Any = None) -> None:
+    def _update(self, original: Call, scaler: GradScaler, new_scale: Any = None) -> None:
         original(scaler, new_scale)
-        with self._watcher.aside():
-            reader = self._watcher.reader(scaler)
-            reader.last_scale, reader.set_by_hand = scaler.get_scale(), reader.set_by_hand or new_scale is not None
+        with self.patcher.unobserved():
+            self.scalers.grad_scaler_reader(scaler).after_update(set_by_hand=new_scale is not None)
 
-    def _get_scale(self, original: Call, scaler: Any) -> float:
-        if not places.within(places.caller(), places.LIBRARIES):
-            self._watcher.scale_read_since |= {"step", "pass"}
+    def _get_scale(self, original: Call, scaler: GradScaler) -> float:
+        if not callers.is_within(callers.calling_module(), callers.LIBRARIES):
+            self.scalers.scale_read_since_step = True
+            self.scalers.scale_read_since_backward = True
         return original(scaler)

@@ -1,30 +1,42 @@
-"""Reads and drives torch's GradScaler and its subclasses."""
+"""Keeps a list of the script's loss scalers, and reads and drives torch's GradScaler and its subclasses."""
 
+import itertools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
+from torch.amp import GradScaler
 
+from halfcheck import torch_internals
 from halfcheck.record.step import ScalerState
 from halfcheck.script.framework import LossScaler
 
 
-class TorchScaler(LossScaler):
-    def __init__(self, scaler: torch.amp.GradScaler, identity: int) -> None:
-        self.set_by_hand = False
-        self.last_scale: float | None = None
-        """The scale as the last update left it."""
-        self._scaler, self._name, self._identity = weakref.proxy(scaler), type(scaler).__name__, identity
+class GradScalerReader(LossScaler):
+    """Gives a GradScaler the interface that a framework's own scaler has."""
+
+    def __init__(self, scaler: GradScaler, identity: int) -> None:
+        self._scaler = weakref.proxy(scaler)
+        self._name = type(scaler).__name__
+        self._identity = identity
+        self._is_set_by_hand = False
+        self._scale_after_update: float | None = None
+
+    def after_update(self, set_by_hand: bool) -> None:
+        """Note the scale that `GradScaler.update` has left. Any other scale later on is the script's doing."""
+        self._scale_after_update = self._scaler.get_scale()
+        if set_by_hand:
+            self._is_set_by_hand = True
 
     def read(self) -> ScalerState:
         state = self._scaler.state_dict()
-        self.set_by_hand |= self.last_scale not in (None, state["scale"])
+        if self._scale_after_update not in (None, state["scale"]):
+            self._is_set_by_hand = True
         return ScalerState(
             name=self._name,
             scale=state["scale"],
-            interval=None if self.set_by_hand else state["growth_interval"],
-            clean=state["_growth_tracker"],
+            interval=None if self._is_set_by_hand else state["growth_interval"],
+            clean=torch_internals.clean_steps(state),
             growth=state["growth_factor"],
             backoff=state["backoff_factor"],
             identity=self._identity,
@@ -32,6 +44,30 @@ class TorchScaler(LossScaler):
 
     @contextmanager
     def hastened(self) -> Iterator[None]:
-        if (tracker := self._scaler._growth_tracker) is not None:
-            tracker.fill_(self._scaler.get_growth_interval() - 1)
+        torch_internals.set_clean_steps(self._scaler, self._scaler.get_growth_interval() - 1)
         yield
+
+
+class ScalerRegistry:
+    """The script's GradScalers, and how it has used them lately."""
+
+    def __init__(self) -> None:
+        self.last_used: GradScaler | None = None
+        """The scaler that last scaled a loss."""
+        # A script that has asked for the scale may allow for it by hand, as in the limit of its clipping.
+        self.scale_read_since_step = False
+        self.scale_read_since_backward = False
+        self._readers: weakref.WeakKeyDictionary[GradScaler, GradScalerReader] = weakref.WeakKeyDictionary()
+        self._identities = itertools.count()
+
+    def reader(self, scaler: GradScaler | LossScaler) -> LossScaler:
+        return self.grad_scaler_reader(scaler) if isinstance(scaler, GradScaler) else scaler
+
+    def grad_scaler_reader(self, scaler: GradScaler) -> GradScalerReader:
+        if scaler not in self._readers:
+            self._readers[scaler] = GradScalerReader(scaler, next(self._identities))
+        return self._readers[scaler]
+
+    def end_step(self) -> None:
+        self.scale_read_since_step = False
+        self.scale_read_since_backward = False

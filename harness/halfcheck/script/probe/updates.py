@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from halfcheck import torch_internals
 from halfcheck.optimizers import rule_for
 from halfcheck.optimizers.rounding import ROUNDINGS
 from halfcheck.optimizers.rule import chunks
@@ -72,7 +73,7 @@ def check(
         after.numel() and after.is_floating_point() and all(map(is_finite, chain([after], parts(receipt.gradient))))
     ):
         return
-    sharded = hasattr(receipt.master, "_local_tensor") and owner.__name__ in BY_SHAPE
+    sharded = torch_internals.is_dtensor(receipt.master) and owner.__name__ in BY_SHAPE
     repeatable = owner.__module__.startswith("torch.optim") and owner.__name__ not in NOT_REPEATABLE and not sharded
     half = after.dtype in HALF
     if half and repeatable and receipt.peak_lr and not is_empty(receipt.weight):  # zeros swallow nothing yet
@@ -131,7 +132,9 @@ def _in_fp32(optimizer: Optimizer, step: Callable[..., Any], receipt: Receipt, l
     weight.grad = wide(receipt.gradient).clone()
     state = {key: wide(x).clone() if isinstance(x, LazyTensor) else x for key, x in receipt.state.items()}
     twin = object.__new__(type(optimizer))
-    vars(twin).update({key: x for key, x in vars(optimizer).items() if key not in ("grad_scale", "found_inf")})
+    vars(twin).update(
+        {key: x for key, x in vars(optimizer).items() if key not in torch_internals.FUSED_SCALER_ATTRIBUTES}
+    )
     twin.param_groups = [receipt.group | {"params": [weight], "lr": lr}]
     twin.state = defaultdict(dict, {weight: state})
     step(twin)

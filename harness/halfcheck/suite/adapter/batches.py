@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves, tree_map
+
+from halfcheck.torch_internals import tree_leaves, tree_map
 
 TENSORS, REBUILD = "halfcheck_tensors", "halfcheck_rebuild"
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from halfcheck.spec.case import Case
 from halfcheck.suite.adapter import optimizers
@@ -17,6 +16,7 @@ from halfcheck.suite.recording import records
 from halfcheck.suite.recording.observer import Observer
 from halfcheck.suite.recording.state import State
 from halfcheck.tape import randomness
+from halfcheck.torch_internals import tree_map_only
 
 
 class Job:

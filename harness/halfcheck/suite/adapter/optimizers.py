@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from halfcheck import torch_internals
 from halfcheck.spec.scenario import Optim
 from halfcheck.suite.recording.records import RECEIVED
 
@@ -39,7 +40,7 @@ def keep_received(optimizer: Optimizer) -> None:
     received: dict[torch.Tensor, torch.Tensor] = {}
 
     def note() -> None:
-        scale = getattr(optimizer, "grad_scale", None)  # a fused kernel unscales by itself
+        scale = torch_internals.fused_loss_scale(optimizer)  # a fused kernel unscales by itself
         for weight in (x for group in optimizer.param_groups for x in group["params"] if x.grad is not None):
             received[weight] = weight.grad.detach().to_dense().clone() if scale is None else weight.grad / scale
 

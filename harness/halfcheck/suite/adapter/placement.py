@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from halfcheck.tensors import tf32
+from halfcheck.torch_internals import is_view, pack_padded_sequence, tree_leaves
 
 NEED_THE_HOST = (torch.Tensor.numpy, torch.Tensor.__array__)
 
@@ -33,7 +35,7 @@ class _Following(TorchFunctionMode):
             strays = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.device != self._gpu]
             # To move one of these would cut it off from its graph, or from the tensor that it writes into.
             writes = getattr(function, "__name__", "").endswith("_")
-            bound = any(x.grad_fn or (writes and x is args[0] and x._is_view()) for x in strays)
+            bound = any(x.grad_fn or (writes and x is args[0] and is_view(x)) for x in strays)
             if bound or not strays or "device" not in str(error):
                 raise
         for tensor in strays:
@@ -45,7 +47,7 @@ def _back_on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str,
     """Return the arguments, with those on the CPU that this function takes only there."""
     if function in NEED_THE_HOST:
         return (args[0].cpu(), *args[1:]), kwargs
-    if function is torch._pack_padded_sequence:
+    if function is pack_padded_sequence:
         return (args[0], args[1].cpu(), *args[2:]), kwargs
     makes = not any(map(torch.is_tensor, args)) and kwargs.get("generator")
     return args, {"device": kwargs["generator"].device} | kwargs if makes else kwargs
@@ -53,5 +55,4 @@ def _back_on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str,
 
 def use_true_fp32() -> None:
     """Undo a workload's request for TF32, or for bf16 in place of fp32, whose rounding no budget has."""
-    torch.set_float32_matmul_precision("highest")
-    torch._C._set_cudnn_allow_tf32(False)  # the public flag is locked once torch's own test tools are imported
+    tf32.turn_off()

@@ -1,27 +1,26 @@
 """Estimates the memory and the temporary files that a user's model needs, and refuses one that will not fit."""
 
-import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.errors import BadInput
 from halfcheck.suite.adapter.task import Workload
 from halfcheck.tape.modes import Mode
 from halfcheck.tape.tape import flat
+from halfcheck.tensors.room import FILE_BYTES, GIB, files_take_memory, free_memory, free_room
 
 # Bytes for each trainable parameter under Adam; ci/benchmarks/memory.py measures them.
-JUDGE_BYTES, RANK_BYTES, FILE_BYTES = 8, 24, 48
+JUDGE_BYTES = 8
+RANK_BYTES = 24
 TWIN_BYTES = 24  # more in the judge, for an optimizer that it has to run itself
 LARGEST_BYTES = 32  # for each element of the largest weight, of which the judge and each rank hold a few copies
 FP32_BYTES = 4  # for each frozen parameter in the judge, which first tries the model in fp32
 PROCESS_BYTES = 2**29
-GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,8 @@ class Size:
         """Return the bytes that a case needs. `ranks` counts those that keep their state in this machine's memory."""
         weights = self.trainable * (JUDGE_BYTES + TWIN_BYTES * self.has_twin + RANK_BYTES * ranks)
         copies = FP32_BYTES * self.frozen + self.frozen_bytes * ranks + LARGEST_BYTES * self.largest * (ranks + 1)
-        return weights + copies + self.held_activations(ranks) + PROCESS_BYTES * (ranks + 3) + self.files * _in_memory()
+        files = self.files if files_take_memory() else 0
+        return weights + copies + self.held_activations(ranks) + PROCESS_BYTES * (ranks + 3) + files
 
     def held_activations(self, ranks: int) -> int:
         """Each rank holds its own, and the replay holds them with its tapes. On GPUs, none is in this memory."""
@@ -81,42 +81,14 @@ def require_room(size: Size, ranks: int, can_shrink: bool = False) -> None:
     )
 
 
-def require_room_to_watch(trainable: int) -> None:
-    """Refuse a script whose copies will not fit. Its own memory is its own affair."""
-    room = min(free_room(), free_memory()) if _in_memory() else free_room()
-    if FILE_BYTES * trainable > room:
-        raise BadInput(
-            f"watching {trainable / 1e6:,.0f} million trainable parameters needs about "
-            f"{FILE_BYTES * trainable / GIB:,.1f} GiB in {tempfile.gettempdir()}, and {room / GIB:,.1f} GiB are free. "
-            f"What would fit: a TMPDIR with more room; or {room / FILE_BYTES / 1e6:,.0f} million trainable parameters"
-        )
-
-
-def free_memory() -> int:
-    free = psutil.virtual_memory().available
-    try:
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # no container, or one without a limit
-        return free
-
-
-def free_room() -> int:
-    return shutil.disk_usage(tempfile.gettempdir()).free
-
-
-def _in_memory() -> bool:
-    """Tell whether temporary files take memory."""
-    folder = Path(tempfile.gettempdir()).resolve()
-    mounts = [each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)]
-    return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype == "tmpfs"
-
-
 class _Results(Mode):
     size = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not (func.is_view or func._schema.is_mutable or func is torch.ops.aten._unsafe_view.default):
+        if not (
+            func.is_view or torch_internals.operator_schema(func).is_mutable or func is torch_internals.UNSAFE_VIEW
+        ):
             self.size += sum(x.numel() * max(x.itemsize, 4) for x in flat([result]) if isinstance(x, torch.Tensor))
         return result
 

@@ -1,6 +1,7 @@
-"""Python runs this at start-up in each process of a watched script, since its folder is on PYTHONPATH.
+"""Python runs this file at start-up in each process of a watched script, since its folder is on PYTHONPATH.
 
-It imports nothing heavy, so that the script's own settings still come before `import torch`.
+The file only arranges for `patches.py` to be called once torch or a framework is imported. It imports nothing heavy,
+so that the script's own settings still come before `import torch`.
 """
 
 import importlib

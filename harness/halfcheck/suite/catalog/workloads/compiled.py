@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from halfcheck import torch_internals
 from halfcheck.cache import cache_folder
 from halfcheck.errors import Unavailable
 from halfcheck.spec.case import Case
@@ -44,7 +45,7 @@ def prepare() -> None:
         raise Unavailable("torch.compile is switched off: unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
     # Each rank has a temporary folder of its own, where every case would compile anew.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
-    importlib.import_module("torch._inductor.compile_fx")
+    torch_internals.import_inductor()
 
 
 def _around(block: Callable[[], Any]) -> Callable[[Case], Workload]:

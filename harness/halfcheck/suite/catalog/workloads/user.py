@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfcheck import loading
+from halfcheck import loading, torch_internals
 from halfcheck.errors import BadInput
 from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.spec.scenario import Group, Optim
@@ -19,7 +19,9 @@ SHAPE = "halfcheck.Workload(model, batches, loss, optimizer=None)"
 def construct(reference: str) -> Workload:
     workload = load(reference)
     # No stack trains in fp64. Half weights stay as the workload made them.
-    workload.model.cpu().train()._apply(lambda x: x.float() if x.dtype == torch.float64 else x)
+    torch_internals.convert_tensors(
+        workload.model.cpu().train(), lambda x: x.float() if x.dtype == torch.float64 else x
+    )
     return workload
 
 

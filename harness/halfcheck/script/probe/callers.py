@@ -1,0 +1,74 @@
+"""Reads the call stack to find out who made a call: which line of the user's code, or which module."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType, TracebackType
+
+from halfcheck import torch_internals
+
+HALFCHECK = ("halfcheck", "halfcheck_strategies")
+# A library is usually recognised by its folder, but these may also be run from a checkout.
+LIBRARIES = {*HALFCHECK, "torch", "accelerate", "deepspeed", "lightning", "pytorch_lightning", "transformers", "peft"}
+PASS_THROUGH_MODULES = (*HALFCHECK, *torch_internals.DISPATCHING_MODULES)
+STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+
+def is_within(module: str, packages: Iterable[str]) -> bool:
+    """Tell whether a module is one of these packages or lies inside one."""
+    return any(module == package or module.startswith(f"{package}.") for package in packages)
+
+
+def user_frames() -> Iterator[FrameType]:
+    """Yield the frames of the user's own code, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = _module_of(frame).partition(".")[0]
+        file = frame.f_code.co_filename
+        is_library = package in LIBRARIES or "-packages" in file or file.startswith(STANDARD_LIBRARY)
+        is_generated = file.startswith("<")
+        if (package == "__main__" or not is_library) and not is_generated:
+            yield frame
+
+
+def source_line() -> str:
+    """Return the line of the user's code that is running, such as `train.py:25`."""
+    frame = next(user_frames(), None)
+    if frame is None:
+        return "an unknown line"
+    file = os.path.relpath(frame.f_code.co_filename)
+    if file.startswith(os.pardir):
+        file = frame.f_code.co_filename
+    return f"{file}:{frame.f_lineno}"
+
+
+def call_stack_hash() -> int:
+    """Return a number that is the same whenever the user's code arrives here through the same calls."""
+    return hash(tuple((frame.f_code, frame.f_lasti) for frame in user_frames()))
+
+
+def calling_module() -> str:
+    """Return the name of the module that called the wrapped function or the operator that is running."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = _module_of(frame)
+        if not is_within(module, PASS_THROUGH_MODULES):
+            return module
+    return ""
+
+
+def without_probe_frames(trace: TracebackType | None) -> TracebackType | None:
+    """Return a traceback as it would be without the probe. An error that halfcheck raised keeps all its frames."""
+    entries = []
+    while trace:
+        entries.append(trace)
+        trace = trace.tb_next
+    if entries and not is_within(_module_of(entries[-1].tb_frame), HALFCHECK):
+        hidden = (*HALFCHECK, torch_internals.OPERATOR_MODULE)
+        entries = [entry for entry in entries if not is_within(_module_of(entry.tb_frame), hidden)]
+    for entry in reversed(entries):
+        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""

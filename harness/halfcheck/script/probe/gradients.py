@@ -1,0 +1,238 @@
+"""Follows each gradient from the backward passes that made it to the optimizer step that uses it.
+
+The tracker keeps a copy of every `.grad`, and compares the two before and after each call that the probe wraps. A
+change during a call is that call's doing. A change between two calls is the script's own: it cleared or edited the
+gradient. So the tracker needs no list of the ways in which a script can do that.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from halfcheck.record.step import Clip, Edit
+from halfcheck.script.probe.passes import TapedPass
+from halfcheck.spec.precision import HALF
+from halfcheck.tensors.store import LazyTensor, TensorFile, load
+from halfcheck.tensors.values import is_empty, local, norm, same, wide
+
+
+@dataclass(eq=False, kw_only=True)
+class GradientHistory:
+    """What has happened to one tensor's gradient since it was last cleared, or last used by a step."""
+
+    last_seen: LazyTensor | None = None
+    """A copy of the gradient from the last comparison."""
+    passes: list[TapedPass] = field(default_factory=list)
+    """The backward passes that have added to the gradient."""
+    after_last_pass: LazyTensor | None = None
+    """A copy of the gradient from straight after the last of those passes."""
+    residual: LazyTensor | None = None
+    """The part of that copy which the passes did not make: what was there before, and edits between them."""
+    unscaled: bool = False
+    """A scaler has unscaled the gradient."""
+    unscaled_by: float = 1.0
+    """The number that the scaler was measured to divide by."""
+    clips: list[Clip] = field(default_factory=list)
+    edit: Edit | None = None
+    """How the script has changed the gradient by hand."""
+    left_over_from: str | None = None
+    """The line of an earlier backward pass whose gradient was used in a step, and then not cleared."""
+    used_by: set[int] = field(default_factory=set)
+    """The ids of the optimizers that have stepped on this gradient."""
+    discarded: list[TapedPass] = field(default_factory=list)
+    """The passes whose gradient was cleared before any step had used it."""
+
+    @property
+    def is_still_scaled(self) -> bool:
+        """The last loss was scaled, and neither a scaler nor an edit can have divided the scale out."""
+        return self.passes[-1].loss.scale != 1 and not self.unscaled and not self.edit
+
+    def sum_of_passes(self, file: TensorFile) -> LazyTensor | None:
+        """Return the gradient that the passes made, unscaled as the script did it, but not clipped or edited."""
+        if self.after_last_pass is None or (self.residual is None and self.unscaled_by == 1):
+            return self.after_last_pass
+        return file.copy((wide(self.after_last_pass) - _or_zero(self.residual)) / self.unscaled_by)
+
+    def note_edit(self, edited: LazyTensor | None) -> None:
+        """Record that the script has changed the gradient by hand. A clamp also counts as clipping by value."""
+        limit = _clamp_limit(self.last_seen, edited)
+        if limit is not None and self.passes and not self.used_by:
+            line = f"a line after {self.passes[-1].source_line}"
+            scaled = self.is_still_scaled
+            self.clips.append(Clip(line, limit, by_value=True, scaled=scaled, cut=True, scale_was_read=True))
+        norm_before = _norm_or_zero(self.last_seen)
+        if self.edit and self.edit.after:
+            # Join the two edits into one factor, which leaves out any unscaling or clipping between them.
+            norm_before = norm_before / self.edit.factor if self.edit.before else 0.0
+        self.edit = Edit(before=norm_before, after=_norm_or_zero(edited), scaled=not self.unscaled)
+        self.last_seen = edited
+
+
+class GradientTracker:
+    """Keeps a `GradientHistory` for each tensor that an optimizer updates, unless an engine holds its gradient."""
+
+    def __init__(self) -> None:
+        self.histories: dict[torch.Tensor, GradientHistory] = {}
+        self.working_weights: dict[torch.Tensor, torch.Tensor] = {}
+        """For each fp32 master that the script keeps by hand, the half weight in which its gradient arises."""
+        self._returned: dict[torch.Tensor, tuple[TapedPass, LazyTensor]] = {}  # by the last `autograd.grad`
+
+    def sync(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Record what the script has done to the gradients of one optimizer's tensors since the last comparison."""
+        file = TensorFile()
+        histories = {tensor: self.histories.setdefault(tensor, GradientHistory()) for tensor in tensors}
+        # Clearing does not show on a gradient that was zero, or of which this rank holds no part. Such a gradient
+        # counts as cleared when all the others are.
+        were_filled = [tensor for tensor, history in histories.items() if not is_empty(history.last_seen)]
+        all_cleared = bool(were_filled) and all(is_empty(self._gradient(tensor)) for tensor in were_filled)
+        for tensor, history in histories.items():
+            gradient = self._gradient(tensor)
+            changed = not same(gradient, history.last_seen)
+            if (changed or all_cleared) and is_empty(gradient):
+                discarded = [] if history.used_by else history.discarded + history.passes
+                self.histories[tensor] = GradientHistory(last_seen=_copy(gradient, file), discarded=discarded)
+            elif changed and not self._count_returned_gradient(tensor, gradient, file):
+                history.note_edit(_copy(gradient, file))
+
+    def before_pass(self) -> None:
+        """Set aside whatever the gradients hold that the passes of the coming step did not make."""
+        file = TensorFile()
+        for tensor, history in self.histories.items():
+            start = None if is_empty(history.last_seen) else history.last_seen
+            if history.used_by:  # this is the first pass after a step
+                renewed = GradientHistory(last_seen=history.last_seen, residual=start, edit=history.edit)
+                # A script that scales down the last step's gradient means to keep some of it.
+                if start is not None and not history.edit:
+                    renewed.left_over_from = (
+                        history.passes[-1].source_line if history.passes else history.left_over_from
+                    )
+                self.histories[tensor] = renewed
+            elif not same(history.last_seen, history.after_last_pass):
+                residual = _or_zero(history.residual) + _or_zero(start) - _or_zero(history.after_last_pass)
+                history.residual = file.copy(residual) if isinstance(residual, torch.Tensor) else None
+
+    def after_pass(self, taped: TapedPass, reached: Iterable[torch.Tensor]) -> None:
+        for tensor in reached:
+            self.histories[tensor].passes.append(taped)
+        file = TensorFile()
+        # All gradients are copied, since the exchange between ranks also fills those that this rank did not reach.
+        for tensor, history in self.histories.items():
+            history.last_seen = _copy(self._gradient(tensor), file)
+            history.after_last_pass = history.last_seen
+
+    def after_autograd_grad(self, taped: TapedPass, results: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
+        """Remember the gradient that `autograd.grad` returned for each tensor, which may turn up in `.grad` later."""
+        file = TensorFile()
+        self._returned = {
+            tensor: (taped, file.copy(local(gradient))) for tensor, gradient in results if gradient is not None
+        }
+
+    def after_unscaling(self, tensors: Iterable[torch.Tensor]) -> None:
+        for history, before, after in self._take_changes():
+            norm_after = norm(after)
+            divisor = norm(before) / norm_after if norm_after else math.nan
+            if 0 < divisor < math.inf:
+                history.unscaled_by *= divisor
+        for tensor in tensors:
+            if tensor in self.histories:
+                # For a master that is kept by hand, the history is that of the half weight, which stays scaled.
+                self.histories[tensor].unscaled = tensor not in self.working_weights
+
+    def after_clipping(self, clip: Clip) -> bool:
+        """Add a clip to the histories, and return whether there was any gradient that a step had yet to use."""
+        pending = [history for history in self.histories.values() if history.passes and not history.used_by]
+        changed = [history for history, _, _ in self._take_changes() if history in pending]
+        clip.cut = any(not history.edit for history in changed)
+        clip.scaled = any(history.is_still_scaled for history in changed)
+        for history in changed or pending:
+            history.clips.append(clip)
+        return bool(pending)
+
+    def after_step(self, optimizer_id: int, tensors: Iterable[torch.Tensor]) -> None:
+        file = TensorFile()
+        for tensor in tensors:
+            if history := self.histories.get(tensor):
+                gradient = self._gradient(tensor)
+                if not same(gradient, history.last_seen):  # some optimizers compute in the gradient's memory
+                    history.last_seen = _copy(gradient, file)
+                history.used_by.add(optimizer_id)
+                history.edit = None
+
+    def pair_masters(self, masters: Iterable[torch.Tensor], weights: list[Any]) -> None:
+        """Match each master to the half weight that is its rounded value. Among equal ones, the gradient decides."""
+        half_weights = [weight for weight in weights if weight.dtype in HALF and weight.grad is not None]
+        for master in masters:
+            if master in self.working_weights:
+                continue
+            copies = [weight for weight in half_weights if same(local(master).to(weight.dtype), local(weight))]
+            if copies:
+                similarities = [_gradient_similarity(master, weight) for weight in copies]
+                self.working_weights[master] = copies[similarities.index(max(similarities))]
+                self.histories.pop(master, None)
+
+    def _count_returned_gradient(self, tensor: torch.Tensor, gradient: torch.Tensor | None, file: TensorFile) -> bool:
+        """If the script has stored or added what `autograd.grad` returned, count that as a pass and return True."""
+        if tensor not in self._returned:
+            return False
+        taped, returned = self._returned.pop(tensor)
+        history = self.histories[tensor]
+        if same(gradient, returned):
+            history = GradientHistory()
+            self.histories[tensor] = history
+        else:
+            is_sum_of_passes = not history.used_by and not history.edit
+            earlier = history.last_seen if is_sum_of_passes else None
+            if earlier is None or not same(gradient, load(earlier) + load(returned)):
+                return False
+        history.passes.append(taped)
+        history.last_seen = _copy(gradient, file)
+        history.after_last_pass = history.last_seen
+        return True
+
+    def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        gradient = self.working_weights.get(tensor, tensor).grad
+        return None if gradient is None else local(gradient)
+
+    def _take_changes(self) -> Iterator[tuple[GradientHistory, LazyTensor, torch.Tensor]]:
+        """Yield each history whose gradient has changed, with the old and the new gradient, and renew its copy."""
+        file = TensorFile()
+        for tensor, history in self.histories.items():
+            before = history.last_seen
+            after = self._gradient(tensor)
+            if before is not None and after is not None and not same(before, after):
+                history.last_seen = file.copy(after)
+                yield history, before, after
+
+
+def _clamp_limit(old: LazyTensor | None, new: LazyTensor | None) -> float | None:
+    """Return the limit if the new gradient is the old one clipped by value, and otherwise None."""
+    if old is None or new is None or is_empty(old) or not new.dtype.is_floating_point:
+        return None
+    before = load(old)
+    after = load(new)
+    sizes = before[before != 0].abs()
+    # Where all elements are alike in size, as in the bias of two classes, any division would look like a clamp.
+    if not 2 * sizes.min() < sizes.max() < math.inf:
+        return None
+    limit = after.abs().max().item()
+    return limit if same(before.clamp(-limit, limit), after) else None
+
+
+def _gradient_similarity(one: Any, other: Any) -> float:
+    return float(F.cosine_similarity(local(one.grad).double().flatten(), local(other.grad).double().flatten(), dim=0))
+
+
+def _copy(gradient: torch.Tensor | None, file: TensorFile) -> LazyTensor | None:
+    return None if gradient is None else file.copy(gradient)
+
+
+def _or_zero(gradient: LazyTensor | None) -> torch.Tensor | float:
+    return 0.0 if gradient is None else wide(gradient)
+
+
+def _norm_or_zero(gradient: LazyTensor | None) -> float:
+    return 0.0 if gradient is None else norm(gradient)

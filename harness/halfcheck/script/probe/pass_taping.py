@@ -1,0 +1,177 @@
+"""Builds the `TapedPass` of a backward pass that is about to run, from what the recorder has seen."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from halfcheck import torch_internals
+from halfcheck.record.step import Setup
+from halfcheck.script.framework import Engine
+from halfcheck.script.probe import callers, losses
+from halfcheck.script.probe.custom_gradients import ScriptHook
+from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.link import Link
+from halfcheck.script.probe.optimizers import OptimizerRegistry
+from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.patcher import Patcher
+from halfcheck.script.probe.promises import Promises
+from halfcheck.script.probe.provenance import Leaf
+from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.probe.scalers import ScalerRegistry
+from halfcheck.script.probe.shards import weight_shapes
+from halfcheck.script.probe.usage import UsageTracker
+from halfcheck.tape.recorder import aten
+from halfcheck.tape.tape import Tape, Value, flat, needed
+from halfcheck.tensors import tf32
+
+
+@dataclass(kw_only=True)
+class PassTaper:
+    """Joins a loss's tape with what else is known of its backward pass: its leaves, its factors and its promise."""
+
+    link: Link
+    setup: Setup
+    patcher: Patcher
+    recorder: ScriptRecorder
+    frameworks: Frameworks
+    promises: Promises
+    optimizers: OptimizerRegistry
+    scalers: ScalerRegistry
+    usage: UsageTracker
+
+    def tape(self, roots: list[torch.Tensor], root_gradients: list[Any], inputs: list[Any]) -> TapedPass:
+        """Return the pass that `torch.autograd.backward(roots, root_gradients, inputs=inputs)` is about to make."""
+        has_root_gradient = any(gradient is not None for gradient in root_gradients)
+        # The recorder must see this sum, so it is computed before the unobserved part.
+        total = _as_one_loss(roots, root_gradients) if len(roots) > 1 or has_root_gradient else roots[0]
+        with self.patcher.unobserved():
+            tape = self.recorder.tape_of(self.recorder.value_of(total))
+            differentiable = _values_with_gradient(tape)
+            self._require_whole_history(differentiable)
+            leaves, constant_leaves = self._split_leaves(tape, differentiable, inputs)
+            engines = self._engines_behind(leaves)
+            promise = self.promises.begin_backward_pass(self.frameworks.made_this_call())
+            if promise is None and engines:
+                promise = engines[0].promise
+            root_value = total.sum().item()
+            loss = losses.take_apart(
+                tape,
+                self.recorder.value_of(roots[0]),
+                value=root_value,
+                factor_modules=self.recorder.provenance.factor_modules,
+                is_framework_module=self.frameworks.is_framework_module,
+                engine_scale=self._loss_scale_of(engines),
+                target_count=promise.count if promise else None,
+            )
+            taped = TapedPass(
+                tape=tape,
+                leaves=leaves,
+                constant_leaves=constant_leaves,
+                root_value=root_value,
+                loss=loss,
+                promise=promise,
+                source_line=callers.source_line(),
+                call_stack=callers.call_stack_hash(),
+                reentrant=self.recorder.saw_reentrant_checkpointing,
+                steps_before=self.recorder.steps,
+            )
+            self.usage.add(taped, self._detached_leaves(taped, differentiable), self.optimizers.owned_weights())
+            self._note_limits(taped, len(engines), has_root_gradient)
+        return taped
+
+    def _require_whole_history(self, differentiable: set[Value]) -> None:
+        for value, description in self.recorder.provenance.untaped.items():
+            if value in differentiable:
+                self.link.cannot_follow(
+                    f"a part of the loss, which ends in {description}, could not be taped. It was computed by a kernel "
+                    "that bypasses torch's operators, on a tensor subclass, in another thread, or before any optimizer "
+                    "existed"
+                )
+
+    def _split_leaves(
+        self, tape: Tape, differentiable: set[Value], inputs: list[Any]
+    ) -> tuple[dict[Value, Leaf], dict[Value, Leaf]]:
+        """Return the leaves that get a gradient and those that do not, and put the leaves' hooks on the tape."""
+        chosen = {id(tensor) for tensor in inputs}
+        with_gradient = {}
+        without_gradient = {}
+        for value in tape.weights:
+            leaf = self.recorder.provenance.leaves[value]
+            is_chosen = not chosen or id(leaf.tensor) in chosen
+            if value in differentiable and leaf.tensor.requires_grad and is_chosen:
+                with_gradient[value] = leaf
+            else:
+                without_gradient[value] = leaf
+            hooks = torch_internals.gradient_hooks(leaf.tensor)
+            tape.hooks[value] = [hook for hook in hooks if isinstance(hook, ScriptHook)]
+        return with_gradient, without_gradient
+
+    def _engines_behind(self, leaves: dict[Value, Leaf]) -> list[Engine]:
+        weights = {weight for leaf in leaves.values() for weight in leaf.weights}
+        views = self.optimizers.views()
+        return [view.engine for view in views if view.engine and not weights.isdisjoint(weight_shapes(view.params))]
+
+    def _loss_scale_of(self, engines: list[Engine]) -> float | None:
+        for engine in engines:
+            if engine.scaler:
+                return self.scalers.reader(engine.scaler).read().scale
+        return None
+
+    def _detached_leaves(self, taped: TapedPass, differentiable: set[Value]) -> Iterator[tuple[Leaf, str]]:
+        """Yield the leaves that the loss depends on past a detach or a graph break, each with the line of that."""
+        provenance = self.recorder.provenance
+        operators = taped.tape.operators
+        remaining = {value: leaf for value, leaf in taped.constant_leaves.items() if value not in differentiable}
+        for operator in reversed(operators):
+            if remaining and operator in provenance.detach_lines:
+                behind = needed(operators, filter(None, operator.outputs))
+                for value in flat(earlier.inputs for earlier in behind):
+                    if value in remaining:
+                        yield remaining.pop(value), provenance.detach_lines[operator]
+        for value, graph_break in provenance.graph_breaks.items():
+            if value in differentiable:
+                for leaf in graph_break.leaves:
+                    yield leaf, graph_break.source_line
+
+    def _note_limits(self, taped: TapedPass, engine_count: int, has_root_gradient: bool) -> None:
+        """Record what a replay of this pass cannot check, and why it might differ from the script without a fault."""
+        for name in taped.custom_kernels():
+            self.setup.not_seen.add(f"whether the backward pass of {name} is right: the fp32 replay calls it too")
+        this_pass = f"the backward pass at {taped.source_line}"
+        if engine_count > 1:
+            self.setup.inconclusive.add(f"{this_pass} reaches the weights of several engines")
+        if has_root_gradient and self.scalers.last_used and taped.loss.scale == 1:
+            self.setup.inconclusive.add(f"{this_pass} is given a gradient, which may hold the loss scale")
+        if _may_use_tf32(taped):
+            self.setup.inconclusive.add("fp32 operators may run in TF32, whose rounding is not part of the budget")
+
+
+def _as_one_loss(roots: list[torch.Tensor], root_gradients: list[Any]) -> torch.Tensor:
+    """Return the scalar whose gradient is that of a backward pass from these roots with these gradients."""
+    total: Any = 0
+    with torch.enable_grad():
+        for root, gradient in zip(roots, root_gradients or [None] * len(roots), strict=True):
+            weighted = root.float() if gradient is None else root.float() * gradient.detach()
+            total = total + weighted.sum()
+    return total
+
+
+def _values_with_gradient(tape: Tape) -> set[Value]:
+    """Return the values into which the gradient of the tape's loss flows."""
+    passing = [call for call in tape.operators if call.differentiable and call.function is not aten.detach.default]
+    return {tape.loss, *flat(operator.inputs for operator in needed(passing, [tape.loss]))}
+
+
+def _may_use_tf32(taped: TapedPass) -> bool:
+    if not any(leaf.value.device.type == "cuda" for leaf in taped.leaves.values()):
+        return False
+    in_fp32 = {
+        str(operator.function)
+        for operator in taped.tape.operators
+        if all(value.dtype == torch.float32 for value in operator.inputs)
+    }
+    if tf32.allowed_in_cuda_matmul() and any("mm" in name for name in in_fp32):
+        return True
+    return tf32.allowed_in_cuda_convolution() and any("conv" in name for name in in_fp32)

@@ -1,0 +1,67 @@
+"""Wraps the calls that tell how a script is set up, and where the probe cannot see: autocast, DDP, hooks, compile."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfcheck import torch_internals
+from halfcheck.record.step import Setup
+from halfcheck.script.probe import callers
+from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.patcher import Call
+from halfcheck.spec.precision import name_of
+
+
+@dataclass(kw_only=True)
+class SetupWrappers:
+    """The wrappers that only add to `Setup`, the part of the report that belongs to no one step."""
+
+    setup: Setup
+    frameworks: Frameworks
+
+    def ddp(self, original: Call, *args: Any, **kwargs: Any) -> None:
+        self.setup.frameworks["ddp"] = "DDP"
+        original(*args, **kwargs)
+
+    def autocast(self, original: Call, context: torch.autocast, *args: Any, **kwargs: Any) -> None:
+        """Note an autocast context that the script asked for and torch turned off, as it does without a GPU."""
+        original(context, *args, **kwargs)
+        was_asked_for = args[2] if len(args) > 2 else kwargs.get("enabled", True)
+        was_turned_off = was_asked_for and not torch_internals.autocast_is_enabled(context)
+        if was_turned_off and torch.is_grad_enabled() and not self.frameworks.made_this_call():
+            asker = f"{context.device} autocast at {callers.source_line()}"
+            self.setup.asked.setdefault(name_of(context.fast_dtype), asker)
+
+    def opaque_hook(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        """Note a hook that may change gradients, and that a replay cannot call."""
+        # A communication hook may compress gradients, whoever registers it.
+        if original.__name__ == "register_comm_hook" or not self.frameworks.made_this_call():
+            line = callers.source_line()
+            self.setup.inconclusive.add(f"the hook that {original.__name__} is given at {line} may change gradients")
+        return original(*args, **kwargs)
+
+    def compile(self, original: Call, model: Any = None, **kwargs: Any) -> Any:
+        """Make compiled code run eagerly, since it could not be taped otherwise, and have the verdict say so."""
+        if kwargs.get("disable"):
+            return original(model, **kwargs)
+        if model is None:  # used as a decorator with arguments
+            return functools.partial(self.compile, original, **kwargs)
+        torch.compiler.set_stance("force_eager")
+        compiled = original(model, **kwargs)
+        name = getattr(model, "__qualname__", type(model).__name__)
+        gap = f"what torch.compile makes of {name}, which ran eagerly"
+        if isinstance(compiled, nn.Module):
+            self.setup.not_seen.add(gap)
+            return compiled
+        setup = self.setup
+
+        # Libraries compile functions as they are imported, so a function counts only once it is called.
+        @functools.wraps(compiled)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            setup.not_seen.add(gap)
+            return compiled(*args, **kwargs)
+
+        return noted

@@ -1,0 +1,167 @@
+"""Copies an optimizer's tensors as a step begins, and compares them with what came before and after."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from halfcheck.record.step import ShardKey
+from halfcheck.script.framework import Shard
+from halfcheck.script.probe.names import WeightNames
+from halfcheck.script.probe.provenance import Leaf
+from halfcheck.script.probe.shards import OwnedParams, Weight
+from halfcheck.spec.precision import HALF, is_finite
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.tensors.store import FileTensor, LazyTensor, TensorFile, load
+from halfcheck.tensors.values import digest, is_empty, local, same
+
+
+class OptimizerSnapshot:
+    """The masters that an optimizer updates on this rank, and checksums of their state, from the start of a step.
+
+    A *kind* below is `MASTER` or a key of the optimizer's state, such as "exp_avg".
+    """
+
+    def __init__(
+        self, params: OwnedParams, state_of: Callable[[torch.Tensor], Mapping[str, Any]], names: WeightNames
+    ) -> None:
+        self._params = params
+        self._state_of = state_of
+        self._names = names
+        file = TensorFile()
+        self.masters = {tensor: file.copy(local(tensor)) for tensor in params}
+        self._digests_before = self._state_digests()
+        self._counts_before = self._step_counts()
+        self.dummy_step = self._find_dummy_step()
+        """The name of a weight whose state was that of one step on a zero gradient, if there is one."""
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        """Return the name of the first weight that has elements in this tensor."""
+        shards = self._params[tensor]
+        first = next((shard for shard in shards if shard.length), shards[0])
+        return self._names[first.weight]
+
+    def split_by_shard(self, values: Mapping[torch.Tensor, LazyTensor | None]) -> dict[ShardKey, Any]:
+        """Cut a value for each of the optimizer's tensors, such as its gradient, into the shards of the weights."""
+        parts = {}
+        for tensor, value in values.items():
+            for key, shard in self._keyed_shards(tensor):
+                parts[key] = None if value is None else _slice(value, shard)
+        return parts
+
+    def digests_before(self) -> dict[ShardKey, int]:
+        """Return a checksum of each shard of the masters, as they were when the step began."""
+        return {
+            key: digest(_slice(master, shard))
+            for tensor, master in self.masters.items()
+            for key, shard in self._keyed_shards(tensor)
+        }
+
+    def digests_now(self) -> dict[ShardKey, int]:
+        return {
+            key: digest(shard.of(local(tensor))) for tensor in self._params for key, shard in self._keyed_shards(tensor)
+        }
+
+    def changes(self) -> Iterator[tuple[str, str]]:
+        """Yield the kind and the weight's name for each tensor that has changed since the step began."""
+        for tensor, before in self.masters.items():
+            if not same(before, local(tensor)):
+                yield MASTER, self.name_of(tensor)
+        for (kind, tensor), checksum in self._state_digests().items():
+            if checksum != self._digests_before.get((kind, tensor)):
+                yield kind, self.name_of(tensor)
+
+    def non_finite(self) -> Iterator[tuple[str, str]]:
+        """Yield the kind and the weight's name for each tensor that now holds an infinity or a NaN."""
+        for kind, tensor, value in self._float_tensors():
+            if not is_finite(value):
+                yield kind, self.name_of(tensor)
+
+    def overcounted(self) -> Iterator[tuple[str, int, int]]:
+        """Yield the name, the step count and the expected count of each weight whose count rose by more than 1."""
+        for tensor, count in self._step_counts().items():
+            expected = self._counts_before.get(tensor, 0) + 1
+            if count > expected:
+                yield self.name_of(tensor), count, expected
+
+    def stale_weights(self, leaves: Iterable[Leaf], last_step: int) -> list[str]:
+        """Return the names of the weights for which every forward pass read other values than the master holds.
+
+        `last_step` is the number of steps, of any optimizer, before this optimizer's last.
+        """
+        is_current: dict[Weight, bool] = {}
+        masters = self._masters_by_weight()
+        for leaf, shard in _whole_weights(leaves, masters):
+            master, master_shard = masters[shard.weight]
+            # The script may move a weight itself between the passes and the step, as SAM does.
+            read_master_itself = leaf.tensor is master and leaf.steps_before > last_step
+            if read_master_itself or is_current.get(shard.weight):
+                is_current[shard.weight] = True
+            else:
+                read = _slice(leaf.value, shard)[master_shard.start : master_shard.start + master_shard.length]
+                is_current[shard.weight] = _is_cast_of(read, load(_slice(self.masters[master], master_shard)))
+        return [self._names[weight] for weight in masters if not is_current.get(weight, True)]
+
+    def working_digests(self, leaves: Iterable[Leaf]) -> dict[str, int]:
+        """Return a checksum of each weight that a forward pass read from a copy, and not from the master itself."""
+        digests = {}
+        masters = self._masters_by_weight()
+        for leaf, shard in _whole_weights(leaves, masters):
+            master, _ = masters[shard.weight]
+            name = self._names[shard.weight]
+            if leaf.tensor is not master and name not in digests:
+                digests[name] = digest(_slice(leaf.value, shard))
+        return digests
+
+    def _masters_by_weight(self) -> dict[Weight, tuple[torch.Tensor, Shard]]:
+        return {shard.weight: (tensor, shard) for tensor, shards in self._params.items() for shard in shards}
+
+    def _keyed_shards(self, tensor: torch.Tensor) -> Iterator[tuple[ShardKey, Shard]]:
+        for shard in self._params[tensor]:
+            if shard.length:
+                yield (self._names[shard.weight], shard.start, shard.length), shard
+
+    def _find_dummy_step(self) -> str | None:
+        has_moments = any(key.startswith("exp_avg") for tensor in self._params for key in self._state_of(tensor))
+        if not has_moments or self._digests_before:
+            return None
+        return next((self.name_of(tensor) for tensor, count in self._counts_before.items() if count == 1), None)
+
+    def _state_digests(self) -> dict[tuple[str, torch.Tensor], int]:
+        # State that is all zeros counts as none, since optimizers create theirs at different times.
+        return {
+            (kind, tensor): digest(value)
+            for kind, tensor, value in self._float_tensors()
+            if kind not in (MASTER, "step") and not is_empty(value)
+        }
+
+    def _step_counts(self) -> dict[torch.Tensor, int]:
+        counts = {tensor: self._state_of(tensor).get("step") for tensor in self._params}
+        return {tensor: int(count) for tensor, count in counts.items() if count is not None}
+
+    def _float_tensors(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """Yield the kind, the master and the present value of each master and each float tensor in its state."""
+        for tensor in self._params:
+            for kind, value in {MASTER: tensor, **self._state_of(tensor)}.items():
+                if torch.is_tensor(value) and value.is_floating_point():
+                    yield str(kind), tensor, local(value)
+
+
+def _whole_weights(leaves: Iterable[Leaf], wanted: Mapping[Weight, Any]) -> Iterator[tuple[Leaf, Shard]]:
+    """Yield each leaf that holds all of a wanted weight, with the shard that says where."""
+    for leaf in leaves:
+        for shard in leaf.shards:
+            if shard.weight in wanted and shard.length == shard.shape.numel():
+                yield leaf, shard
+
+
+def _slice(value: LazyTensor, shard: Shard) -> LazyTensor:
+    """Return a shard's elements on the CPU, in a form that can be pickled without the rest of the tensor."""
+    if isinstance(value, FileTensor):
+        return value.run(shard.offset, shard.length)
+    return shard.of(value).to("cpu", copy=True)
+
+
+def _is_cast_of(read: torch.Tensor, master: torch.Tensor) -> bool:
+    # A weight may also travel between ranks in half precision, and be widened again.
+    return any(same(read, master.to(dtype).to(read.dtype)) for dtype in (read.dtype, *HALF))

@@ -1,0 +1,210 @@
+"""The life cycle of an optimizer step: it begins, the optimizer updates, the judge hears of it, the script goes on."""
+
+import functools
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from halfcheck.record.step import Setup
+from halfcheck.script.framework import LossScaler
+from halfcheck.script.messages import Crashed
+from halfcheck.script.probe import callers
+from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.link import Link
+from halfcheck.script.probe.names import WeightNames
+from halfcheck.script.probe.optimizers import OptimizerRegistry, learning_rate, tensors_of, unwrapped
+from halfcheck.script.probe.patcher import Call, Patcher
+from halfcheck.script.probe.promises import Promises
+from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.probe.replays import Replays
+from halfcheck.script.probe.scalers import ScalerRegistry
+from halfcheck.script.probe.step import OptimizerStep, UpdateInputs
+from halfcheck.script.probe.step_record import build_record
+from halfcheck.script.probe.usage import UsageTracker
+
+# Loading a checkpoint may step an optimizer on zeros, but not this often.
+MOST_EMPTY_STEPS = 32
+
+
+@dataclass(kw_only=True)
+class StepWrappers:
+    """The wrapper of every optimizer's `step`, and the context in which scalers and frameworks take a step."""
+
+    link: Link
+    setup: Setup
+    patcher: Patcher
+    recorder: ScriptRecorder
+    frameworks: Frameworks
+    promises: Promises
+    optimizers: OptimizerRegistry
+    gradients: GradientTracker
+    scalers: ScalerRegistry
+    usage: UsageTracker
+    names: WeightNames
+    current: OptimizerStep | None = None
+    _optimizers_numbered: int = 0
+    _empty_steps: int = 0
+
+    @contextmanager
+    def stepping(self, optimizer: Any, skipped: Callable[[], bool] | None = None) -> Iterator[None]:
+        """Treat this context as one step, and report it at the end. A context within another adds nothing."""
+        if self.current:
+            yield
+            return
+        if self.recorder.scope.in_backward:
+            self.link.cannot_follow(f"an optimizer steps inside the backward pass, at {callers.source_line()}")
+        optimizer = unwrapped(optimizer)
+        self.optimizers.register(optimizer)
+        with ExitStack() as stack:
+            with self.patcher.unobserved():
+                step = self._begin(optimizer)
+                if step.tracked.scaler and step.tracked.provoke == "growth":
+                    stack.enter_context(step.tracked.scaler.hastened())
+                    step.engine = self.frameworks.engine(optimizer)  # forced growth turns an engine's clipping off
+            self.current = step
+            try:
+                yield
+            except Exception:
+                settings = self.frameworks.settings(optimizer, optimizer.param_groups[0])
+                self.link.send(Crashed(traceback.format_exc(), self.setup, settings))
+                raise
+            finally:
+                self.current = None
+        with self.patcher.unobserved():
+            if self._is_worth_reporting(step):
+                self._require_promise(step)
+                self._report(step, skipped)
+                self._prepare_next(step)
+
+    def note_scaler(self, scaler: GradScaler) -> None:
+        """Note the scaler through which the present step is taken, unless the loss has shown it already."""
+        if self.current and not self.current.tracked.scaler:
+            with self.patcher.unobserved():
+                self._set_scaler(self.current, scaler)
+
+    def wrap_step(self, step_function: Call) -> Call:
+        """Return the `step` method of an optimizer class, wrapped."""
+
+        @functools.wraps(step_function)
+        def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if self.patcher.is_unobserved:
+                return step_function(optimizer, *args, **kwargs)
+            with self.stepping(optimizer):
+                return self._update(optimizer, step_function, args, kwargs)
+
+        return step
+
+    def _begin(self, optimizer: Optimizer) -> OptimizerStep:
+        self._pair_masters(optimizer)
+        step = OptimizerStep(
+            optimizer,
+            optimizers=self.optimizers,
+            gradients=self.gradients,
+            frameworks=self.frameworks,
+            names=self.names,
+        )
+        if step.engine:
+            self._set_scaler(step, step.engine.scaler)
+        elif any(taped.loss.scale != 1 for taped in step.window.passes):
+            self._set_scaler(step, self.scalers.last_used)
+        else:
+            self._set_scaler(step, None)
+        return step
+
+    def _pair_masters(self, optimizer: Optimizer) -> None:
+        """Pair masters that the script keeps by hand with the half weights whose gradients it copies to them."""
+        unowned = self.usage.reached.keys() - self.optimizers.owned_weights()
+        if unowned and not self.frameworks.engine(optimizer):
+            masters = [x for x in tensors_of(optimizer) if x.grad is not None and x not in self.usage.reached]
+            self.gradients.pair_masters(masters, [weight for weight in unowned if torch.is_tensor(weight)])
+
+    def _set_scaler(self, step: OptimizerStep, scaler: GradScaler | LossScaler | None) -> None:
+        reader = self.scalers.reader(scaler) if scaler else None
+        step.tracked.scaler = reader
+        step.scaler_state = reader.read() if reader else None
+
+    def _update(self, optimizer: Optimizer, step_function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call an optimizer's own `step`, with a copy of its inputs beforehand and a check of its update afterwards."""
+        step = self.current
+        assert step
+        inputs: UpdateInputs = []
+
+        def copy_inputs() -> None:
+            nonlocal inputs
+            with self.patcher.unobserved():
+                inputs = step.before_update(optimizer, kwargs)
+
+        def run_closure(closure: Call) -> Any:
+            loss = closure()
+            copy_inputs()  # the closure has made the gradients that the update will use
+            return loss
+
+        copy_inputs()
+        if args and callable(args[0]):
+            args = (functools.partial(run_closure, args[0]), *args[1:])
+        elif callable(kwargs.get("closure")):
+            kwargs["closure"] = functools.partial(run_closure, kwargs["closure"])
+        result = step_function(optimizer, *args, **kwargs)
+        with self.patcher.unobserved():
+            step.after_update(optimizer, step_function, inputs)
+        return result
+
+    def _is_worth_reporting(self, step: OptimizerStep) -> bool:
+        if not step.window.is_empty:
+            return True
+        self._empty_steps += 1
+        if self.usage.last_pass:
+            # Every step is empty if the optimizer's weights have been replaced, or are cut off from the loss.
+            return self.usage.reached.keys().isdisjoint(step.shapes)
+        if self._empty_steps > MOST_EMPTY_STEPS:
+            self.link.cannot_follow(f"the optimizer steps at {callers.source_line()}, without any backward pass")
+        return False
+
+    def _require_promise(self, step: OptimizerStep) -> None:
+        """End the run if a framework's promise is missing, since any weighting of the losses would then pass."""
+        if step.window.passes and (framework := self.promises.missing_for(step.optimizer)):
+            self.link.cannot_follow(
+                f"{framework} took a step at {step.source_line} without calling the method that halfcheck wraps to "
+                "learn how it weighs each loss, so a wrong weight would go unnoticed. Either the script replaces that "
+                "method, or this release of the framework needs a later halfcheck"
+            )
+
+    def _report(self, step: OptimizerStep, skipped: Callable[[], bool] | None) -> None:
+        """Send the step to the judge, wait while it is judged, and keep the judge's order for the next step."""
+        if step.tracked.number is None:
+            step.tracked.number = self._optimizers_numbered
+            self._optimizers_numbered += 1
+        record = build_record(
+            step,
+            setup=self.setup,
+            names=self.names,
+            usage=self.usage,
+            optimizers=self.optimizers,
+            frameworks=self.frameworks,
+            scalers=self.scalers,
+            says_skipped=bool(skipped()) if skipped else None,
+        )
+        order = self.link.report(record, Replays(step.window.passes, self.names), step.source_line)
+        step.tracked.provoke = order.provoke
+
+    def _prepare_next(self, step: OptimizerStep) -> None:
+        for taped in step.window.passes:
+            if taped.first_used_in is None:
+                taped.first_used_in = self.recorder.steps
+        tracked = step.tracked
+        tracked.has_injected_inf = False
+        tracked.engine_passes = []
+        tracked.last_call_stacks = {taped.call_stack for taped in step.window.passes}
+        tracked.last_step = self.recorder.steps
+        tracked.last_rates = [learning_rate(group) for group in step.groups]
+        if not step.engine:
+            self.gradients.after_step(id(tracked), step.params)
+        self.recorder.end_step()
+        self.scalers.end_step()

@@ -1,0 +1,80 @@
+"""Notes which weights the losses have depended on, to find those that an optimizer holds and cannot train."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from halfcheck.record.step import WeightUsage
+from halfcheck.script.probe.names import WeightNames
+from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.provenance import Leaf
+from halfcheck.script.probe.shards import Weight
+from halfcheck.tensors.values import same
+
+
+class UsageTracker:
+    """How all the losses so far have depended on each weight: with a gradient, only past a detach, or not at all."""
+
+    def __init__(self, names: WeightNames) -> None:
+        self.reached: dict[Weight, torch.Size] = {}
+        """Each weight that a loss had a gradient for, with its shape."""
+        self.last_pass: str | None = None
+        """The line of the last backward pass."""
+        self._names = names
+        self._detached: dict[Weight, tuple[Leaf, str]] = {}  # as it was first read, with the line of the detach
+        self._set_by_hand: set[Weight] = set()
+
+    def add(self, taped: TapedPass, detached: Iterable[tuple[Leaf, str]], all_owned: set[Weight]) -> None:
+        """Note a backward pass, with the leaves that its loss read past a detach, and the line of each detach."""
+        self.last_pass = taped.source_line
+        for leaf in taped.leaves.values():
+            for shard in leaf.shards:
+                if isinstance(leaf.tensor, nn.Parameter) or shard.weight in all_owned:
+                    self.reached[shard.weight] = shard.shape
+        for leaf, line in detached:
+            for shard in leaf.shards:
+                if shard.weight in all_owned:
+                    first_read, _ = self._detached.setdefault(shard.weight, (leaf, line))
+                    if not same(first_read.value, leaf.value):
+                        self._set_by_hand.add(shard.weight)
+
+    def describe(
+        self, shapes: dict[Weight, torch.Size], unseen: set[Weight], all_owned: set[Weight], waiting: list[str]
+    ) -> WeightUsage:
+        """Describe the usage so far, at a step of the optimizer whose weights have these `shapes`.
+
+        The weights in `unseen` got their gradient by hand. `waiting` has the lines of optimizers that have yet to step.
+        """
+        names = self._names
+        names.learn([*shapes, *self.reached, *self._detached])
+        unowned = [weight for weight in self.reached if weight not in all_owned]
+        detached = {weight: line for weight, (_, line) in self._detached.items() if not self._is_frozen(weight)}
+        return WeightUsage(
+            reached={names[weight] for weight in self.reached},
+            detached={names[weight]: line for weight, line in detached.items()},
+            replaced={names[weight] for weight in self._replaced(shapes, unseen, unowned)},
+            unheld={names[weight] for weight in unowned},
+            waiting=waiting,
+            last_pass=self.last_pass,
+        )
+
+    def _is_frozen(self, weight: Weight) -> bool:
+        """Tell whether a weight is detached on purpose: it is a moving average, or its layer is in evaluation mode."""
+        owner = self._names.owners.get(weight)
+        return weight in self._set_by_hand or (owner is not None and not owner.layer.training)
+
+    def _replaced(self, shapes: dict[Weight, torch.Size], unseen: set[Weight], unowned: list[Weight]) -> list[Weight]:
+        """Return the optimizer's weights in whose place the model uses others, which no optimizer holds."""
+        if not unowned:
+            return []
+        owners = self._names.owners
+        used = self.reached.keys() | self._detached.keys()
+        idle = [weight for weight in shapes if weight not in used and weight not in unseen]
+        replaced: list[Weight] = [x for x in idle if x not in owners and isinstance(x, nn.Parameter)]
+        # A model that has been copied never runs, and its copy has the same shapes.
+        running_models = {owners[weight].model_id for weight in used if weight in owners}
+        in_idle_models = [x for x in idle if x in owners and owners[x].model_id not in running_models]
+        if {shapes[weight] for weight in in_idle_models} <= {self.reached[weight] for weight in unowned}:
+            replaced += in_idle_models
+        return replaced

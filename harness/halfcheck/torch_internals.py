@@ -1,0 +1,243 @@
+"""Every private or undocumented name of torch that the harness uses. No other module of the harness may use one.
+
+Any release of torch may move such a name. Importing this module never fails for that. Instead, each command calls
+`check` at its start, and gets one error that lists what is missing.
+"""
+
+import importlib
+import inspect
+import pickle
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from halfcheck.errors import BadInput
+
+_missing_at_import: list[str] = []
+
+
+def _find(name: str) -> Any:
+    """Return the object with this dotted name. A missing one gives a placeholder, and `check` reports it."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        _missing_at_import.append(name.replace(":", "."))
+        return type("Missing", (), {})  # a class, so that it can still be subclassed
+
+
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
+tree_map = _find("torch.utils._pytree:tree_map")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+disable_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+disable_autocast = _find("torch:_C._DisableAutocast")
+set_torchscript_optimization = _find("torch:_C._set_graph_executor_optimize")
+pack_padded_sequence = _find("torch:_pack_padded_sequence")
+# The public flag is locked once torch's own test tools are imported.
+set_cudnn_allow_tf32 = _find("torch:_C._set_cudnn_allow_tf32")
+# The base of `torch.autograd.Function`. Every call of a custom function passes through its `apply`.
+FunctionBase = _find("torch.autograd.function:_SingleLevelFunction")
+ConvolutionBase = _find("torch.nn.modules.conv:_ConvNd")
+
+ITEM = _find("torch:ops.aten._local_scalar_dense.default")  # the operator behind `Tensor.item`
+TO_COPY = _find("torch:ops.aten._to_copy.default")
+UNSAFE_VIEW = _find("torch:ops.aten._unsafe_view.default")
+
+_TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+_current_graph_task_id = _find("torch:_C._current_graph_task_id")
+
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
+OPERATOR_MODULE = "torch._ops"
+# A call passes through these modules on its way from the caller to a wrapper or a dispatch mode.
+DISPATCHING_MODULES = (OPERATOR_MODULE, "torch._tensor", "torch._compile", "torch._dynamo", "torch.utils._contextlib")
+# FSDP, activation checkpointing and torch.compile keep the module that they wrap under these attributes.
+WRAPPED_MODULE_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+# GradScaler sets these on a fused optimizer, whose kernel then unscales and skips by itself.
+FUSED_SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
+
+
+def check() -> None:
+    """Raise BadInput if this release of torch lacks a name that the harness uses."""
+    missing = list(_missing_at_import)
+    scaler = torch.amp.GradScaler("cpu")
+    owners: list[tuple[str, Any, tuple[str, ...]]] = [
+        ("torch.Tensor", torch.Tensor, ("_backward_hooks", "_base", "_is_view", "_version")),
+        ("torch.UntypedStorage", torch.UntypedStorage, ("_cdata",)),
+        ("torch.ops.aten.add.Tensor", torch.ops.aten.add.Tensor, ("_schema", "_overloadname")),
+        ("torch.nn.Module", nn.Module(), ("_apply", "_buffers", "_modules", "_parameters")),
+        ("torch.autocast", torch.autocast("cpu", enabled=False), ("_enabled", "device", "fast_dtype")),
+        ("torch.amp.GradScaler", scaler, ("_growth_tracker",)),
+        ("torch.optim.Optimizer", Optimizer, ("profile_hook_step",)),
+    ]
+    for label, owner, names in owners:
+        missing += [f"{label}.{name}" for name in names if not hasattr(owner, name)]
+    # These exist only during a step, so they are looked for in the code that sets them.
+    used_by_step = inspect.unwrap(torch.amp.GradScaler.step).__code__.co_names
+    missing += [f"torch.optim.Optimizer.{name}" for name in FUSED_SCALER_ATTRIBUTES if name not in used_by_step]
+    if missing:
+        raise _unsupported(missing)
+
+
+def _unsupported(names: list[str]) -> BadInput:
+    return BadInput(
+        f"torch {torch.__version__} has no {', '.join(names)}, which halfcheck needs. "
+        "Install an earlier release of torch, or a later one of halfcheck"
+    )
+
+
+# Dispatch and autograd
+
+
+class DispatchMode(_TorchDispatchMode):  # type: ignore[misc, valid-type]
+    """A context in which `__torch_dispatch__` is called for each operator that runs."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under our modes, and the guard against it costs seconds of imports
+
+
+def operator_schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def overload_name(operator: Any) -> str:
+    return operator._overloadname
+
+
+def in_backward_pass() -> bool:
+    return _current_graph_task_id() >= 0
+
+
+def call_unwrapped(function_class: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a custom autograd function, past any `apply` that has been put on `FunctionBase`."""
+    return super(FunctionBase, function_class).apply(*args, **kwargs)
+
+
+def autocast_is_enabled(context: torch.autocast) -> bool:
+    """Tell whether an autocast context will have any effect. Torch turns off one that the device cannot honour."""
+    return context._enabled
+
+
+# Tensors
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor of which this one is a view, or the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a counter that each in-place operator on the tensor advances."""
+    return tensor._version
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_dtensor(value: Any) -> bool:
+    return hasattr(type(value), "placements")  # so that a script without DTensors need not import the class
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """Return this rank's part of a DTensor, and any other tensor as it is."""
+    if not is_dtensor(tensor):
+        return tensor
+    if not hasattr(tensor, "_local_tensor"):
+        raise _unsupported(["torch.distributed.tensor.DTensor._local_tensor"])
+    return tensor._local_tensor
+
+
+# Modules
+
+
+def is_initialized(module: nn.Module) -> bool:
+    """Tell whether `nn.Module.__init__` has run on this module."""
+    return "_modules" in vars(module)
+
+
+def child_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    return module._modules
+
+
+def direct_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def direct_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replace each parameter and buffer by what `convert` makes of it, as `Module.to` does."""
+    module._apply(convert)
+
+
+# Optimizers and GradScaler
+
+
+def wrap_every_step(decorate: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Put a decorator directly around `step` in each optimizer class that is instantiated from now on."""
+    add_hooks = Optimizer.profile_hook_step
+    Optimizer.profile_hook_step = staticmethod(lambda step: add_hooks(decorate(step)))  # type: ignore[method-assign,assignment]
+
+
+def fused_loss_scale(optimizer: Optimizer) -> torch.Tensor | None:
+    """Return the scale that a fused optimizer is to divide the gradients by in the present step, if any."""
+    return getattr(optimizer, "grad_scale", None)
+
+
+def fused_step_is_skipped(optimizer: Optimizer) -> bool:
+    """Tell whether GradScaler has told a fused optimizer that the present step overflowed."""
+    return bool(getattr(optimizer, "found_inf", None))
+
+
+def clean_steps(scaler_state: Mapping[str, Any]) -> int:
+    """Return the number of steps since the scale last changed, from a GradScaler's `state_dict`."""
+    return scaler_state["_growth_tracker"]
+
+
+def set_clean_steps(scaler: torch.amp.GradScaler, count: int) -> None:
+    if scaler._growth_tracker is not None:  # it is created when the first loss is scaled
+        scaler._growth_tracker.fill_(count)
+
+
+# The compiler and the process groups, which torch loads on demand
+
+
+def import_dynamo() -> None:
+    importlib.import_module("torch._dynamo")
+
+
+def dynamo_is_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def import_inductor() -> None:
+    importlib.import_module("torch._inductor.compile_fx")
+
+
+def inductor_config() -> Any:
+    """Return Inductor's settings, or None if nothing has imported them."""
+    return sys.modules.get("torch._inductor.config")
+
+
+def recorded_collectives() -> list[dict[str, Any]]:
+    """Return the entries of torch's flight recorder. Which recorders exist depends on the release and the build."""
+    entries = []
+    for name in ("_dump_fr_trace", "_dump_nccl_trace"):
+        if dump := getattr(torch._C._distributed_c10d, name, None):
+            entries += pickle.loads(dump(includeStackTraces=False)).get("entries", [])
+    return entries

@@ -1,0 +1,93 @@
+"""Plays a training loop on plain tensors, and tells the gradient tracker what the probe's wrappers would tell it."""
+
+import torch
+
+from halfcheck import Shard
+from halfcheck.record.step import Clip, Loss
+from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.provenance import Leaf
+from halfcheck.script.probe.window import collect_window
+from halfcheck.tape.tape import Value
+from halfcheck.tensors.store import load
+
+
+def weight(*values, dtype=torch.float32):
+    return torch.nn.Parameter(torch.tensor(values or (1.0, 2.0, 3.0), dtype=dtype))
+
+
+def whole(tensor):
+    return [Shard.whole(tensor, tensor.shape)]
+
+
+class Loop:
+    """Each optimizer is a list of weights, and is known by its position."""
+
+    def __init__(self, *optimizers):
+        self.tracker = GradientTracker()
+        self.optimizers = optimizers
+        self.steps = 0
+        self.values = {}
+
+    def sync(self):
+        for tensors in self.optimizers:
+            self.tracker.sync(tensors)
+
+    def taped(self, tensors, line="train.py:1", scale=1.0):
+        leaves = {}
+        for tensor in tensors:
+            value = self.values.setdefault(tensor, Value(tensor.dtype, 0))
+            leaves[value] = Leaf(tensor, tensor.detach().clone(), whole(tensor), self.steps)
+        return TapedPass(
+            tape=None,
+            leaves=leaves,
+            constant_leaves={},
+            root_value=0.0,
+            loss=Loss(0.0, factor=scale, scale=scale),
+            promise=None,
+            source_line=line,
+            call_stack=hash(line),
+            reentrant=False,
+            steps_before=self.steps,
+        )
+
+    def backward(self, gradients, **details):
+        """Add these gradients, by weight, to `.grad`."""
+        taped = self.taped(gradients, **details)
+        self.sync()
+        self.tracker.before_pass()
+        for tensor, gradient in gradients.items():
+            tensor.backward(torch.tensor(gradient, dtype=tensor.dtype) * taped.loss.scale)
+        self.tracker.after_pass(taped, [tensor for tensor in gradients if tensor in self.tracker.histories])
+        return taped
+
+    def unscale(self, scale):
+        self.sync()
+        for tensor in self.optimizers[0]:
+            tensor.grad /= scale
+        self.tracker.after_unscaling(self.optimizers[0])
+
+    def clip(self, limit):
+        """Return the record of the clip, and whether it found a gradient."""
+        self.sync()
+        torch.nn.utils.clip_grad_norm_(self.optimizers[0], limit)
+        clip = Clip("train.py:2", limit, by_value=False)
+        return clip, self.tracker.after_clipping(clip)
+
+    def step(self, optimizer=0):
+        """Return the window of the step."""
+        self.sync()
+        working = self.tracker.working_weights
+        params = {tensor: whole(working.get(tensor, tensor)) for tensor in self.optimizers[optimizer]}
+        all_owned = {tensor for tensors in self.optimizers for tensor in tensors}
+        window = collect_window(self.tracker, params, optimizer, all_owned)
+        for taped in window.passes:
+            if taped.first_used_in is None:
+                taped.first_used_in = self.steps
+        self.tracker.after_step(optimizer, params)
+        self.steps += 1
+        return window
+
+
+def gradient_in(window, tensor):
+    return load(window.gradients[tensor]).tolist()
