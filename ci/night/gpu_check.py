@@ -23,8 +23,8 @@ def plan(found: suite.Suite, every: int, output: Path) -> list[Task]:
     return [
         Task("run-right", run, 15, ranks=1, prints=f"1 on {found.device}"),
         Task("run-wrong", [*run, "--clip-first"], 15, ranks=1, exit_code=1, prints="still scaled"),
-        script("ci/proof/sensitivity.py", 35, device, "--every=4", ranks=2),
-        script("ci/proof/false_alarms.py", 40 + cases, device, f"--cases={cases}", "--small", ranks=2),
+        script("evidence/proofs/sensitivity.py", 35, device, "--every=4", ranks=2),
+        script("evidence/proofs/false_alarms.py", 40 + cases, device, f"--cases={cases}", "--small", ranks=2),
         *suite.tasks(found.device, [("own", 1, alone), ("own", 2, telling)], every, output, []),
     ]
 

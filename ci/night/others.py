@@ -10,26 +10,27 @@ ROWS_PER_TASK = 10
 
 
 def findings(device: str, every: int) -> Iterator[Task]:
-    for path in sorted((ROOT / "ci" / "findings").glob("*.py"))[::every]:
+    for path in sorted((ROOT / "evidence" / "findings").glob("*.py"))[::every]:
         yield script(str(path.relative_to(ROOT)), 25)
 
 
 def regressions(device: str, every: int) -> Iterator[Task]:
-    rows = tomllib.loads((ROOT / "ci" / "regressions.toml").read_text())
+    rows = tomllib.loads((ROOT / "evidence" / "regressions" / "regressions.toml").read_text())
     names = list(rows)[::every]
     for number, start in enumerate(range(0, len(names), ROWS_PER_TASK), 1):
         some = names[start : start + ROWS_PER_TASK]
-        yield replace(script("ci/regressions", 80 * len(some), *some), name=f"regressions-{number}")
+        yield replace(script("evidence/regressions/run.py", 80 * len(some), *some), name=f"regressions-{number}")
 
 
 def proof(device: str, every: int) -> Iterator[Task]:
     sized, cases = [f"--device={device}", f"--every={every}"], max(10_000 // every, 8)
-    yield script("ci/proof/sensitivity.py", 15 + 300 / min(every, 4), *sized, ranks=2)
-    yield script("ci/proof/seeded_faults.py", 15 + 800 / every, *sized, ranks=2)
-    yield script("ci/proof/false_alarms.py", 200 + cases, sized[0], f"--cases={cases}", ranks=2)
-    yield script("ci/proof/single_tensors.py", 100 + 600 / every, *sized, ranks=2)
-    yield script("ci/proof/real_model.py", 600 / min(every, 2), *sized, ranks=2)
-    yield script("ci/proof/correct_scripts.py", 3000 / min(every, 36), sized[1])
+    yield script("evidence/proofs/sensitivity.py", 15 + 300 / min(every, 4), *sized, ranks=2)
+    yield script("evidence/proofs/seeded_faults.py", 15 + 800 / every, *sized, ranks=2)
+    yield script("evidence/proofs/false_alarms.py", 200 + cases, sized[0], f"--cases={cases}", ranks=2)
+    yield script("evidence/proofs/single_tensors.py", 100 + 600 / every, *sized, ranks=2)
+    yield script("evidence/proofs/real_model.py", 600 / min(every, 2), *sized, ranks=2)
+    scripts = script("evidence/correct_scripts/run.py", 3000 / min(every, 36), sized[1])
+    yield replace(scripts, name="proofs-correct_scripts")
 
 
 PARTS = {"findings": findings, "regressions": regressions, "proof": proof}

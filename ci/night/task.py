@@ -34,4 +34,5 @@ class Task:
 
 
 def script(path: str, cost: float, *arguments: str, ranks: int = 0) -> Task:
-    return Task(path.removeprefix("ci/").removesuffix(".py").replace("/", "-"), [path, *arguments], cost, ranks)
+    name = path.removeprefix("evidence/").removesuffix(".py").removesuffix("/run").replace("/", "-")
+    return Task(name, [path, *arguments], cost, ranks)

@@ -137,7 +137,7 @@ def test_mistakes_are_named(tmp_path, text, message):
 
 @pytest.mark.parametrize("name", sorted({issue.id for issue in files.load(files.BUILT_IN)}))
 def test_each_built_in_issue_has_its_section_and_its_script(name):
-    script = (ROOT / "ci" / "findings" / f"{name.replace('-', '_')}.py").read_text()
+    script = (ROOT / "evidence" / "findings" / f"{name.replace('-', '_')}.py").read_text()
     assert "halfcheck" not in script
     assert f"\n## {name}\n" in (ROOT / "docs" / "findings.md").read_text()
 

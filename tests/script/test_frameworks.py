@@ -86,7 +86,7 @@ def test_fp16_that_is_really_fp32_is_no_pass(tmp_path):
 @pytest.mark.parametrize(
     ("command", "signature"),
     [
-        ([ROOT / "ci" / "upstream" / "deepspeed_muon_clipping.py"], "not_orthogonal"),
+        ([ROOT / "evidence" / "regressions" / "scripts" / "deepspeed_muon_clipping.py"], "not_orthogonal"),
         ([SCRIPTS / "with_trainer.py", "ignored"], "wrong_mean"),
     ],
 )

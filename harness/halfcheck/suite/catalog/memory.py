@@ -14,7 +14,7 @@ from halfcheck.tape.modes import Mode
 from halfcheck.tape.tape import flat
 from halfcheck.tensors.room import FILE_BYTES, GIB, files_take_memory, free_memory, free_room
 
-# Bytes for each trainable parameter under Adam; ci/benchmarks/memory.py measures them.
+# Bytes for each trainable parameter under Adam; evidence/benchmarks/memory.py measures them.
 JUDGE_BYTES = 8
 RANK_BYTES = 24
 TWIN_BYTES = 24  # more in the judge, for an optimizer that it has to run itself

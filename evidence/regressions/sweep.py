@@ -1,8 +1,7 @@
-#!/usr/bin/env python3
 """Runs the suite on earlier releases of a framework, and prints the faults that each one has.
 
-Run it as `ci/releases PACKAGE VERSION... [-- OPTIONS]`, with options for halfcheck.
-The reports go to build/releases/reports.
+Run it as `ci/venv python evidence/regressions/sweep.py PACKAGE VERSION... [-- OPTIONS]`.
+The options go to halfcheck, and the reports to build/releases/reports.
 """
 
 import json
@@ -11,7 +10,7 @@ import subprocess
 import sys
 from collections import defaultdict
 
-from old_releases import ROOT, VENV, install
+from old_releases import RELEASES, InstallFailed, install
 
 STRATEGIES = {
     "deepspeed": "deepspeed_zero0,deepspeed_zero2,deepspeed_zero3",
@@ -24,11 +23,11 @@ DEFAULTS = ["--device=cpu", "--case-timeout=20", "-k", "not own_adam and not dri
 
 
 def run(package: str, version: str, options: list[str]) -> bool:
-    folder = ROOT / "build" / "releases" / "reports" / f"{package}-{version}"
+    folder = RELEASES / "reports" / f"{package}-{version}"
     (folder / "report.json").unlink(missing_ok=True)
     chosen = [] if any(each.startswith("--strategy") for each in options) else ["--strategy", STRATEGIES[package]]
     env = os.environ | {"PYTHONPATH": str(install(package, version))}
-    command = [VENV, "halfcheck", *chosen, *DEFAULTS, *options, "--report", str(folder)]
+    command = [sys.executable, "-m", "halfcheck", *chosen, *DEFAULTS, *options, "--report", str(folder)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if done.returncode not in (0, 1):
         print(f"{package} {version}: no verdict\n{done.stdout}{done.stderr}", flush=True)
@@ -41,7 +40,8 @@ def run(package: str, version: str, options: list[str]) -> bool:
     known = sorted({issue for case in cases for issue in case["known"]})
     print(f"{package} {version}: {len(cases)} cases. Known issues: {', '.join(known) or 'none'}")
     for fault, ids in faults.items():
-        print(f"  {fault} in {len(ids)}: {', '.join(ids[:6])}{', ...' * (len(ids) > 6)}")
+        shown = ids if len(ids) <= 6 else [*ids[:6], "..."]
+        print(f"  {fault} in {len(ids)}: {', '.join(shown)}")
     sys.stdout.flush()
     return True
 
@@ -49,9 +49,12 @@ def run(package: str, version: str, options: list[str]) -> bool:
 def main(words: list[str]) -> int:
     at = words.index("--") if "--" in words else len(words)
     if at < 2 or words[0] not in STRATEGIES:
-        sys.exit(f"usage: ci/releases {'|'.join(STRATEGIES)} VERSION... [-- OPTIONS]")
+        sys.exit(f"usage: evidence/regressions/sweep.py {'|'.join(STRATEGIES)} VERSION... [-- OPTIONS]")
     return int(not all([run(words[0], version, words[at + 1 :]) for version in words[1:at]]))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except InstallFailed as error:
+        sys.exit(str(error))
