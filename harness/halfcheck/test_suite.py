@@ -10,7 +10,7 @@ from halfcheck.spec.case import Case
 
 def test_case(case: Case, request: pytest.FixtureRequest) -> None:
     session = request.config.stash[SESSION]
-    outcome = request.node.stash[OUTCOME] = blank(case, "failed")  # what is reported if the harness itself raises
+    outcome = request.node.stash[OUTCOME] = blank(session.traits(case), "failed")  # in case the harness raises
     outcome["command"] = session.command(case)
     outcome |= request.config.stash[LANES].outcome(case)
     if outcome["status"] == "skipped":

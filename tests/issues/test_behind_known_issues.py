@@ -66,7 +66,7 @@ BEHIND = {
 }
 # These need only frameworks that other quick tests load too.
 QUICK = ("deepspeed-growth-step", "accelerate-fused-skip-unreported", "lightning-manual-clips-scaled")
-ISSUES = {issue.id: issue for issue in files.load(files.BUILT_IN)}
+ISSUES = {issue.id: issue for issue in files.load(files.BUILT_IN) if issue.shown_by}  # those that the suite meets
 
 
 @pytest.fixture(scope="module")

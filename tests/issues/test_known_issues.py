@@ -6,9 +6,9 @@ import pytest
 from halfcheck import Optim, Policy
 from halfcheck.errors import BadInput
 from halfcheck.issues import files, matching
+from halfcheck.issues.traits import RunTraits
 from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.report import outcome
-from halfcheck.script.outcome import KNOWN_ISSUES
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Group
 from tests.support.paths import DATA, ROOT
@@ -21,9 +21,9 @@ ENTRY = '[[issue]]\nid = "x"\ndescription = "y"\npackage = "torch"\n'
 
 
 def settle(*findings, version="1.5", device="cpu", case=CASE):
-    versions = {"mylib": version}
-    issues = [ISSUE] * ISSUE.applies(case, versions)
-    return outcome.settle(case, Verdict({"gradient"}, list(findings)), issues, versions, device)
+    run = RunTraits.of_case(case, {"mylib": version})
+    issues = [ISSUE] if ISSUE.applies(run) else []
+    return outcome.settle(run, Verdict({"gradient"}, list(findings)), issues, device)
 
 
 def test_a_matching_finding_is_known():
@@ -74,7 +74,7 @@ def test_its_absence_elsewhere_looks_fixed(elsewhere):
 def test_built_in_entries_match_a_scenarios_contents_and_not_its_name(name, optimizer, excused):
     case = replace(CASE, strategy="accelerate", scenario=replace(BY_NAME["inf"], name=name, optimizer=optimizer))
     versions = {"torch": "2.13.0", "accelerate": "1.16.0"}
-    found = [issue.id for issue in files.load(files.BUILT_IN) if issue.applies(case, versions)]
+    found = [issue.id for issue in files.load(files.BUILT_IN) if issue.applies(RunTraits.of_case(case, versions))]
     assert {name.rsplit("-", 2)[0] for name in found} == excused
 
 
@@ -83,7 +83,7 @@ def test_built_in_entries_match_a_scenarios_contents_and_not_its_name(name, opti
     [
         ({}, "if it is fixed, remove it"),
         ({"package": "my-lib"}, "its package is my-lib, and this run has mylib"),
-        ({"signatures": ("gradient:grows",)}, "gradient has no signature grows; it has growth"),
+        ({"signatures": ("gradient:grows",)}, "gradient has no signature grows; it has accumulation_lost"),
     ],
 )
 def test_an_entry_that_matched_nothing_is_told_why(changes, words):
@@ -91,7 +91,7 @@ def test_an_entry_that_matched_nothing_is_told_why(changes, words):
 
 
 def test_a_case_that_saw_no_update_has_no_verdict():
-    result = outcome.settle(CASE, Verdict({"gradient"}, blind=True), [], {}, "cpu")
+    result = outcome.settle(RunTraits.of_case(CASE, {}), Verdict({"gradient"}, blind=True), [], "cpu")
     assert (result["status"], result["checks"]) == ("skipped", {})
     assert result["reason"].startswith("no verdict: no update")
 
@@ -120,6 +120,7 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         (ENTRY + "signatures = 'skip:unreported'\nas_if = 'magic'", "as_if holds 'magic'"),
         ("[issue]\nid = 'x'\n", "must begin with [[issue]]"),
         (ENTRY, "signatures is missing"),
+        ("[[issue]]\nid = 'deepspeed-growth'", "no built-in issue has this id (did you mean deepspeed-growth-step?)"),
         (ENTRY + "signature = 'skip:unreported'", "did you mean signatures"),
         (ENTRY + "signatures = 'unreported'", "check:signature"),
         (ENTRY + "signatures = 'run:hung'", "only run:raised"),
@@ -143,6 +144,31 @@ def test_each_built_in_issue_has_its_section_and_its_script(name):
 
 
 def test_each_built_in_issue_has_a_workaround_and_matches_no_scenario_by_name():
-    of_suite = files.load(files.BUILT_IN)
-    for issue in of_suite + files.load(KNOWN_ISSUES, described=of_suite):
+    for issue in files.load(files.BUILT_IN):
         assert issue.workaround and issue.scenarios == ("*",), issue.id
+
+
+def test_no_built_in_issue_matches_our_own_prose():
+    for issue in files.load(files.BUILT_IN):
+        assert not issue.message or issue.signatures == ("run:raised",), issue.id
+
+
+@pytest.mark.parametrize(
+    ("keys", "finding", "covered"),
+    [
+        ({"tags": ("after_load",)}, replace(HALVED, tags=("clipping", "after_load")), True),
+        ({"tags": ("after_load", "clipping")}, replace(HALVED, tags=("clipping",)), False),
+        ({"parameters": ("head.*",)}, replace(HALVED, parameter="head.bias"), True),
+        ({"parameters": ("head.*",)}, replace(HALVED, parameter="body.head.bias"), False),
+        ({"parameters": ("head.*",)}, HALVED, False),
+    ],
+)
+def test_tags_and_parameters_narrow_an_entry(keys, finding, covered):
+    assert replace(ISSUE, **keys).covers(finding, "growth") == covered
+
+
+def test_an_id_alone_stands_for_every_entry_of_a_built_in_issue(tmp_path):
+    (file := tmp_path / "issues.toml").write_text("[[issue]]\nid = 'accelerate-shared-scaler'")
+    built_in = [issue for issue in files.load(files.BUILT_IN) if issue.id == "accelerate-shared-scaler"]
+    assert files.load(file) == built_in
+    assert len(built_in) == 2

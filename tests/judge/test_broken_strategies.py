@@ -4,7 +4,7 @@ import pytest
 
 import broken
 from halfcheck import Scaling
-from halfcheck.judge.verdict import IN_SCRIPTS, SIGNATURES
+from halfcheck.judge.checks import SIGNATURES
 from tests.support.paths import STRATEGIES
 from tests.support.rig import BY_NAME
 
@@ -29,7 +29,9 @@ def test_the_unbroken_base_passes_the_same_scenario(rig, where):
 def test_every_signature_has_a_broken_strategy():
     # test_faults.py has the strategies that crash and hang. test_workloads.py has the workloads with no reference.
     elsewhere = {("run", name) for name in ("raised", "died", "hung", "mismatch", "no_reference")}
-    elsewhere |= {(check, name) for check, names in IN_SCRIPTS.items() for name in names}
+    # These need a script's loop, or a scale that is lowered between the passes and the step, as only such a loop can.
+    elsewhere |= {("gradient", "backoff"), ("gradient", "cleared"), ("skip", "always_skipped")}
+    elsewhere |= {("update", "replaced_weights"), ("update", "swallowed")}
     elsewhere |= {("gradient", "added_term_summed")}  # the stock Trainer shows it, in test_practices.py
     every = {(check, name) for check, names in SIGNATURES.items() for name in names}
     assert {kind.caught[:2] for kind in broken.ALL.values()} == every - elsewhere

@@ -8,16 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from halfcheck import Policy
 from halfcheck.errors import NoReference
 from halfcheck.judge.gradient.comparison import Comparison, Hypothesis
 from halfcheck.optimizers.rule import Recovered
 from halfcheck.replay.interface import Result
-from halfcheck.spec.case import Case
+from halfcheck.spec.expectations import Expectations
 from halfcheck.tensors.store import TensorStore
-from tests.support.rig import BY_NAME
 
-CASE = Case(BY_NAME["sgd"], "", "bf16", Policy(), 2, 0)
+EXPECTED = Expectations(dtype=torch.bfloat16)
 SEEDS = st.integers(0, 10_000)
 
 
@@ -39,7 +37,9 @@ class Gaussian:
 
 def compare(reference, applied, exact=False):
     recovered = {name: Recovered(value, 1e-9) for name, value in applied.items()}
-    return Comparison(CASE, reference, 1, reference.run(), recovered, 1.0, None, exact, lambda _: None, lambda: False)
+    return Comparison(
+        EXPECTED, reference, 1, reference.run(), recovered, 1.0, None, exact, lambda _: None, lambda: False
+    )
 
 
 def passes(comparison, hypothesis=None):

@@ -1,20 +1,14 @@
-"""The weight that was promised for each backward pass of a script."""
-
-from types import SimpleNamespace
+"""The weight that was promised for each backward pass."""
 
 from halfcheck import Promise
-from halfcheck.judge.script import objective
-from halfcheck.record.step import BackwardPass, Loss
+from halfcheck.judge import objective
+from tests.support.records import backward, record
 
 
 def weights(promise, *ranks, **loss):
-    def record(targets):
-        passes = [
-            BackwardPass("", Loss(0, reductions=["mean"], targets=n, **loss), promise, False, False) for n in targets
-        ]
-        return SimpleNamespace(passes=passes, managed=False)
-
-    return objective.promised([record(targets) for targets in ranks])
+    """Each rank is given as the number of targets in each of its passes."""
+    records = [record(passes=[backward(promise, targets=count, **loss) for count in rank]) for rank in ranks]
+    return objective.promised(records)
 
 
 def test_the_promised_weights():

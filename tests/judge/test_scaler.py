@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halfcheck import ScalerPolicy, Scaling
-from halfcheck.judge.checks.scaler import Scaler
+from halfcheck.spec.scaler import ScalerModel
 from tests.support.paths import ROOT
 
 
 @given(st.integers(0, 16), st.integers(1, 5), st.lists(st.booleans(), max_size=40))
 def test_matches_grad_scaler(power, interval, overflows):
-    model = Scaler.start(Scaling(initial=2.0**power, interval=interval), ScalerPolicy())
+    model = ScalerModel.start(Scaling(initial=2.0**power, interval=interval), ScalerPolicy())
     real = torch.amp.GradScaler("cpu", init_scale=2.0**power, growth_interval=interval)
     weight = torch.ones(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0)
@@ -35,5 +35,5 @@ def test_matches_deepspeeds_dynamic_loss_scaler(tmp_path):
 
 
 def test_stops_at_the_ceiling():
-    scaler = Scaler.start(Scaling(initial=2.0, interval=1), ScalerPolicy(ceiling=4.0))
+    scaler = ScalerModel.start(Scaling(initial=2.0, interval=1), ScalerPolicy(ceiling=4.0))
     assert scaler.after(False).after(False).scale == 4

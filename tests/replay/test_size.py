@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from halfcheck import BadInput, Policy, State, Workload
+from halfcheck import BadInput, State, Workload
 from halfcheck.judge.gradient.comparison import Comparison, Hypothesis
 from halfcheck.optimizers.rule import Recovered
 from halfcheck.replay import sketch, weights
 from halfcheck.replay.interface import Result
 from halfcheck.replay.step import TapedStep
 from halfcheck.script.probe.constants import Constants
-from halfcheck.spec.case import Case
+from halfcheck.spec.expectations import Expectations
 from halfcheck.suite.catalog import memory
 from halfcheck.suite.recording import records
 from halfcheck.suite.recording.observer import Observation
@@ -26,7 +26,6 @@ from halfcheck.tensors import store
 from halfcheck.tensors.store import FileTensor, TensorFile, TensorStore
 from halfcheck.tensors.values import digest
 from halfcheck_strategies import gathering
-from tests.support.rig import BY_NAME
 
 SHAPE = (1100, 1000)  # more than one part, and more than one block of a sketch
 
@@ -109,8 +108,8 @@ class Noisy:
         return Result(TensorStore({"w": gradient}), 0.0, {}, set(), set(), False, False)
 
     def compare(self, applied, value_limit):
-        case, recovered = Case(BY_NAME["sgd"], "", "bf16", Policy(), 1, 0), {"w": Recovered(applied, 1e-9)}
-        return Comparison(case, self, 1, self.run(), recovered, 1.0, value_limit, False, print, lambda: False)
+        expected, recovered = Expectations(dtype=torch.bfloat16), {"w": Recovered(applied, 1e-9)}
+        return Comparison(expected, self, 1, self.run(), recovered, 1.0, value_limit, False, print, lambda: False)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3])

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.launch import signatures
-from tests.support.paths import ROOT, SCRIPTS
+from tests.support.paths import SCRIPTS, UPSTREAM
 from tests.support.scripts import judge_script
 
 # Each command, with words from what halfcheck must say that it saw.
@@ -63,19 +63,26 @@ def test_ranks_that_the_script_starts_are_followed(tmp_path, command):
 
 
 @pytest.mark.parametrize(
-    ("command", "issue"),
+    ("command", "issue", "found"),
     [
-        ("with_deepspeed.py 2 fp16", "deepspeed-growth-step"),
-        ("with_trainer.py own wrong", "hf-trainer-own-loss-undivided"),
-        ("with_deepspeed.py 0 adam", "deepspeed-stage0-dummy-step"),
-        ("with_accelerate.py fused", "accelerate-fused-skip-unreported"),
+        ("with_deepspeed.py 2 fp16", "deepspeed-growth-step", {"growth"}),
+        ("with_trainer.py own wrong", "hf-trainer-own-loss-undivided", {"accumulation_summed"}),
+        ("with_deepspeed.py 0 adam", "deepspeed-stage0-dummy-step", {"counted_at_start", "stale_at_start"}),
+        ("with_accelerate.py fused", "accelerate-fused-skip-unreported", {"unreported", "advanced_on_skip"}),
     ],
 )
-def test_a_known_fault_fails_with_its_name_and_workaround(tmp_path, command, issue):
+def test_a_known_fault_fails_with_its_name_and_workaround(tmp_path, command, issue, found):
     result = judge(tmp_path, command, 1)
     assert (result.code, list(result.cases["script"]["known"])) == (1, [issue]), result.output
+    assert signatures(result) == found
     assert f"known issue {issue}" in result.output
     assert "Workaround: " in result.output
+
+
+def test_a_crash_that_is_a_known_issue_is_a_fault(tmp_path):
+    result = judge_script(tmp_path, UPSTREAM / "fsdp_fused_clipping.py", world_size=2)
+    assert (result.code, signatures(result)) == (1, {"raised"}), result.output
+    assert list(result.cases["script"]["known"]) == ["torch-fsdp-fused-clipping"]
 
 
 def test_fp16_that_is_really_fp32_is_no_pass(tmp_path):
@@ -86,7 +93,7 @@ def test_fp16_that_is_really_fp32_is_no_pass(tmp_path):
 @pytest.mark.parametrize(
     ("command", "signature"),
     [
-        ([ROOT / "evidence" / "regressions" / "scripts" / "deepspeed_muon_clipping.py"], "not_orthogonal"),
+        ([UPSTREAM / "deepspeed_muon_clipping.py"], "not_orthogonal"),
         ([SCRIPTS / "with_trainer.py", "ignored"], "wrong_mean"),
     ],
 )

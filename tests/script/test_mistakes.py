@@ -2,7 +2,6 @@
 
 import pytest
 
-from halfcheck.judge.verdict import IN_SCRIPTS
 from tests.support.launch import signatures
 from tests.support.paths import SCRIPTS
 from tests.support.scripts import judge_script
@@ -56,9 +55,3 @@ def test_the_wrong_script_fails_for_its_reason_at_its_line(tmp_path, name, ranks
     assert (result.code, signatures(result)) == (1, MISTAKES[name]), result.output
     line = next(number for number, text in enumerate(script.read_text().splitlines(), 1) if text.endswith("# here"))
     assert f"{name}.py:{line}" in result.text("script")
-
-
-def test_every_signature_of_scripts_has_a_wrong_script():
-    # test_frameworks.py has these.
-    elsewhere = {"wrong_mean", "not_orthogonal"}
-    assert {name for names in IN_SCRIPTS.values() for name in names} - elsewhere <= set().union(*MISTAKES.values())

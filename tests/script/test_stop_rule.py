@@ -1,9 +1,12 @@
 """When a script is stopped, and what is provoked before that."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 
 from halfcheck import ScalerState
+from halfcheck.record.loop import Loop, WeightUsage
+from halfcheck.record.step import LossScale, Schedule, Update
 from halfcheck.script.stop_rule import StopRule
+from tests.support.records import backward, record
 
 
 def paced(skips=(), interval=None, waiting=(), idle=0):
@@ -11,15 +14,15 @@ def paced(skips=(), interval=None, waiting=(), idle=0):
     pace, provoked, steps = StopRule(2, provoking=True), None, []
     while True:
         steps.append(provoked)
-        record = SimpleNamespace(
-            optimizer=0,
-            skipped=len(steps) in skips or provoked == "overflow",
-            groups=[SimpleNamespace(lr=0.1 * (len(steps) > idle))],
-            passes=[SimpleNamespace(has_injected_inf=provoked == "overflow")],
-            scaler=ScalerState(name="", scale=1, interval=interval),
-            weights=SimpleNamespace(waiting=waiting),
+        overflows = provoked == "overflow"
+        step = record(
+            update=Update(skipped=len(steps) in skips or overflows),
+            schedule=Schedule(rates=[0.1 if len(steps) > idle else 0]),
+            passes=[replace(backward(), has_injected_inf=overflows)],
+            scale=LossScale(state=ScalerState(name="", scale=1, interval=interval)),
+            loop=Loop(place="", usage=WeightUsage(waiting=waiting)),
         )
-        if not (order := pace.after([record])):
+        if not (order := pace.after([step])):
             return steps
         provoked = order.provoke
 

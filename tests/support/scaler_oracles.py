@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import conftest  # noqa: F401  # the seeded profile
 from halfcheck import Scaling
-from halfcheck.judge.checks.scaler import Scaler
+from halfcheck.spec.scaler import ScalerModel
 from halfcheck_strategies import deepspeed, deepspeed_setup
 
 
@@ -24,7 +24,7 @@ def matches_deepspeed(power, interval, hysteresis, refill, overflows):
     settings = Scaling(
         initial=2.0**power, interval=interval, hysteresis=hysteresis, refill_hysteresis=refill, floor=1.0
     )
-    model = Scaler.start(settings, policy)
+    model = ScalerModel.start(settings, policy)
     real = DynamicLossScaler(2.0**power, interval, 1.0, hysteresis, refill)
     for overflow in overflows:
         try:

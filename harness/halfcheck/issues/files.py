@@ -13,7 +13,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from halfcheck import user_files
 from halfcheck.errors import BadInput
-from halfcheck.issues.matching import CONTENTS, Issue
+from halfcheck.issues.matching import Issue
+from halfcheck.issues.traits import CONTENTS
 from halfcheck.judge.verdict import AS_IF, CHECKS
 
 FORMAT = 1
@@ -24,9 +25,12 @@ KEY = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 LONG_KEY = re.compile(rf"(?<![\w\\-])(?:{KEY}[ \t]*+\.[ \t]*+){{{user_files.MOST_LEVELS}}}")
 
 
-def load(path: Path, described: Iterable[Issue] = ()) -> list[Issue]:
-    """An entry with the id of an issue in `described` is another way to meet it, and takes its texts from there."""
-    texts = {each.id: {key: getattr(each, key) for key in SHARED} for each in described}
+def load(path: Path) -> list[Issue]:
+    """Return the entries of a file, or raise `BadInput`.
+
+    An entry with the id of an earlier one is another way to meet that issue, and may leave out its texts. An entry
+    that has only an id stands for the built-in issue of that id.
+    """
     try:
         document = user_files.load(path, _toml)
     except BadInput as error:
@@ -42,13 +46,31 @@ def load(path: Path, described: Iterable[Issue] = ()) -> list[Issue]:
     if document or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         found = f"; found {next(iter(document))!r}" if document else ""
         raise BadInput(f"{path}: each entry must begin with [[issue]], in double brackets{found}")
-    issues = []
+    issues: list[Issue] = []
+    texts: dict[str, dict[str, str]] = {}
     for number, entry in enumerate(entries, 1):
         try:
-            issues.append(_parse(texts.get(str(entry.get("id")), {}) | entry))
+            if entry.keys() == {"id"}:
+                issues += _built_in(str(entry["id"]))
+                continue
+            issue = _parse(texts.get(str(entry.get("id")), {}) | entry)
+            texts.setdefault(issue.id, {key: getattr(issue, key) for key in SHARED})
+            issues.append(issue)
         except (ValueError, msgspec.ValidationError) as error:
             raise BadInput(f"{path}, issue {entry.get('id', number)}: {error}") from None
     return issues
+
+
+def _built_in(name: str) -> list[Issue]:
+    issues = load(BUILT_IN)
+    if found := [issue for issue in issues if issue.id == name]:
+        return found
+    guess = _guess(name, {issue.id for issue in issues})
+    raise ValueError(f"no built-in issue has this id{guess}; one of your own needs description, package and signatures")
+
+
+def _guess(word: str, known: Iterable[str]) -> str:
+    return "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, known, 1))
 
 
 def _toml(text: str) -> dict[str, Any]:
@@ -60,8 +82,7 @@ def _toml(text: str) -> dict[str, Any]:
 def _parse(entry: dict[str, Any]) -> Issue:
     kinds = {field.name: field.type for field in fields(Issue)}
     for key in entry.keys() - kinds.keys():
-        guess = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(key, kinds, 1))
-        raise ValueError(f"unknown key {key!r}{guess}; the keys are {', '.join(kinds)}")
+        raise ValueError(f"unknown key {key!r}{_guess(key, kinds)}; the keys are {', '.join(kinds)}")
     if missing := [key for key in ("id", "description", "package", "signatures") if not entry.get(key)]:
         raise ValueError(f"{missing[0]} is missing")
     # A single value stands for a list of one.

@@ -2,29 +2,21 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from halfcheck.judge.verdict import SIGNATURES, Finding
-from halfcheck.spec.case import Case
-from halfcheck.spec.policy import PRACTICES
-from halfcheck.spec.scenario import Scenario
-
-CONTENTS = (
-    *("sgd", "adam", "adamw", "rmsprop", "adafactor", "muon", "other", "momentum", "weight_decay", "groups"),
-    *("default", "foreach", "fused", "own"),
-    *("accumulation", "clip_norm", "clip_value", "scheduler", "resume"),
-    *("inf", "nan", "element", "huge", "tiny", "zero", "vast"),
-    *("own_loss", "non_causal", "label_smoothing"),
-    *PRACTICES,
-)
+from halfcheck.issues.traits import RunTraits
+from halfcheck.judge.checks import SIGNATURES
+from halfcheck.judge.verdict import Finding
 
 
 @dataclass(frozen=True)
 class Issue:
+    """One entry of a known-issues file. docs/known-issues.md explains the keys."""
+
     id: str
     description: str
     package: str
@@ -42,23 +34,27 @@ class Issue:
     """Each is written as "VERSION on DEVICE". On those, a test that should show the issue fails if it does not."""
     world_sizes: tuple[float, ...] = ()
     contains: tuple[str, ...] = ()
-    """The scenario must have all of these, out of `CONTENTS`."""
+    """The run must have all of these, out of `CONTENTS`."""
     as_if: str = ""
     """The finding must be just what this mistake, a key of `AS_IF`, predicts."""
     workaround: str = ""
     free_in: tuple[str, ...] = ()
     """The releases of the package that were measured, and do not have the fault."""
+    tags: tuple[str, ...] = ()
+    """The finding must have all of these tags."""
+    parameters: tuple[str, ...] = ()
+    """The weight that the finding names must match one of these patterns."""
 
-    def applies(self, case: Case, versions: dict[str, str]) -> bool:
-        version = versions.get(self.package)
+    def applies(self, run: RunTraits) -> bool:
+        version = run.versions.get(self.package)
         return (
             version is not None
             and SpecifierSet(self.versions).contains(version, prereleases=True)
-            and case.ranks in (self.world_sizes or [case.ranks])
-            and any(_matches(name, self.strategies) for name in (case.strategy, case.same_as) if name)
-            and _matches(case.scenario.name, self.scenarios)
-            and contents(case.scenario).issuperset(self.contains)
-            and _matches(case.precision, self.precisions)
+            and run.ranks in (self.world_sizes or [run.ranks])
+            and any(_matches(name, self.strategies) for name in (run.strategy, *run.other_strategies))
+            and _matches(run.scenario, self.scenarios)
+            and run.contents.issuperset(self.contains)
+            and _matches(run.precision, self.precisions)
         )
 
     def covers(self, finding: Finding, signature: str) -> bool:
@@ -66,6 +62,8 @@ class Issue:
             f"{finding.check}:{signature}" in self.signatures
             and (not self.ratio or self._in_range(finding))
             and self.as_if in ("", finding.as_if)
+            and set(finding.tags).issuperset(self.tags)
+            and (not self.parameters or _matches(finding.parameter or "", self.parameters))
             and bool(re.search(self.message, str(finding)))
         )
 
@@ -75,36 +73,11 @@ class Issue:
         within = finding.ratio is not None and low <= finding.ratio <= high
         return within and (low <= 1 <= high or finding.stray <= high - low)
 
-    def is_due(self, case: Case) -> bool:
-        return _matches(case.id, self.shown_by)
+    def is_due(self, run: RunTraits) -> bool:
+        return _matches(run.id, self.shown_by)
 
     def is_confirmed(self, versions: dict[str, str], device: str) -> bool:
         return f"{Version(versions[self.package]).public} on {device}" in self.confirmed
-
-
-def contents(scenario: Scenario) -> set[str]:
-    optimizer = scenario.optimizer
-    groups = [optimizer, *(replace(optimizer, **dict(group.settings)) for group in optimizer.groups)]
-    settings = {
-        "momentum": any(group.momentum for group in groups),
-        "weight_decay": any(group.weight_decay for group in groups),
-        "groups": optimizer.groups,
-        "accumulation": scenario.accumulation > 1,
-        "clip_norm": scenario.clip_norm,
-        "clip_value": scenario.clip_value,
-        "scheduler": scenario.schedule,
-        "resume": scenario.save_after is not None,
-        "epochs": scenario.epoch,
-        "load_weights": scenario.load == "weights" and not scenario.option("module_only"),
-        "own_loss": scenario.option("loss") == "subclass",
-        "non_causal": scenario.option("non_causal"),
-        "label_smoothing": dict(scenario.option("settings", ())).get("label_smoothing_factor"),
-        "export": scenario.load == "export",
-        "other_ranks": scenario.load == "other_ranks",
-        **dict.fromkeys(scenario.needs, True),
-    }
-    found = {word for word, present in settings.items() if present} | {event.kind for event in scenario.events}
-    return found | {word for group in groups for word in (group.kind, group.kernel)}
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -115,6 +88,15 @@ def explain(finding: Finding, issues: list[Issue]) -> list[Issue]:
     """Return the issues that account for the finding, or none unless every part of its signature has one."""
     found = [next((issue for issue in issues if issue.covers(finding, part)), None) for part in finding.signature]
     return [] if None in found else [issue for issue in found if issue]
+
+
+def warnings(own: list[Issue], matched: Collection[str], packages: Collection[str]) -> list[str]:
+    """Return a warning for each of a user's issues whose id is not among those that `matched` in a run."""
+    unmatched = {issue.id: issue for issue in own if issue.id not in matched}
+    return [
+        f"warning: your known issue {name} matched nothing in this run; {why_unmatched(issue, packages)}"
+        for name, issue in unmatched.items()
+    ]
 
 
 def why_unmatched(issue: Issue, packages: Collection[str]) -> str:

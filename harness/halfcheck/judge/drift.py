@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from halfcheck.record.step import StepRecord
 from halfcheck.replay import noise
-from halfcheck.replay.interface import References
+from halfcheck.spec.expectations import LossCurves
 
 # A curve has hundreds of points, so runs scatter far less than single steps do, and each costs more.
 MOST_RUNS = 8
@@ -21,15 +22,17 @@ class Drift:
         return f"the loss curve is {self.error:.3%} (RMS) from fp32's, and the band of noisy runs is {self.band:.3%}"
 
 
-def measure(references: References, losses: list[float | None]) -> Drift:
-    fp32 = references.curve(None)
+def measure(curves: LossCurves, steps: list[list[StepRecord]]) -> Drift:
+    """Measure the drift of the losses in these records, which are by step and rank."""
+    losses = np.array([[record.loss for record in records] for records in steps], dtype=float).mean(axis=1)
+    fp32 = curves(None)
 
     def distance(curve: np.ndarray) -> float:
         return float(np.sqrt(np.mean(np.square(curve / fp32 - 1))))
 
-    error, band = distance(np.array(losses, dtype=float)), 0.0
+    error, band = distance(losses), 0.0
     for run in range(MOST_RUNS):
-        band = max(band, noise.MARGIN * distance(references.curve(run)))
+        band = max(band, noise.MARGIN * distance(curves(run)))
         if error <= band:
             break
     return Drift(fp32, error, band)

@@ -1,209 +1,188 @@
 """Everything that is known about one step. Checks read it, and each costly fact is computed once, on demand."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-import torch
-
-from halfcheck.judge import drift, working
-from halfcheck.judge.gradient import weightings
-from halfcheck.judge.gradient.comparison import Hypothesis
-from halfcheck.judge.gradient.diagnosis import UNEXPLAINED, Diagnosis
-from halfcheck.judge.gradient.weightings import Weighting
+from halfcheck.judge.evidence import Evidence, Fp32Step
+from halfcheck.judge.gradient.analysis import GradientAnalysis
 from halfcheck.judge.verdict import Finding
-from halfcheck.optimizers import RULES, updates
-from halfcheck.optimizers.rounding import Bias
-from halfcheck.replay.interface import Expected, Inputs, Model, Reference, References, Result
-from halfcheck.spec.case import Case
-from halfcheck.spec.precision import is_finite
-from halfcheck.spec.scenario import Optim
-from halfcheck.spec.state_kinds import MASTER, MOMENTS
-from halfcheck.suite.recording.records import RECEIVED, RankState, StepState, first_change
-from halfcheck.tensors.store import TensorStore, parts
+from halfcheck.record.loop import Loop
+from halfcheck.record.step import StateChange, StepRecord
+from halfcheck.spec.expectations import Expectations
+from halfcheck.tensors.store import TensorStore
 
 
 @dataclass(frozen=True)
-class Past:
-    """What later checks need to know about a step that has been judged. Step 0 is the start."""
+class PastStep:
+    """A step that has been judged. Its records no longer hold tensors."""
 
-    skipped: bool
-    scale: float | None
-    lrs: list[float]
-    loss: float | None
-    biases: dict[str | None, Bias] = field(default_factory=dict)
-    new_scaler: bool = False
+    records: list[StepRecord]
+    expected: Expectations
+    overflowed: bool = False
+    """The step was skipped, or should have been."""
+    scaler_restarted: bool = False
     """The scaler started anew after this step."""
+
+    @property
+    def first(self) -> StepRecord:
+        return self.records[0]
 
 
 @dataclass
 class Facts:
-    case: Case
-    model: Model
-    """The model as it was before this step: its weights are the masters from then."""
-    references: References
-    history: tuple[Past, ...]
-    before: StepState
-    """The previous record. For step 0 it is the same as `after`."""
-    after: StepState
-    progress: Callable[[str], None]
-    unbroken: list[RankState] = field(default_factory=list)
+    """What a check is given: the evidence for one step, and all that came before it."""
+
+    evidence: Evidence
+    history: Sequence[PastStep] = ()
+    """The steps that have been judged, of every optimizer."""
+    earlier_findings: Sequence[Finding] = ()
+    """What was found before this step."""
+    last_applied: TensorStore = field(default_factory=TensorStore)
+    """The gradient of this optimizer's last step. It is kept only where an engine clears gradients out of sight."""
+    unbroken: list[StepRecord] = field(default_factory=list)
     """In a resumed run, the records of this step from the run that never stopped."""
+    progress: Callable[[str], None] = lambda _: None
     findings: list[Finding] = field(default_factory=list)
-    """What earlier checks have found in this step."""
+    """What the checks so far have found in this step."""
+
+    @property
+    def records(self) -> list[StepRecord]:
+        return self.evidence.records
+
+    @property
+    def first(self) -> StepRecord:
+        """The record of rank 0."""
+        return self.records[0]
 
     @property
     def number(self) -> int:
-        return self.after.number
+        return self.first.number
+
+    @property
+    def expected(self) -> Expectations:
+        return self.evidence.expected
+
+    @property
+    def fp32(self) -> Fp32Step:
+        assert self.evidence.fp32, "only a check of single steps can ask for the replay"
+        return self.evidence.fp32
+
+    @property
+    def loop(self) -> Loop:
+        """The loop of rank 0, for checks that apply only where there is one."""
+        assert self.first.loop
+        return self.first.loop
 
     @property
     def scale(self) -> float:
-        """The loss scale that this step ran under."""
-        return self.before.first.scale or 1.0
+        return self.first.loss_scale
 
     @property
-    def window(self) -> int:
-        return self.case.scenario.window(self.number)
+    def at_place(self) -> str:
+        """Words such as " at train.py:25" to follow "the step". They are empty in the suite, which has no script."""
+        return f" at {self.first.loop.place}" if self.first.loop else ""
 
     @property
-    def applied_before(self) -> int:
-        """The number of earlier steps that were not skipped."""
-        return sum(not past.skipped for past in self.history[1:])
+    def in_the_step(self) -> str:
+        """Words that end a message with the step's place, if it has one."""
+        if not self.first.loop:
+            return ""
+        return f", in the step{self.at_place}" + (", after a checkpoint was loaded" if self.first.checkpoint else "")
 
     @property
-    def groups(self) -> list[tuple[Optim, list[str]]]:
-        return self.case.scenario.optimizer.split(self.model.trainable)
-
-    def close(self) -> None:
-        """Let go of this step's tensors now. The diagnosis refers back to the facts, which would keep them longer."""
-        vars(self).clear()
-
-    def found(self, check: str) -> bool:
-        return any(finding.check == check for finding in self.findings)
+    def tags(self) -> tuple[str, ...]:
+        """The circumstances of this step, as tags for a finding."""
+        clipping = self.expected.clip_norm is not None or bool(self.first.loop and self.first.loop.clips)
+        circumstances = {"after_load": self.first.checkpoint is not None, "clipping": clipping}
+        return tuple(tag for tag, holds in circumstances.items() if holds)
 
     @cached_property
-    def inputs(self) -> Inputs:
-        return working.inputs(self.case, self.model, self.number, self.after)
+    def earlier(self) -> list[PastStep]:
+        """This optimizer's earlier steps, without step 0."""
+        own = (past for past in self.history if past.first.optimizer.number == self.first.optimizer.number)
+        return [past for past in own if 0 < past.first.number < self.number]
 
-    @cached_property
-    def reference(self) -> Reference:
-        return self.references.at(self.inputs)
+    @property
+    def steps(self) -> list[list[StepRecord]]:
+        """The records of this optimizer's steps up to and including this one, by step and rank."""
+        return [*(past.records for past in self.earlier), self.records]
 
-    @cached_property
-    def true(self) -> Result:
-        return self.reference.run()
+    @property
+    def skipped(self) -> bool:
+        return any(record.update.skipped for record in self.records)
 
-    @cached_property
-    def must_skip(self) -> bool:
-        """The fp32 gradient itself is not finite."""
-        return not self.true.finite
+    @property
+    def has_injected_inf(self) -> bool:
+        return any(record.has_injected_inf for record in self.records)
 
-    @cached_property
+    @property
     def may_skip(self) -> bool:
         """Some value could have overflowed in half precision."""
-        return self.must_skip or self.norm_overflows or self.scale > self.reference.peaks().safe_scale(self.case.dtype)
+        return self.has_injected_inf or self.fp32.may_skip
 
     @property
-    def norm_overflows(self) -> bool:
-        """Clipping sums squares that fp32 cannot hold. It may then drop the gradient, as torch's own does."""
-        return self.case.scenario.clip_norm is not None and self.true.norm**2 > torch.finfo(torch.float32).max / 2
+    def first_change(self) -> StateChange | None:
+        return next(filter(None, (record.update.first_change for record in self.records)), None)
 
     @property
-    def hides_gradient(self) -> bool:
-        """A framework's own Muon may replace the gradient by its update before any optimizer sees it."""
-        optimizer = self.case.scenario.optimizer
-        return (optimizer.kind, optimizer.kernel) == ("muon", "own")
+    def first_non_finite(self) -> StateChange | None:
+        return next(filter(None, (record.update.first_non_finite for record in self.records)), None)
+
+    @cached_property
+    def took_an_overflow(self) -> bool:
+        """The stack promises to skip a step that overflows, and has taken one."""
+        if self.skipped or not self.expected.skips_overflows:
+            return False
+        if self.first_non_finite:
+            return self.may_skip
+        return self.expected.planned_overflow and self.fp32.must_skip
 
     @property
-    def has_twin(self) -> bool:
-        """No rule reads this optimizer backwards, so a twin of it judges the update."""
-        return self.case.scenario.optimizer.kind not in RULES
+    def overflowed(self) -> bool:
+        """The step was skipped, or should have been."""
+        return self.skipped or self.took_an_overflow
+
+    @property
+    def was_applied(self) -> bool:
+        """The step was taken, and has an update that can be judged."""
+        return not (self.overflowed or self.first_non_finite)
 
     @cached_property
-    def twin(self) -> dict[str, Expected]:
-        gradients = self.after.tensors[RECEIVED]
-        if self.hides_gradient:
-            factor = Hypothesis(self.case.scenario.clip_norm).factor(self.true.norm)
-            gradients = TensorStore({name: value * factor for name, value in self.true.gradients.items()})
-        return self.references.update(self.before.tensors[MASTER], gradients, self.before.first.lrs)
+    def has_gradient(self) -> bool:
+        """The step applied a gradient that can be held against the true one, and that is not yet known to be wrong."""
+        gradients = self.first.gradients
+        if not (gradients and self.first.passes and self.was_applied) or self.has_injected_inf:
+            return False
+        if self.found("left_over", "not_unscaled", "unscaled_loss") or self.replayed_other_weights:
+            return False
+        return not (self.fp32.must_skip or self.gradient.was_dropped)
+
+    @property
+    def replayed_other_weights(self) -> bool:
+        """The layers ran on stale weights that the replay does not have. A script's tape has the very ones it used."""
+        unknown = any(finding.check == "cast" and not finding.as_if for finding in self.findings)
+        return unknown and not self.first.loop
 
     @cached_property
-    def change(self) -> tuple[str, str] | None:
-        """The kind and the parameter of the first thing that this step changed."""
-        return first_change(self.before, self.after)
+    def gradient(self) -> GradientAnalysis:
+        return GradientAnalysis(self.records, self.expected, self.fp32, self.progress)
 
-    @cached_property
-    def spoiled(self) -> tuple[str, str] | None:
-        """The kind and the parameter of the first master or moment that is no longer finite."""
-        return next(((kind, name) for kind, name, x in self.after.state() if not all(map(is_finite, parts(x)))), None)
+    def finding(self, signature: str, message: str, parameter: str | None = None, **more: Any) -> Finding:
+        """Return a finding about this step. The judge fills in the column of the check that yields it."""
+        fields: dict[str, Any] = {"step": self.number} | more
+        return Finding("", (signature,), message=message, parameter=parameter, **fields)
 
-    @cached_property
-    def skipped(self) -> bool:
-        """The step was skipped or should have been, so it has no update to judge."""
-        if self.after.first.skipped or self.must_skip:
-            return True
-        backed_off = (self.after.first.scale or 1.0) < self.scale
-        if self.change:
-            # A backoff with the masters untouched is a skip, whatever it left in state that did not exist before.
-            kind, name = self.change
-            created = kind in MOMENTS and name not in self.before.tensors[kind]
-            return (bool(self.spoiled) or (created and backed_off)) and self.may_skip
-        if self.after.first.counts:
-            return True  # a count would have changed, whatever the gradient
-        # If the framework and its scaler both call the step taken, the gradient check asks why nothing moved.
-        dynamic = self.case.policy.scaler and self.case.scenario.scaling.mode == "dynamic"
-        taken = dynamic and self.after.first.skipped is False and not backed_off
-        return not taken and self.may_skip
+    def found(self, *signatures: str) -> bool:
+        """Tell whether a check has found any of these in this step."""
+        return any(name in signatures for finding in self.findings for name in finding.signature)
 
-    @cached_property
-    def updates(self) -> dict[str, updates.Update]:
-        if self.hides_gradient:
-            return {}
-        groups, stochastic = self.groups, self.case.policy.rounding == "stochastic"
-        return dict(
-            updates.read(groups, self.true.gradients, self.before, self.after, self.applied_before + 1, stochastic)
-        )
+    def found_in(self, *columns: str) -> bool:
+        """Tell whether a check of any of these columns has found something in this step."""
+        return any(finding.check in columns for finding in self.findings)
 
-    @cached_property
-    def biases(self) -> dict[str | None, Bias]:
-        """The bias of stochastic rounding over all steps so far: of each parameter and, under None, of them all."""
-        if self.case.policy.rounding != "stochastic":
-            return {}
-        biases = dict(self.history[-1].biases)
-        for name, update in self.updates.items() if not self.skipped else ():
-            for key in (name, None):
-                biases[key] = biases.get(key, Bias()) + update.recovered.bias
-        return biases
-
-    @cached_property
-    def diagnosis(self) -> Diagnosis:
-        return self._diagnose(self.reference, self.true, lambda: self._plain_weighting is not None)
-
-    @cached_property
-    def other_weighting(self) -> tuple[Weighting, list[Finding]] | None:
-        """The weighting whose gradient was applied in place of the true one, and what is wrong even against that."""
-        return self._plain_weighting or self._find_weighting(hasty=False)
-
-    @cached_property
-    def _plain_weighting(self) -> tuple[Weighting, list[Finding]] | None:
-        return self._find_weighting(hasty=True)
-
-    def _find_weighting(self, hasty: bool) -> tuple[Weighting, list[Finding]] | None:
-        for other in weightings.others(self.case, self.window, self.reference.has_added_terms()):
-            reference = self.references.at(replace(self.inputs, policy=other.policy, added_terms=other.added_terms))
-            found = self._diagnose(reference, reference.run(), lambda: hasty).findings
-            another_objective = other.policy.objective != self.case.policy.objective
-            if not found or (another_objective and UNEXPLAINED not in found[0].signature):
-                return other, found
-        return None
-
-    def _diagnose(self, reference: Reference, true: Result, no_kink: Callable[[], bool]) -> Diagnosis:
-        applied = {name: update.recovered for name, update in self.updates.items()}
-        scales = self.scale, self.after.first.scale or 1.0
-        case = replace(self.case, scenario=replace(self.case.scenario, accumulation=self.window))
-        return Diagnosis(case, self.model.exact, reference, self.number, true, applied, scales, self.progress, no_kink)
-
-    @cached_property
-    def drift(self) -> drift.Drift:
-        """The drift of a free run that ends with this step."""
-        return drift.measure(self.references, [*(past.loss for past in self.history[1:]), self.after.loss])
+    def close(self) -> None:
+        """Let go of this step's tensors now. The analysis is part of a reference cycle, which would keep them."""
+        if "gradient" in vars(self):
+            vars(self.gradient).clear()

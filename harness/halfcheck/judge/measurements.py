@@ -1,17 +1,11 @@
-"""The figures and notes of a verdict: all that it says besides its findings."""
+"""The figures of a verdict: all that it says about the steps besides its findings."""
 
-import math
-from dataclasses import replace
+from collections.abc import Sequence
 
-import torch
-
-from halfcheck.errors import NoReference
-from halfcheck.judge import checks, working
-from halfcheck.judge.facts import Facts
+from halfcheck.judge import half_weights
+from halfcheck.judge.facts import Facts, PastStep
 from halfcheck.judge.sensitivity import Sensitivity
 from halfcheck.judge.verdict import Point, Verdict
-from halfcheck.spec.precision import HALF, roundoff
-from halfcheck.spec.state_kinds import MASTER
 
 REROUTED = (
     "the model makes discrete choices and this stack's forward pass rounds unlike plain PyTorch's, "
@@ -20,104 +14,73 @@ REROUTED = (
 
 
 class Measurements:
+    """Adds a point to the verdict for each step, and keeps track of how much the checks could have seen."""
+
     def __init__(self, verdict: Verdict) -> None:
+        self.sensitivity = Sensitivity()
+        self.saw_gradient = False
+        """A wrong gradient would have shown in some step."""
         self._verdict = verdict
-        self._sensitivity = Sensitivity()
-        self._due = self._swallowed = 0
         self._saw_update = False
-        self.judged = self._sensitivity.judged
+
+    def add_loss(self, facts: Facts) -> Point:
+        point = Point(len(self._verdict.points) + 1, _loss(facts))
+        self._verdict.points.append(point)
+        return point
 
     def add_step(self, facts: Facts) -> None:
-        point = Point(facts.number, _loss(facts), facts.true.loss, facts.before.first.scale, facts.skipped)
-        self._verdict.points.append(point)
-        if facts.skipped and not facts.spoiled:
-            self._verdict.notes.append(_overflow(facts))
-        if checks.was_applied(facts):
-            self._add_updates(facts)
-        if not checks.has_gradient(facts):
-            if checks.was_applied(facts) and not facts.hides_gradient:
-                self._verdict.leave_open("the gradient of the steps that ran on stale weights")
+        point = self.add_loss(facts)
+        point.skipped = facts.overflowed
+        point.scale = None if facts.first.scale.before is None else facts.scale
+        point.fp32_loss = facts.fp32.replayed.loss if facts.fp32.replayed else None
+        if not facts.was_applied:
             return
-        point.budget_used = facts.diagnosis.settled.used
-        self._sensitivity.add(facts.diagnosis, facts.true.gradients)
-        if facts.true.rerouted and REROUTED not in self._verdict.notes:
-            self._verdict.notes.append(REROUTED)
-        if not facts.applied_before:
-            self._verdict.notes += _cost_of_rounded_buffers(facts, self.judged)
-        if not facts.applied_before and facts.case.precision == "fp16" and not facts.model.built_in:
-            self._verdict.layers = facts.reference.layers(facts.scale)
+        self._add_update(facts)
+        if facts.has_gradient:
+            point.budget_used = facts.gradient.diagnosis.settled.used
+            self._add_gradient(facts)
+        elif facts.first.gradients and facts.fp32.replayed and facts.gradient.was_dropped:
+            self.saw_gradient = True  # fp32 applies none of it either
+        elif facts.first.gradients and facts.replayed_other_weights:
+            self._verdict.leave_open("the gradient of the steps that ran on stale weights")
 
-    def _add_updates(self, facts: Facts) -> None:
-        updates, before, after = facts.updates, facts.before.tensors[MASTER], facts.after.tensors[MASTER]
-        self._saw_update |= any(each.recovered.visible for each in updates.values())
-        self._saw_update |= any(bias.due > 2 * bias.allowed for bias in facts.biases.values())
-        for name, twin in facts.twin.items() if facts.has_twin else ():
-            visible = twin.allowed < (twin.value - before[name]).norm().item()
-            self._saw_update |= visible
-            if facts.hides_gradient:
-                self.judged[name] = self.judged.get(name, False) or visible
-                self._verdict.leave_open("the size of the gradient, which the framework's Muon normalises out of sight")
-        if uncovered := sorted(set().union(*(each.uncovered for each in updates.values()))):
-            self._verdict.leave_open(f"optimizer state that no rule covers: {', '.join(uncovered)}")
-        for (settings, names), lr in zip(facts.groups, facts.before.first.lrs, strict=True):
-            faint = settings.kind == "adamw" and 0 < lr * settings.weight_decay < 2 * roundoff(facts.case.dtype)
-            if faint and not (facts.case.policy.masters or facts.model.built_in):  # strong_decay tries it on those
-                self._verdict.leave_open("weight decay, which is too faint to show in half weights")
-            for name in names if lr and not facts.case.policy.masters else ():
-                if name in facts.true.gradients and after.kept[name].dtype in HALF:
-                    due = facts.true.gradients[name] != 0
-                    self._due += int(due.sum())
-                    self._swallowed += int((due & (before[name] == after[name])).sum())
-
-    def add_drift(self, facts: Facts) -> None:
-        fp32 = facts.drift.fp32
-        for point, loss in zip(self._verdict.points, fp32, strict=True):
-            point.fp32_loss = float(loss)
-        self._verdict.notes.append(f"{facts.drift}; the fp32 loss fell from {fp32[0]:.3g} to {fp32[-1]:.3g}")
-
-    def conclude(self) -> None:
-        self._sensitivity.conclude(self._verdict)
+    def conclude(self, history: Sequence[PastStep]) -> None:
+        self.sensitivity.conclude(self._verdict)
         self._verdict.blind = not self._saw_update
-        self._verdict.swallowed = self._swallowed / self._due if self._due else None
+        shares = []
+        for number in {past.first.optimizer.number for past in history}:
+            steps = [past.records for past in history if past.first.optimizer.number == number and past.first.number]
+            if (share := half_weights.swallowed(steps)) is not None:
+                shares.append(share)
+        self._verdict.swallowed = max(shares, default=None)
+
+    def _add_update(self, facts: Facts) -> None:
+        update = facts.first.update
+        self._saw_update |= any(record.update.visible for record in facts.records)
+        biases = half_weights.biases_so_far(facts.steps).values()
+        self._saw_update |= any(bias.due > 2 * bias.allowed for bias in biases)
+        # Where a framework hands on an orthogonalized update in place of the gradient, that is all there is to judge.
+        self.saw_gradient |= bool(update.orthogonalized)
+        if facts.first.gradients is None:
+            self.saw_gradient |= bool(update.visible)
+            for name in facts.first.weights.shapes:
+                self.sensitivity.note(name, judged=name in update.visible)
+
+    def _add_gradient(self, facts: Facts) -> None:
+        diagnosis, true = facts.gradient.diagnosis, facts.fp32.result
+        self.sensitivity.add(diagnosis, true.gradients.keys() - facts.gradient.unseen)
+        self.saw_gradient |= bool(diagnosis.settled.judged.any())
+        if true.rerouted and REROUTED not in self._verdict.notes:
+            self._verdict.notes.append(REROUTED)
 
 
 def _loss(facts: Facts) -> float | None:
-    """Return the stack's mean loss, or the sum of losses that were each divided by the count of all targets."""
-    terms = {"batches": 1, "rank_tokens": facts.window, "tokens": facts.window * facts.case.ranks}
-    return facts.after.loss and facts.after.loss * terms[facts.case.policy.objective]
-
-
-def _cost_of_rounded_buffers(facts: Facts, judged: dict[str, bool]) -> list[str]:
-    """Compare the true gradient with the one at the workload's own constants, if the stack has rounded any."""
-    model, true = facts.model, facts.true
-    rounded = working.rounded_buffers(facts.case, model, facts.after.first.observed)
-    handed = facts.inputs.buffers
-    constants = [name for name in rounded if torch.equal(true.buffers[name], handed[name].to(true.buffers[name].dtype))]
-    if not constants:
-        return []
-    more = f" and {len(constants) - 1} more" * (len(constants) > 1)
-    head = f"the stack rounds the buffer {constants[0]}{more} to {facts.case.precision}"
-    own = handed | {name: model.own_buffers[name] for name in constants}
-    try:
-        exact = facts.references.at(replace(facts.inputs, buffers=own, fingerprints=None)).run().gradients
-    except NoReference:
-        return [f"{head}; the model does not run with it unrounded, so the cost was not measured"]
-    sizes = {name: value.norm().item() for name, value in exact.items() if judged.get(name) and value.any()}
-    errors = {name: (exact[name] - true.gradients.get(name, 0)).norm().item() for name in sizes}
-    if not any(errors.values()):
-        return [f"{head}, which does not change the gradient"]
-    worst = max(sizes, key=lambda name: errors[name] / sizes[name])
-    overall, most = math.hypot(*errors.values()) / math.hypot(*sizes.values()), errors[worst] / sizes[worst]
-    return [f"{head}, which moves the gradient by {100 * overall:.3g}%, and by {100 * most:.3g}% in {worst}"]
-
-
-def _overflow(facts: Facts) -> str:
-    for rank, record in enumerate(facts.after.records):
-        if where := record.observed.first_non_finite:
-            return f"step {facts.number} overflowed, first in {where} on rank {rank}"
-    sizes = {name: value.abs().max().nan_to_num(math.inf).item() for name, value in facts.true.gradients.items()}
-    name = max(sizes, key=sizes.__getitem__, default="")
-    return (
-        f"step {facts.number} overflowed, though every module's output and its gradient were finite; "
-        f"the largest weight gradient is that of {name}, {sizes.get(name, 0) * facts.scale:.3g} with the scale"
-    )
+    """Return the stack's own value of the step's objective."""
+    if not facts.first.loop:
+        losses = [record.loss for record in facts.records if record.loss is not None]
+    else:
+        losses = [
+            sum(weight * each.loss.value for weight, each in zip(weights, record.passes, strict=True))
+            for weights, record in zip(facts.expected.loss_weights, facts.records, strict=True)
+        ]
+    return sum(losses) / len(losses) if losses else None

@@ -11,6 +11,7 @@ from halfcheck.spec.precision import HALF, roundoff
 # The longest chain is Adam's update: two bias corrections, two roots, eps, three divisions, the
 # learning rate, the decay and the subtraction, with five settings that a kernel may round to fp32.
 ROUNDINGS = 16
+FP32_ERROR = ROUNDINGS * roundoff(torch.float32)
 # Only tensors round to half. For Adam's move those are two moments, a root, eps, two divisions and two products.
 HALF_ROUNDINGS = 8
 # A moment that is carried to the next step is multiplied, and then added to.
@@ -80,7 +81,7 @@ class Arithmetic:
     def bounds(self, weight: np.ndarray, move: Move) -> tuple[np.ndarray, np.ndarray]:
         """Return the lowest and the highest weights that this update can give."""
         decay = move.decay * weight
-        own = ROUNDINGS * roundoff(torch.float32) * abs(weight) * (abs(decay) + abs(move.descent) > 0)
+        own = FP32_ERROR * abs(weight) * (abs(decay) + abs(move.descent) > 0)
         if not self.half:
             exact, allowed = weight - decay - move.descent, own + move.allowed + self.tiny
             return exact - allowed, exact + allowed

@@ -20,7 +20,7 @@ CHUNK = 2**15  # elements at a time: the float64 copies stay small, and torch st
 
 Slots = dict[str, torch.Tensor]
 Arrays = dict[str, np.ndarray]
-Expected = dict[str, tuple[np.ndarray, np.ndarray]]  # each slot's value, and how far off it may be
+ExpectedMoments = dict[str, tuple[np.ndarray, np.ndarray]]  # each slot's value, and how far off it may be
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Inverted:
     gradient: np.ndarray
     slack: np.ndarray
     """How far off each element of `gradient` may be."""
-    moments: Expected
+    moments: ExpectedMoments
     move: Move | None
     """What should have become of the weight. It is None if the gradient was read from just that."""
 

@@ -1,43 +1,60 @@
 """The rule for any optimizer: a second one of its class takes the same steps in plain PyTorch."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from halfcheck.errors import NoReference
-from halfcheck.optimizers.rounding import ROUNDINGS
-from halfcheck.replay.interface import Expected, Tensors
+from halfcheck.optimizers.rounding import FP32_ERROR
+from halfcheck.replay.interface import Tensors
 from halfcheck.replay.noise import MARGIN
-from halfcheck.spec.precision import HALF, roundoff
+from halfcheck.spec.precision import HALF
 from halfcheck.tape import randomness
 from halfcheck.tape.modes import Mode
+from halfcheck.tensors.values import norm
 
 # The errors of a whole tensor's elements add up to much the same norm in every run, so a few runs tell its size.
 ROUGH_TWINS = 4
 
 
+@dataclass(frozen=True)
+class TwinWeight:
+    """A master after the twin's step."""
+
+    value: torch.Tensor
+    allowed: float
+    """How far from this value, in L2, rounding can take the stack's master."""
+
+    @classmethod
+    def of(cls, before: torch.Tensor, after: torch.Tensor, spread: float = 0.0) -> "TwinWeight":
+        """Allow for fp32's rounding, and for the `spread` of twins that rounded their half results anew."""
+        return cls(after, FP32_ERROR * (norm(after) + norm(after - before)) + MARGIN * spread)
+
+
 class Twin:
-    """Keeps its own state. Each step starts from the stack's masters, and takes the gradient that the stack's got."""
+    """An optimizer with a state of its own. Each step starts from the stack's masters and takes its gradient."""
 
     def __init__(self, build: Callable[[Tensors], Optimizer]) -> None:
         self._build = build
         self._twins: list[tuple[Tensors, Optimizer]] = []
         self._steps = 0
 
-    def step(self, masters: Tensors, gradients: Mapping[str, torch.Tensor], lrs: list[float]) -> dict[str, Expected]:
+    def step(self, masters: Tensors, gradients: Mapping[str, torch.Tensor], lrs: list[float]) -> dict[str, TwinWeight]:
         self._steps += 1
         watch = _Rounding(shakes=False)
         exact = self._step_of(0, watch, masters, gradients, lrs)
         # Muon computes in bf16, and some optimizers draw random numbers. Runs that round anew measure what that allows.
-        count = ROUGH_TWINS * watch.is_rough if self._steps == 1 else len(self._twins) - 1
+        count = len(self._twins) - 1
+        if self._steps == 1 and watch.is_rough:
+            count = ROUGH_TWINS
         rough = [self._step_of(at + 1, _Rounding(shakes=True), masters, gradients, lrs) for at in range(count)]
         found = {}
         for name, weight in exact.items():
-            own = ROUNDINGS * roundoff(torch.float32) * (weight.norm() + (weight - masters[name]).norm()).item()
             spread = max(((other[name] - weight).norm().item() for other in rough), default=0)
-            found[name] = Expected(weight.cpu(), own + MARGIN * spread)
+            found[name] = TwinWeight.of(masters[name].cpu(), weight.cpu(), spread)
         return found
 
     def _step_of(

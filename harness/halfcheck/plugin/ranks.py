@@ -12,7 +12,6 @@ from halfcheck.errors import BadInput
 from halfcheck.processes import torchrun
 from halfcheck.processes.launcher import Launcher
 from halfcheck.processes.messages import Seat
-from halfcheck.report import document
 from halfcheck.suite.session import Session
 
 
@@ -47,7 +46,7 @@ class Ranks:
             "whether ranks share GPUs": ours.sharing_gpus,
             "seed": ours.options.seed,
         }
-        facts |= document.versions(ours.declarations.values())
+        facts |= ours.versions
         try:
             torchrun.agree(self._rank, self._links, facts, lambda rank, theirs: _complaint(facts, rank, theirs))
         except BadInput as error:

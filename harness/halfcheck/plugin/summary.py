@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from halfcheck.issues.matching import why_unmatched
+from halfcheck.issues import matching
 from halfcheck.processes import devices
 from halfcheck.report import document, files, overview, terminal
 from halfcheck.report.faults import counted
@@ -26,7 +26,7 @@ class Summary:
     def pytest_report_header(self) -> list[str]:
         ours = self._ours
         declarations = ours.declarations.values()
-        versions = ", ".join(f"{name} {version}" for name, version in document.versions(declarations).items())
+        versions = ", ".join(f"{name} {version}" for name, version in ours.versions.items())
         lines = [
             versions,
             f"device: {self._hardware}, ranks: {ours.ranks}, "
@@ -64,10 +64,8 @@ class Summary:
             closing = terminal.Closing(self._report, terminalreporter._tw.fullwidth, self._config.option.verbose > 0)
             for line in closing.lines():
                 terminalreporter.line(line, yellow=line.startswith("Affected by"))
-            for name, issue in {issue.id: issue for issue in self._ours.own_issues}.items():
-                why = why_unmatched(issue, self._report["environment"]["versions"])
-                warning = f"warning: your known issue {name} matched nothing in this run; {why}"
-                for line in closing.wrap(warning) if name not in self._report["known_issues"] else ():
+            for warning in matching.warnings(self._ours.own_issues, self._report["known_issues"], self._ours.versions):
+                for line in closing.wrap(warning):
                     terminalreporter.line(line, yellow=True)
         if self._written:
             terminalreporter.line(self._written)
@@ -85,9 +83,10 @@ class Summary:
             "notes": ours.fitted.notes if ours.fitted else [],
             "not_installed": [source.name for source in ours.not_installed],
             "not_tested": [*(ours.fitted.not_tested if ours.fitted else ()), *devices.not_tested(ours.device)],
+            "versions": ours.versions,
         }
-        declarations = list(ours.declarations.values())
-        self._report = document.build(environment, declarations, self._outcomes, ours.issues, int(session.exitstatus))
+        strategies = {name: each.for_report() for name, each in ours.declarations.items()}
+        self._report = document.build(environment, strategies, self._outcomes, ours.issues, int(session.exitstatus))
         try:
             self._written = folder and f"report: {files.write(folder, self._report)}"
         except OSError as error:

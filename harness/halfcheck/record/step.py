@@ -1,224 +1,269 @@
-"""What passes between the ranks of a watched script and the process that judges them."""
+"""The record of one optimizer step on one rank, and its parts."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
-from halfcheck.spec.objective import Promise
+from halfcheck.optimizers.deviations import Deviation
+from halfcheck.optimizers.rounding import Bias
+from halfcheck.record.loop import Loop
+from halfcheck.record.passes import BackwardPass
 from halfcheck.spec.scenario import Optim
 from halfcheck.tensors.store import LazyTensor
 
-ShardKey = tuple[str, int, int]  # a weight's name, and the start and length of a run of its elements
-Provocation = Literal["growth", "overflow"]
+ShardKey = tuple[str, int, int]  # a weight's name, and the start and length of a slice of its flattened elements
+
+
+@dataclass(frozen=True)
+class ParamGroup:
+    """One parameter group of an optimizer."""
+
+    names: list[str]
+    settings: Optim | None = None
+    """The group's settings in torch's terms, if the optimizer is of a kind that halfcheck knows."""
+    peak_lr: float | None = None
+    """The highest learning rate that the group is known to reach."""
+    first_lr: float | None = None
+    """The learning rate that the group was made with."""
+    orthogonalizes: bool = False
+    """The update is promised to be an orthogonalized gradient, as Muon's is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerInfo:
+    """Which optimizer took the step."""
+
+    number: int = 0
+    """Optimizers are numbered in the order of their first steps."""
+    kind: str = ""
+    created_at: str = ""
+    groups: list[ParamGroup] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Precision:
+    """The dtypes that the step really used, by their short names."""
+
+    computed_in: set[str] = field(default_factory=set)
+    layers: dict[str, set[str]] = field(default_factory=dict)
+    """What each layer with weights returned."""
+    working: dict[str, set[str]] = field(default_factory=dict)
+    """Each weight, as the layers were handed it."""
+    state: dict[tuple[str, str], str] = field(default_factory=dict)
+    """Each master and moment, by its kind and its weight."""
+    created: dict[str, str] = field(default_factory=dict)
+    """Each weight, as it left a framework's init context."""
+    rounded_buffers: list[str] = field(default_factory=list)
+    """The buffers that lost bits to half precision before the layers read them."""
+
+
+class StaleWeight(NamedTuple):
+    """A weight of which the forward pass used another value than the optimizer holds."""
+
+    name: str
+    dtype: str
+    before_dummy_step: bool = False
+    """The value used is the one from before an optimizer step on a zero gradient."""
+
+
+@dataclass(kw_only=True)
+class Weights:
+    """The weights that the optimizer trains."""
+
+    shapes: dict[str, torch.Size] = field(default_factory=dict)
+    digests_before: dict[ShardKey, int] = field(default_factory=dict)
+    """A checksum of this rank's shard of each master, before the step."""
+    digests: dict[ShardKey, int] = field(default_factory=dict)
+    """The same checksums after the step."""
+    copy_digests: dict[str, int] = field(default_factory=dict)
+    """A checksum of each working weight that is a copy of its master. Ranks must agree on these."""
+    stale: list[StaleWeight] = field(default_factory=list)
+    untied: dict[str, str] | None = None
+    """The tied weights that have become two, each with the name of its twin."""
+    frozen_moved: list[str] | None = None
+    """The frozen weights that the step changed."""
+
+
+@dataclass(kw_only=True)
+class OptimizerState:
+    """What the optimizer keeps for each weight after the step."""
+
+    digests: dict[tuple[str, str], int]
+    """A checksum of each moment, by its kind and its weight."""
+    counts: dict[str, int]
+
+
+@dataclass(kw_only=True)
+class Gradients:
+    """The gradient that the step applied."""
+
+    observed: bool
+    """True if the gradient was seen on its way to the optimizer, and False if it was read back from the update."""
+    shards: dict[ShardKey, LazyTensor | None] = field(default_factory=dict)
+    """This rank's shards, unscaled. They are from before clipping only where the script itself clips."""
+    slack: dict[str, float] = field(default_factory=dict)
+    """How far, in L2, rounding in the optimizer can have moved each gradient that was read back."""
+    element_slack: dict[str, LazyTensor] = field(default_factory=dict)
+    """The slack of each element, where a gradient was read back from half weights."""
+    unseen: set[str] = field(default_factory=set)
+    """The weights whose gradient did not come from a backward pass, or could not be seen."""
+    reported_norm: float | None = None
+    """The norm before clipping, as the framework reports it."""
+
+
+class StateChange(NamedTuple):
+    """A master, a moment or a step count that a step has changed."""
+
+    kind: str
+    weight: str
+    is_new: bool = False
+    """The optimizer had no such state before the step."""
+
+
+class StepCount(NamedTuple):
+    """An optimizer's step count for one weight, beside the one that it should have."""
+
+    weight: str
+    count_now: int
+    expected: int
+
+
+@dataclass(kw_only=True)
+class Update:
+    """What the step did to the masters and to the optimizer's state."""
+
+    skipped: bool = False
+    reported_skipped: bool | None = None
+    """What the framework says. None if it has no way to say."""
+    first_change: StateChange | None = None
+    first_non_finite: StateChange | None = None
+    measured: bool = False
+    """The update of some weight was held against the same optimizer in fp32."""
+    deviations: list[Deviation] = field(default_factory=list)
+    wrong_counts: list[StepCount] = field(default_factory=list)
+    visible: set[str] = field(default_factory=set)
+    """Weights that were to move so far that it would have shown had they stayed."""
+    not_repeatable: set[str] = field(default_factory=set)
+    """The optimizers whose update cannot be repeated in fp32."""
+    biases: dict[str, Bias] = field(default_factory=dict)
+    """Under stochastic rounding, how far each weight fell short of its fp32 update."""
+    lost_to_rounding: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For half weights, the summed size of the fp32 update at the peak rate, and the part that rounding loses."""
+    orthogonalized: dict[ShardKey, LazyTensor | None] = field(default_factory=dict)
+    """For groups that orthogonalize, the update over the learning rate and without weight decay."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScalerState:
+    """The settings and counters of a loss scaler at one moment."""
+
     name: str
     scale: float
     interval: int | None = None
     """The clean steps between two growths. None for a scale that is fixed, or that the script sets itself."""
     clean: int = 0
-    """How many of those have been taken."""
+    """The clean steps that have been taken towards the next growth."""
     growth: float = 2.0
     backoff: float = 0.5
     patience: int = 1
-    """Overflows up to and including the one that lowers the scale."""
+    """The number of overflows up to and including the one that lowers the scale."""
     floor: float = 0.0
     identity: int = 0
-    """This differs between scalers."""
+    """A number that differs between scalers."""
 
 
-@dataclass
-class Loss:
-    """The tensor that a backward pass started from, taken apart."""
+@dataclass(frozen=True, kw_only=True)
+class LossScale:
+    """The loss scale around the step. The fields are None where there is no scaler."""
 
-    value: float
-    """It is without the framework's factor."""
-    factor: float = 1.0
-    """The product of all that frameworks and scalers multiplied it by."""
-    scale: float = 1.0
-    """The part of that factor that is a loss scale."""
-    partly_scaled: bool = False
-    own_weight: float = 1.0
-    """The script's own factor on the whole of it."""
-    own_factors: list[float] = field(default_factory=list)
-    """Each other factor on it, or on one of its terms."""
-    own_divisors: list[float] = field(default_factory=list)
-    """The numbers that the script divided the whole of it by."""
-    reductions: list[str | None] = field(default_factory=list)
-    """Whether each term is a "mean" or a "sum", where that shows."""
-    targets: int | None = None
-    """The number of targets, if it is one cross-entropy."""
-    counted: bool = False
-    """It was divided by the count that the framework handed it."""
-    partly_counted: bool = False
-    """Some of its terms are divided by that count, and others are not."""
+    before: float | None = None
+    after: float | None = None
+    state: ScalerState | None = None
+    """The scaler as the step found it, if its counters can be read."""
 
 
-@dataclass
-class BackwardPass:
-    """One backward pass that counts in a step."""
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The learning rate of each parameter group."""
 
-    place: str
-    loss: Loss
-    promise: Promise | None
-    has_injected_inf: bool
-    """halfcheck made one element of its gradient infinite."""
-    reentrant: bool
-
-
-@dataclass(eq=False)
-class Clip:
-    place: str
-    limit: float
-    by_value: bool
-    norm: float | None = None
-    """The norm that the call returned."""
-    scaled: bool = False
-    """The gradients still held the loss scale."""
-    cut: bool = False
-    """It changed gradients which were still as the backward passes had left them."""
-    scale_was_read: bool = False
-    """The script had asked for the scale, so the limit may allow for it."""
+    rates: list[float | None] = field(default_factory=list)
+    """The rates that this step used."""
+    next_rates: list[float] | None = None
+    """The rates for the next step, if the scheduler has already been stepped."""
+    peak_rates: list[float] = field(default_factory=list)
+    """The rates that a scheduler promises to reach, keeping the groups in this proportion on the way."""
 
 
-@dataclass(frozen=True)
-class Edit:
-    """A change that the script made to gradients by hand, told by their norm."""
+class EarlyChange(NamedTuple):
+    """A master, a moment or a step count that was not as new before the first step."""
 
-    before: float
-    after: float
-    scaled: bool
-    """No scaler had unscaled them yet."""
-
-    @property
-    def factor(self) -> float:
-        return self.after / self.before if self.before else math.inf
+    kind: str
+    weight: str
+    amount: float
+    fits_dummy_step: bool
+    """One optimizer step on a zero gradient gives just this."""
 
 
-@dataclass(frozen=True)
-class ParamGroup:
-    names: list[str]
-    lr: float | None
-    peak_lr: float | None
-    """The highest rate that it is known to reach."""
-    first_lr: float | None
-    """The rate that it was made with."""
-    settings: Optim | None
-    orthogonalizes: bool
+class Buffers(NamedTuple):
+    """The model's buffers before and after the step."""
+
+    before: Mapping[str, torch.Tensor]
+    after: Mapping[str, torch.Tensor]
 
 
-@dataclass
-class Updates:
-    """What a rank found when it held the optimizer's update against the gradient that it was given."""
+@dataclass(kw_only=True)
+class Checkpoint:
+    """What loading a checkpoint has left behind."""
 
-    wrong: list[tuple[str, str, str]] = field(default_factory=list)
-    """Each has a signature, a weight and a sentence."""
-    not_judged: set[str] = field(default_factory=set)
-    judged: bool = False
-    due: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """For half weights, the summed size of the fp32 update at the peak rate, and the part that rounding loses."""
-
-
-@dataclass
-class Setup:
-    """What a rank has seen so far that belongs to no one step."""
-
-    frameworks: dict[str, str] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
-    asked: dict[str, str] = field(default_factory=dict)
-    """Who was asked for each half precision."""
-    inconclusive: set[str] = field(default_factory=set)
-    not_seen: set[str] = field(default_factory=set)
-    rounded: set[str] = field(default_factory=set)
-    """The buffers that a framework rounded, and with which the model goes on to compute in fp32."""
-    remarks: set[str] = field(default_factory=set)
-    """What could be a mistake, but is the author's to decide."""
-    reduced_in: set[str] = field(default_factory=set)
-    """The half dtypes in which ranks exchanged tensors."""
-
-
-@dataclass
-class WeightUsage:
-    """How the weights of all optimizers stand to the loss, so far."""
-
-    reached: set[str] = field(default_factory=set)
-    """A loss had a gradient for each of these."""
-    detached: dict[str, str] = field(default_factory=dict)
-    """A loss depends on each of these through a detach, which is at the given place."""
-    replaced: set[str] = field(default_factory=set)
-    """The optimizer holds these, and no model that runs does."""
-    unheld: set[str] = field(default_factory=set)
-    """These get a gradient, and no optimizer holds them."""
-    waiting: list[str] = field(default_factory=list)
-    """Where each optimizer was made that has not stepped yet."""
-    last_pass: str | None = None
-    """The place of the last backward pass."""
+    not_loaded: list[str] = field(default_factory=list)
+    """The weights whose masters are not those in the checkpoint."""
+    unwanted_state: list[StateChange] = field(default_factory=list)
+    """The moments that are not zero, although only the weights were to be loaded."""
+    not_exported: list[str] = field(default_factory=list)
+    """The weights that the framework's exported fp32 model lacks."""
+    misexported: list[str] = field(default_factory=list)
+    """The weights that the exported model holds with other values than were saved."""
 
 
 @dataclass(kw_only=True)
 class StepRecord:
     """One optimizer step on one rank."""
 
-    rank: int
-    ranks: int
-    device: str
-    optimizer: int
-    """Optimizers are numbered in the order of their first steps."""
-    kind: str
-    created_at: str
-    place: str
-    groups: list[ParamGroup]
-    shapes: dict[str, torch.Size]
-    computed_in: set[str]
-    working_dtypes: set[str]
-    master_dtypes: set[str]
-    setup: Setup
-    weights: WeightUsage
+    number: int
+    """Each optimizer's steps count from 1. Step 0 is the state before the first."""
+    rank: int = 0
+    ranks: int = 1
+    optimizer: OptimizerInfo = OptimizerInfo()
+    loss: float | None = None
+    """This rank's objective, as the stack computed it. None if it follows from the passes."""
+    passes: list[BackwardPass] = field(default_factory=list)
+    precision: Precision = field(default_factory=Precision)
+    weights: Weights = field(default_factory=Weights)
+    update: Update = field(default_factory=Update)
+    scale: LossScale = LossScale()
+    schedule: Schedule = Schedule()
+    gradients: Gradients | None = None
+    optimizer_state: OptimizerState | None = None
+    buffers: Buffers | None = None
+    early_changes: list[EarlyChange] | None = None
+    """Only the record that is nearest to the start of training has this part."""
+    checkpoint: Checkpoint | None = None
+    """Only records from after the loading of a checkpoint have this part."""
+    loop: Loop | None = None
 
-    passes: list[BackwardPass]
-    gradients: dict[ShardKey, LazyTensor | None]
-    """They are unscaled as the script did it. An engine's are clipped too, and others are as before clipping."""
-    unseen: set[str]
-    """The weights whose gradient did not come from a backward pass, or could not be seen."""
-    managed: bool
-    """An engine stands between the backward passes and the optimizer."""
-    clips: list[Clip]
-    loaded: bool = False
-    """The engine has loaded a checkpoint."""
-    not_loaded: list[str] = field(default_factory=list)
-    reported_norm: float | None = None
-    peak_rates: list[float] = field(default_factory=list)
-    left_over: dict[str, str] = field(default_factory=dict)
-    """The weights whose gradient was not cleared, each with the place of the backward pass that made it."""
-    discarded: list[str] = field(default_factory=list)
-    """The places of the micro-batches whose gradient was cleared before any optimizer had used it."""
-    edit: Edit | None = None
-    unscaled: bool = False
-    scale_was_read: bool = False
-    """The script asked for the scale between its last backward pass and this step."""
+    @property
+    def has_injected_inf(self) -> bool:
+        return any(each.has_injected_inf for each in self.passes)
 
-    scaler: ScalerState | None = None
-    next_scale: float | None = None
-    provoked: Provocation | None = None
-    skipped: bool = False
-    says_skipped: bool | None = None
+    @property
+    def loss_scale(self) -> float:
+        """The loss scale that the passes ran under or, if they ran under none, the one that they should have."""
+        used = max((each.loss.scale for each in self.passes), default=1.0)
+        return used if used != 1 else self.scale.before or 1.0
 
-    changed: tuple[str, str] | None = None
-    """The kind and the weight of the first thing that the step changed."""
-    spoiled: tuple[str, str] | None = None
-    """The same for the first that is no longer finite."""
-    started_at: dict[ShardKey, int] = field(default_factory=dict)
-    """A digest of the masters before the step."""
-    digests: dict[ShardKey, int] = field(default_factory=dict)
-    working_digests: dict[str, int] = field(default_factory=dict)
-    stale: list[str] = field(default_factory=list)
-    """The weights of which the layers were handed another value than the optimizer holds."""
-    dummy_step: str | None = None
-    """A weight whose optimizer state is that of one step on a zero gradient."""
-    updates: Updates = field(default_factory=Updates)
-    moves: dict[ShardKey, LazyTensor] = field(default_factory=dict)
-    """Where Muon was promised, the update over the learning rate and without decay."""
+    def without_tensors(self) -> "StepRecord":
+        """Return a copy that is small enough to keep for the whole run."""
+        gradients = self.gradients and replace(self.gradients, shards={}, element_slack={})
+        return replace(self, gradients=gradients, update=replace(self.update, orthogonalized={}), buffers=None)

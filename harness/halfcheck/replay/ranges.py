@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from halfcheck.judge.verdict import Layer
-from halfcheck.replay.interface import Peaks
+from halfcheck.replay.interface import Layer, Peaks
 from halfcheck.replay.replay import MASKED, Replay
 from halfcheck.replay.weights import ReplayWeights, Sink
 from halfcheck.spec.precision import HALF

@@ -2,35 +2,41 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
 from halfcheck.errors import NoReference
-from halfcheck.judge.verdict import Layer
-from halfcheck.replay import operators, ranges
-from halfcheck.replay.interface import Peaks, Result
+from halfcheck.replay import cross_entropy, operators, ranges
+from halfcheck.replay.interface import Layer, Peaks, Result
 from halfcheck.replay.noise import Noise, Rounding
-from halfcheck.replay.objective import Tapes, has_added_terms
 from halfcheck.replay.replay import Replay
 from halfcheck.replay.totals import Totals
 from halfcheck.replay.weights import ReplayWeights, Sink
+from halfcheck.spec.expectations import LossWeights
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.tape import Tape, flat
 from halfcheck.tensors.store import TensorStore
 
+Tapes = list[list[Tape]]  # by rank and micro-batch
+
 
 @dataclass(frozen=True)
 class TapedStep:
+    """A `Reference` whose tapes, of all ranks, lie in this process."""
+
     tapes: Tapes
     weights: TensorStore
     trainable: Collection[str]
     precision: torch.dtype
     retape: Callable[[TensorStore], Tapes] | None = None
     """Tapes the step again at other weights. It is given where the stack may have made other choices."""
-    shares: list[list[float]] | None = None
+    loss_weights: LossWeights | None = None
     """The factor on each loss within its rank. By default a rank's micro-batches are averaged."""
     device: torch.device | None = None
+    added_terms: float | None = None
+    """The factor on all that the model adds to its cross-entropy, if that is not the factor on the whole loss."""
 
     def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
         rounding = Rounding(noise, self.precision) if noise else None
@@ -42,9 +48,13 @@ class TapedStep:
         weights = self._weights(lambda name, gradient: totals.add(name, gradient / ranks))
         for rank, tapes in enumerate(self._tapes_under(rounding)):
             for index in range(micro_batches) if kept is None else kept:
-                factor = self.shares[rank][index] if self.shares else 1 / micro_batches
+                tape = tapes[index]
+                factor = self.loss_weights[rank][index] if self.loss_weights else 1 / micro_batches
+                if self.added_terms is not None:
+                    tape = cross_entropy.weighted(tape, factor / self.added_terms)
+                    factor = self.added_terms
                 with replaying():
-                    replay = Replay(tapes[index], weights, rounding)
+                    replay = Replay(tape, weights, rounding)
                     replay.backward(scale * factor)
                 result.loss += replay.loss.item() * factor / ranks
                 if rank == 0:
@@ -52,12 +62,22 @@ class TapedStep:
         result.gradients = totals.over(scale)
         return result
 
-    def has_added_terms(self) -> bool:
-        return any(map(has_added_terms, self._all()))
+    def reweighted(self, loss_weights: LossWeights) -> Self:
+        return replace(self, loss_weights=loss_weights)
+
+    def with_added_terms(self, factor: float) -> Self | None:
+        return replace(self, added_terms=factor) if any(map(cross_entropy.has_added_terms, self._all())) else None
+
+    def unfaithful(self) -> list[str]:
+        return []  # these tapes come from plain PyTorch, where nothing happens out of the recorder's sight
+
+    def targets(self) -> list[list[int]]:
+        """Return the number of targets in each micro-batch of each rank."""
+        return [[cross_entropy.targets(tape) for tape in tapes] for tapes in self.tapes]
 
     def peaks(self) -> Peaks:
         with replaying():
-            return ranges.peaks(self._all(), self._weights, max([1, *flat(self.shares or ())]))
+            return ranges.peaks(self._all(), self._weights, max([1, *flat(self.loss_weights or ())]))
 
     def layers(self, scale: float) -> list[Layer]:
         with replaying():

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any, Literal, NotRequired, TypedDict
 
 from halfcheck.issues.matching import Issue, explain
+from halfcheck.issues.traits import RunTraits
 from halfcheck.judge.verdict import CHECKS, Verdict
-from halfcheck.spec.case import Case
 
 DIGITS = 6  # in the figures of a report, which keeps it small
 BLIND = "no update was large enough to tell a stack that trains from one that does not"
@@ -24,6 +24,8 @@ class StoredFinding(TypedDict):
     step: NotRequired[int | None]
     parameter: NotRequired[str | None]
     ratio: NotRequired[float | None]
+    accepted: NotRequired[bool]
+    """In a script's report, whether one of the user's own known issues excuses the finding."""
 
 
 class StoredLayer(TypedDict):
@@ -63,13 +65,13 @@ class Outcome(TypedDict):
     series: dict[str, list[Any]]
 
 
-def blank(case: Case, status: Status) -> Outcome:
+def blank(run: RunTraits, status: Status) -> Outcome:
     return {
-        "id": case.id,
-        "scenario": case.scenario.name,
-        "strategy": case.strategy,
-        "precision": case.precision,
-        "about": case.scenario.about,
+        "id": run.id,
+        "scenario": run.scenario,
+        "strategy": run.strategy,
+        "precision": run.precision,
+        "about": run.about,
         "status": status,
         "reason": None,
         "command": None,
@@ -88,9 +90,9 @@ def blank(case: Case, status: Status) -> Outcome:
     }
 
 
-def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str, str], device: str) -> Outcome:
-    """Return the outcome of a case, given the known issues that apply to it."""
-    outcome = blank(case, "passed")
+def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -> Outcome:
+    """Return the outcome of a case or a script, given the known issues that apply to it."""
+    outcome = blank(run, "passed")
     checks: dict[str, CheckResult] = {check: "passed" for check in CHECKS if check in verdict.ran}
     for finding in verdict.findings:
         known = explain(finding, issues)
@@ -100,9 +102,9 @@ def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str
         checks[finding.check] = "known" if known and checks.get(finding.check) != "failed" else "failed"
     failed = "failed" in checks.values()
     for issue in issues:
-        if issue.is_due(case) and issue.id not in outcome["known"] and not failed:
-            if issue.is_confirmed(versions, device):
-                where = f"{issue.package} {versions[issue.package]} on {device}"
+        if issue.is_due(run) and issue.id not in outcome["known"] and not failed:
+            if issue.is_confirmed(run.versions, device):
+                where = f"{issue.package} {run.versions[issue.package]} on {device}"
                 outcome["reason"] = f"the known issue {issue.id} is confirmed for {where}, and did not show"
             else:
                 outcome["looks_fixed"].append(issue.id)
@@ -110,7 +112,9 @@ def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str
     if status == "passed" and verdict.blind:
         status, outcome["reason"] = "skipped", f"no verdict: {BLIND}; raise the learning rate, or take more steps"
         checks, outcome["looks_fixed"] = {}, []
-    unseen = status == "known" and verdict.blind and any(point.budget_used is not None for point in verdict.points)
+    not_tested = list(verdict.not_tested)
+    if status == "known" and verdict.blind and any(point.budget_used is not None for point in verdict.points):
+        not_tested.append(f"any update: {BLIND}")
     columns = [asdict(point) for point in verdict.points]
     figures = {
         "status": status,
@@ -119,7 +123,7 @@ def settle(case: Case, verdict: Verdict, issues: list[Issue], versions: dict[str
         "worst_tensor": verdict.worst_tensor and asdict(verdict.worst_tensor),
         "swallowed": verdict.swallowed,
         "not_judged": verdict.not_judged,
-        "not_tested": verdict.not_tested + [f"any update: {BLIND}"] * unseen,
+        "not_tested": not_tested,
         "notes": verdict.notes,
         "layers": [asdict(layer) for layer in verdict.layers],
         "series": {key: [column[key] for column in columns] for key in (columns[0] if columns else ())},

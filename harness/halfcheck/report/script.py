@@ -1,6 +1,6 @@
 """How the verdict on a script reads in a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from halfcheck.report.document import Report
 from halfcheck.report.faults import counted, line, percent
@@ -9,27 +9,41 @@ from halfcheck.report.terminal import Closing
 from halfcheck.words import some
 
 
-def lines(report: Report, width: int, ending: str) -> Iterator[str]:
-    """`ending` is a sentence on how the script ended."""
-    closing, (case,) = Closing(report, width, False), report["cases"]
+def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ()) -> Iterator[str]:
+    """Yield all that is printed about a script. `ending` is a sentence on how the script ended."""
+    closing = Closing(report, width, False)
+    (case,) = report["cases"]
     if notes := report["environment"]["notes"]:
         yield from ("", "What halfcheck saw:")
     for label, _, text in (note.partition(": ") for note in notes):
         yield from closing.wrap(text, f"  {label:14}")
     yield from closing.listed("Stated, and no fault", case["notes"])
     yield from closing.listed("Not judged", not_judged(case))
-    kinds: dict[tuple[str, ...], list[StoredFinding]] = {}
+    kinds: dict[tuple[object, ...], list[StoredFinding]] = {}
     for finding in case["findings"]:
-        kinds.setdefault((finding["check"], *finding["signature"]), []).append(finding)
-    for first, *again in kinds.values():
-        more = f" Again on {counted(len(again), 'later step')}." * bool(again)
-        yield from ("", *closing.wrap(first["text"].partition("\n")[0] + more, "FAULT "))
-        for name in dict.fromkeys(first["known"]):
-            yield from closing.wrap(f"This is the known issue {name}. {case['known'][name]}", " " * 6)
-            yield from closing.wrap(f"Workaround: {report['known_issues'][name]['workaround']}", " " * 6)
-    yield from ("", *closing.wrap(ending))
-    verdict, _, details = _verdict(case, len(kinds)).partition("\n")
+        kinds.setdefault((finding["check"], *finding["signature"], finding.get("accepted")), []).append(finding)
+    for sightings in kinds.values():
+        yield ""
+        yield from _fault(closing, report, sightings)
+    for paragraph in (*warnings, ending):
+        yield from ("", *closing.wrap(paragraph))
+    accepted = sum(bool(sightings[0].get("accepted")) for sightings in kinds.values())
+    verdict, _, details = _verdict(case, len(kinds) - accepted, accepted).partition("\n")
     yield from (*map(line, details.splitlines()), *closing.wrap(verdict))
+
+
+def _fault(closing: Closing, report: Report, sightings: list[StoredFinding]) -> Iterator[str]:
+    first, *again = sightings
+    text = first["text"].partition("\n")[0]
+    if again:
+        text += f" Again on {counted(len(again), 'later step')}."
+    label = "ACCEPTED " if first.get("accepted") else "FAULT "
+    yield from closing.wrap(text, label)
+    indent = " " * len(label)
+    for name in dict.fromkeys(first["known"]):
+        yield from closing.wrap(f"This is the known issue {name}. {report['cases'][0]['known'][name]}", indent)
+        if workaround := report["known_issues"][name]["workaround"]:
+            yield from closing.wrap(f"Workaround: {workaround}", indent)
 
 
 def not_judged(case: Outcome) -> list[str]:
@@ -40,14 +54,14 @@ def not_judged(case: Outcome) -> list[str]:
     return entries
 
 
-def _verdict(case: Outcome, faults: int) -> str:
+def _verdict(case: Outcome, faults: int, accepted: int) -> str:
     steps = counted(len(case["series"].get("step", ())), "step")
     if case["status"] == "failed":
         return f"Failed: {counted(faults, 'fault')} in {steps}."
     if case["status"] == "skipped":
         return f"No {(case['reason'] or '').removeprefix('no ')}"
     if case["status"] == "known":
-        return f"Affected: {counted(faults, 'fault')} in {steps}, which your known issues accept."
+        return f"Affected: {counted(accepted, 'fault')} in {steps}, which your known issues accept."
     if case["sensitivity"] is None:
         return f"Passed: {steps} judged."
     return f"Passed: {steps} judged. A gradient that is off by {percent(case['sensitivity'])} would have shown."

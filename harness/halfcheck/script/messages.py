@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from halfcheck.record.step import Provocation, Setup
+from halfcheck.record.loop import Provocation, Setup
 from halfcheck.spec.scenario import Optim
 
 

@@ -1,82 +1,114 @@
 """Turns what the judge found in a script into a report, with the known issues that it matches."""
 
-from dataclasses import replace
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 from halfcheck.issues import files, matching
-from halfcheck.judge.script import description
-from halfcheck.judge.script.facts import SCENARIO, precision_of
-from halfcheck.judge.script.judge import Judge
+from halfcheck.issues.matching import Issue
+from halfcheck.issues.traits import RunTraits
+from halfcheck.judge.half_weights import Steps
+from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Finding
 from halfcheck.processes import devices
-from halfcheck.record.step import Setup
 from halfcheck.report import document, outcome
 from halfcheck.report.document import Report
+from halfcheck.script.description import remarks, setup
+from halfcheck.script.evidence import loop_of
 from halfcheck.script.messages import Crashed
-from halfcheck.spec.case import Case
-from halfcheck.spec.policy import Policy
-from halfcheck.spec.scenario import Optim, Scenario
+from halfcheck.script.options import ScriptOptions
 
-KNOWN_ISSUES = Path(__file__).with_name("known_issues.toml")
 RIGHT, FAULT, NO_VERDICT = 0, 1, 5
 
 
-def report(
-    judge: Judge,
-    reason: str | None,
-    crash: Crashed | None,
-    script: str,
-    command: str,
-    ranks: int,
-    accepted: list[matching.Issue],
-) -> Report:
-    """`reason` says why there is no verdict. A fault that was found before still counts."""
-    verdict, last = judge.verdict, judge.history[-1][0] if judge.history else None
-    setup = last.setup if last else crash.setup if crash else Setup()
-    plain = Scenario(SCENARIO, "", (crash and crash.settings) or Optim(kind="sgd", lr=0))
-    case = judge.case or Case(plain, "", "fp32", Policy(), ranks, 0)
-    case = replace(
-        case,
-        scenario=replace(case.scenario, about=script),
-        strategy="_".join(setup.frameworks) or "plain",
-        precision=precision_of(name for records in judge.history for name in records[0].computed_in),
-    )
-    # An issue of one framework also holds where another one drives it.
-    cases = [replace(case, strategy=name) for name in (case.strategy, *setup.frameworks)]
-    issues = files.load(files.BUILT_IN)
-    issues += files.load(KNOWN_ISSUES, described=issues) + accepted
-    issues = [replace(each, shown_by=()) for each in issues if any(each.applies(x, setup.versions) for x in cases)]
-    if crash and reason:
-        raised = Finding("run", ("raised",), None, f"the optimizer step raised {_error(crash)}\n{crash.traceback}")
-        verdict.findings += [raised] * bool(matching.explain(raised, issues))
-    device = last.device if last else "cpu"
-    result = outcome.settle(case, verdict, issues, setup.versions, device)
-    ids = {each.id for each in accepted}
-    faults = [each for each in verdict.findings if not matching.explain(each, [x for x in issues if x.id in ids])]
-    code = FAULT if faults else NO_VERDICT if reason else RIGHT
-    result["command"] = command
-    result["not_tested"] += devices.not_tested(device)
-    if code == FAULT:
-        result["status"] = "failed"
-        result["not_tested"] += [f"the rest: {reason}"] * bool(reason)
-    elif code == NO_VERDICT:
-        result["status"], result["reason"], result["checks"] = "skipped", f"no verdict: {reason}", {}
-    saw, hardware = description.setup(judge.optimizers, last) if last else {}, devices.describe(device)
-    saw |= {"hardware": hardware} if device == "cuda" else {}
-    environment = {
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    """How the judging of a script ended."""
+
+    sentence: str
+    reason: str | None = None
+    """Why the script could not be followed to the end. A fault that was found before still counts."""
+    crash: Crashed | None = None
+
+
+def applicable(issues: list[Issue], run: RunTraits) -> list[Issue]:
+    """Return the issues that hold for a run. No script is due to show one."""
+    return [replace(issue, shown_by=()) for issue in issues if issue.applies(run)]
+
+
+def report(judge: Judge, options: ScriptOptions, run: RunTraits, accepted: list[Issue], ending: Ending) -> Report:
+    """Conclude the judging. Only the `accepted` issues excuse a fault; the built-in ones explain it."""
+    accepted = applicable(accepted, run)
+    issues = accepted + applicable(files.load(files.BUILT_IN), run)
+    verdict = judge.verdict
+    reason = _conclude(judge, options.provoke, ending.reason)
+    if ending.crash and ending.reason and matching.explain(raised := _raised(ending.crash), issues):
+        verdict.findings.append(raised)
+    device = loop_of(judge.history[-1].first).device if judge.history else "cpu"
+    case = outcome.settle(run, verdict, issues, device)
+    for finding, stored in zip(verdict.findings, case["findings"], strict=True):
+        stored["accepted"] = bool(matching.explain(finding, accepted))
+    case["command"] = options.command_line
+    case["not_tested"] += devices.not_tested(device)
+    code = RIGHT
+    if not all(stored["accepted"] for stored in case["findings"]):
+        code = FAULT
+        case["status"] = "failed"
+        if reason:
+            case["not_tested"].append(f"the rest: {reason}")
+    elif reason:
+        code = NO_VERDICT
+        case["status"] = "skipped"
+        case["reason"] = f"no verdict: {reason}"
+        case["checks"] = {}
+    strategies: dict[str, dict[str, object]] = {
+        run.strategy: {"policies": {}, "shims": [], "notes": [], "refusals": {}}
+    }
+    return document.build(_environment(judge, run, device), strategies, [case], issues, code)
+
+
+def _conclude(judge: Judge, provoking: bool, reason: str | None) -> str | None:
+    """Complete the verdict, and return why it is neither right nor wrong, if so."""
+    if not judge.history:
+        return reason or "the script took no optimizer step after a backward pass"
+    judge.conclude()
+    verdict, optimizers, last = judge.verdict, _by_optimizer(judge), judge.history[-1].records
+    if judge.stopped and not judge.failed:
+        verdict.leave_open("the steps after an accepted fault had left nothing sound to go on from")
+    # A run that could not be judged fails a case of the suite. It is no fault of a script.
+    unjudged = [finding.message for finding in verdict.findings if finding.check == "run"]
+    verdict.findings = [finding for finding in verdict.findings if finding.check != "run"]
+    verdict.notes += remarks.choices(optimizers, last, {name for each in verdict.findings for name in each.signature})
+    for gap in remarks.gaps(optimizers, last[0], provoking):
+        verdict.leave_open(gap)
+    if verdict.blind and not judge.failed:
+        unjudged.append("no step changed a weight; raise the learning rate, or --steps")
+    return reason or next(iter(unjudged), None)
+
+
+def _by_optimizer(judge: Judge) -> list[Steps]:
+    steps = defaultdict(list)
+    for past in judge.history:
+        steps[past.first.optimizer.number].append(past.records)
+    return list(steps.values())
+
+
+def _raised(crash: Crashed) -> Finding:
+    error = crash.traceback.strip().splitlines()[-1]
+    return Finding("run", ("raised",), None, f"the optimizer step raised {error}\n{crash.traceback}")
+
+
+def _environment(judge: Judge, run: RunTraits, device: str) -> dict[str, object]:
+    hardware = loop_of(judge.history[-1].first).hardware if judge.history else devices.describe(device)
+    saw = setup.lines(_by_optimizer(judge), judge.history[-1].first) if judge.history else {}
+    if device == "cuda":
+        saw["hardware"] = hardware
+    return {
         "device": device,
         "hardware": hardware,
-        "ranks": last.ranks if last else ranks,
+        "ranks": run.ranks,
         "seed": 0,
-        "workload": script,
+        "workload": run.about,
         "notes": [f"{label}: {text}" for label, text in saw.items()],
         "not_installed": [],
+        "versions": document.own_versions() | run.versions,
     }
-    built = document.build(environment, [], [result], issues, code)
-    built["environment"]["versions"] |= {name: str(version) for name, version in setup.versions.items()}
-    built["strategies"] = {case.strategy: {"policies": {}, "shims": [], "notes": [], "refusals": {}}}
-    return built
-
-
-def _error(crash: Crashed) -> str:
-    return crash.traceback.strip().splitlines()[-1]

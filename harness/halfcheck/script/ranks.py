@@ -11,6 +11,7 @@ from halfcheck.errors import NoReference
 from halfcheck.processes.template import describe_exit
 from halfcheck.record.step import StepRecord
 from halfcheck.script import sockets
+from halfcheck.script.evidence import loop_of
 from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.messages import CannotFollow, Continue, Crashed, Ended, ReplayRequest
 from halfcheck.script.options import ScriptOptions
@@ -126,7 +127,7 @@ class ScriptRanks:
             return f"the script passed the time limit of {self._timeout:g} s without an optimizer step; raise --timeout"
         first = next(iter(records.values()))
         absent = min(set(range(first.ranks)) - records.keys())
-        return f"rank {first.rank} took the step at {first.place}, and rank {absent} did not"
+        return f"rank {first.rank} took the step at {loop_of(first).place}, and rank {absent} did not"
 
 
 def _raise_if_failed(exit_codes: list[int | None]) -> None:

@@ -1,8 +1,11 @@
 """Decides, after each step, whether the script goes on, and whether its next step is provoked."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from dataclasses import dataclass
 
-from halfcheck.record.step import Provocation, StepRecord
+from halfcheck.record.loop import Provocation
+from halfcheck.record.step import StepRecord
+from halfcheck.script.evidence import loop_of
 from halfcheck.script.messages import Continue
 
 # DeepSpeed's scale can start at 2^32, and comes down by a half on each skipped step.
@@ -11,43 +14,79 @@ MOST_IDLE_STEPS = 4  # at a learning rate of 0, as a warm-up begins
 MOST_ATTEMPTS = 3  # at one provocation
 # A critic may step five times for each step of its generator, but nobody is waited for without end.
 LEAD = 3
+# The last step is not provoked. It shows what the other two have left behind.
+PLAN: tuple[Provocation | None, ...] = ("growth", "overflow", None)
+
+
+@dataclass
+class StepTally:
+    """The steps of one optimizer so far."""
+
+    taken: int = 0
+    skipped: int = 0
+    idle: int = 0
+    attempts: int = 0
+    """The number of tries at the next planned step."""
+    planned: list[Provocation | None] | None = None
+    """The steps that are to follow the ordinary ones. None until the optimizer is seen to have a dynamic scaler."""
 
 
 class StopRule:
+    """Lets each optimizer take the number of steps that was asked for, and then the provoked ones."""
+
     def __init__(self, steps: int, provoking: bool) -> None:
-        self._steps, self._provoking = steps, provoking
-        self._counts: dict[int, Counter[str]] = defaultdict(Counter)
-        self._due: dict[int, list[Provocation | None]] = {}
+        self._steps = steps
+        self._provoking = provoking
+        self._tallies: dict[int, StepTally] = defaultdict(StepTally)
         self._scalers: set[int] = set()
 
     @property
     def left(self) -> int:
         """The steps that are still to come, if none is skipped."""
-        own = (max(0, self._steps - each["taken"]) + len(self._due[number]) for number, each in self._counts.items())
-        return max(1, sum(own)) if self._counts else self._steps
+        if not self._tallies:
+            return self._steps
+        each = (max(0, self._steps - tally.taken) + len(tally.planned or []) for tally in self._tallies.values())
+        return max(1, sum(each))
 
     def after(self, records: list[StepRecord]) -> Continue | None:
         """Return how to go on after this step, or None if the script is to be stopped."""
         first = records[0]
-        counts, due = self._counts[first.optimizer], self._due.setdefault(first.optimizer, [])
-        idle = all(group.lr == 0 for group in first.groups) and counts["idle"] < MOST_IDLE_STEPS
-        if due and counts["taken"] >= self._steps:
-            has_injected_inf = any(each.has_injected_inf for record in records for each in record.passes)
-            counts["attempts"] += 1
-            worked = {"growth": not first.skipped, "overflow": has_injected_inf, None: True}[due[0]]
-            if worked or counts["attempts"] == MOST_ATTEMPTS:
-                del due[0], counts["attempts"]
-        counts["skipped" if first.skipped else "idle" if idle else "taken"] += 1
-        scaler = first.scaler
+        tally = self._tallies[first.optimizer.number]
+        self._count(tally, records)
+        scaler = first.scale.state
         if self._provoking and scaler and scaler.interval and scaler.identity not in self._scalers:
-            # The step after them shows what they have left behind.
-            due += [] if counts["planned"] else ["growth", "overflow", None]
-            counts["planned"] = 1
             self._scalers.add(scaler.identity)
-        taken = [each["taken"] for each in self._counts.values()]
-        everyone = min(taken) >= self._steps and not first.weights.waiting
-        enough = everyone or max(taken) >= LEAD * (self._steps + 1)
-        pending = any(self._due[number] for number, each in self._counts.items() if each["taken"] >= self._steps)
-        if counts["skipped"] >= MOST_SKIPS or (enough and not pending) or max(taken) > MOST_SKIPS + self._steps * LEAD:
+            if tally.planned is None:
+                tally.planned = list(PLAN)
+        if tally.skipped >= MOST_SKIPS or self._has_enough(others_are_waiting=bool(loop_of(first).usage.waiting)):
             return None
-        return Continue(due[0] if due and counts["taken"] >= self._steps else None)
+        due = self._due(tally)
+        return Continue(due[0] if due else None)
+
+    def _due(self, tally: StepTally) -> list[Provocation | None]:
+        """Return the planned steps that are left, once the ordinary ones are through."""
+        return tally.planned if tally.planned and tally.taken >= self._steps else []
+
+    def _count(self, tally: StepTally, records: list[StepRecord]) -> None:
+        first = records[0]
+        if due := self._due(tally):
+            tally.attempts += 1
+            injected = any(record.has_injected_inf for record in records)
+            worked = {"growth": not first.update.skipped, "overflow": injected, None: True}[due[0]]
+            if worked or tally.attempts == MOST_ATTEMPTS:
+                del due[0]
+                tally.attempts = 0
+        if first.update.skipped:
+            tally.skipped += 1
+        elif all(rate == 0 for rate in first.schedule.rates) and tally.idle < MOST_IDLE_STEPS:
+            tally.idle += 1
+        else:
+            tally.taken += 1
+
+    def _has_enough(self, others_are_waiting: bool) -> bool:
+        taken = [tally.taken for tally in self._tallies.values()]
+        if max(taken) > MOST_SKIPS + self._steps * LEAD:
+            return True
+        if any(self._due(tally) for tally in self._tallies.values()):
+            return False
+        return (min(taken) >= self._steps and not others_are_waiting) or max(taken) >= LEAD * (self._steps + 1)

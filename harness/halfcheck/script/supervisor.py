@@ -5,14 +5,17 @@ from contextlib import closing
 
 from halfcheck.errors import NoReference
 from halfcheck.issues import files as issue_files
-from halfcheck.judge.script.judge import Judge
+from halfcheck.issues import matching
+from halfcheck.judge.judge import Judge
+from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.report import files as report_files
 from halfcheck.report import script as printed
 from halfcheck.report.document import Report
 from halfcheck.report.outcome import StoredFinding
-from halfcheck.script import outcome
+from halfcheck.script import evidence, outcome, traits
 from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.options import ScriptOptions
+from halfcheck.script.outcome import Ending
 from halfcheck.script.progress import Progress
 from halfcheck.script.ranks import ScriptRanks
 from halfcheck.script.result import ScriptFinding, ScriptResult, ScriptVerdict
@@ -28,26 +31,28 @@ def supervise(options: ScriptOptions, launcher: LauncherRank | None = None) -> S
     if options.report:
         report_files.require_writable(str(options.report))
 
-    progress = Progress()
-    reason = None  # why there is no verdict
-    with closing(ScriptRanks(options, launcher)) as ranks:
-        judge = Judge(ranks.ask, progress.show)
-        try:
-            ending = _judge_steps(ranks, judge, StopRule(options.steps, options.provoke), progress)
-        except NoReference as error:
-            reason = str(error)
-            ending = f"The script did not finish. {SIDE_EFFECTS}"
-            if any(records[0].provoked for records in judge.history[-2:]):
-                ending += " If it cannot take a provoked step, pass --no-provoke."
-
-    open_question = judge.conclude(options.provoke)
-    if not reason and not judge.verdict.findings:
-        reason = open_question
     world_size = launcher.world_size if launcher else options.world_size or 1
-    report = outcome.report(judge, reason, ranks.crash, options.target, options.command_line, world_size, accepted)
 
+    def is_accepted(finding: Finding) -> bool:
+        run = traits.of_script(options.target, world_size, judge.history)
+        return bool(matching.explain(finding, outcome.applicable(accepted, run)))
+
+    progress = Progress()
+    judge = Judge(Verdict(), progress.show, is_accepted)
+    with closing(ScriptRanks(options, launcher)) as ranks:
+        try:
+            ending = Ending(sentence=_judge_steps(ranks, judge, StopRule(options.steps, options.provoke), progress))
+        except NoReference as error:
+            sentence = f"The script did not finish. {SIDE_EFFECTS}"
+            if any(evidence.loop_of(past.first).provoked for past in judge.history[-2:]):
+                sentence += " If it cannot take a provoked step, pass --no-provoke."
+            ending = Ending(sentence=sentence, reason=str(error), crash=ranks.crash)
+
+    run = traits.of_script(options.target, world_size, judge.history, ending.crash)
+    report = outcome.report(judge, options, run, accepted, ending)
     width = min(shutil.get_terminal_size((100, 24)).columns, MAX_WIDTH)
-    lines = list(printed.lines(report, width, ending))
+    warnings = matching.warnings(accepted, report["known_issues"], run.versions)
+    lines = list(printed.lines(report, width, ending.sentence, warnings))
     if options.report:
         lines.append(f"report: {report_files.write(options.report, report)}")
     return _result(report, "\n".join(lines))
@@ -57,7 +62,7 @@ def _judge_steps(ranks: ScriptRanks, judge: Judge, stop_rule: StopRule, progress
     """Judge steps until there are enough, and return a sentence on how the script ended."""
     while records := ranks.next_step():
         progress.step(len(judge.history), stop_rule.left)
-        judge.see(records)
+        judge.see(evidence.of_step(records, ranks.ask))
         order = None if judge.stopped else stop_rule.after(records)
         if order is None:
             return f"The script was stopped there. {SIDE_EFFECTS}"

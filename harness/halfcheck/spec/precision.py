@@ -1,6 +1,7 @@
 """The precisions that a case can run in."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -10,6 +11,11 @@ HALF = (torch.float16, torch.bfloat16)
 
 def name_of(dtype: torch.dtype) -> str:
     return next((name for name, known in DTYPES.items() if known == dtype), str(dtype).removeprefix("torch."))
+
+
+def coarsest(names: Iterable[str]) -> str:
+    """Return the least precise of these dtypes. It is fp32 unless a half dtype is among them."""
+    return max({*names, "fp32"} & DTYPES.keys(), key=lambda name: torch.finfo(DTYPES[name]).eps)
 
 
 def roundoff(dtype: torch.dtype) -> float:

@@ -2,3 +2,4 @@
 
 MASTER = "master"
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+STEP_COUNT = "step count"

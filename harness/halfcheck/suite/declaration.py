@@ -1,8 +1,9 @@
 """Asks strategies what they promise, in their templates, and turns the answers into cases."""
 
 import importlib.metadata
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from typing import Any
 
 from halfcheck import loading
 from halfcheck.errors import BadInput
@@ -40,6 +41,10 @@ class Declaration:
     refusals: dict[str, list[str]] = field(default_factory=dict)
     """Scenario names, by the reason that the framework has for rejecting them."""
     notes: list[str] = field(default_factory=list)
+
+    def for_report(self) -> dict[str, Any]:
+        policies = {name: asdict(each) | {"features": sorted(each.features)} for name, each in self.policies.items()}
+        return {"policies": policies, "shims": self.shims, "notes": self.notes, "refusals": self.refusals}
 
 
 def declare(

@@ -10,13 +10,14 @@ from torch import nn
 
 from halfcheck.errors import NoReference
 from halfcheck.processes.host import rank_threads
-from halfcheck.replay.interface import Inputs, Tensors
+from halfcheck.replay.interface import Tensors
 from halfcheck.replay.kernels import thread_count
 from halfcheck.replay.step import Tapes
 from halfcheck.replay.totals import Totals
 from halfcheck.spec.case import Case
 from halfcheck.spec.precision import HALF
 from halfcheck.suite.catalog import workloads
+from halfcheck.suite.reading.model import Inputs
 from halfcheck.tape import functions
 from halfcheck.tape.model_recorder import ModelRecorder
 from halfcheck.tape.tape import Tape

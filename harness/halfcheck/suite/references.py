@@ -8,14 +8,12 @@ import torch
 from torch import nn
 
 from halfcheck import torch_internals
-from halfcheck.judge import working
 from halfcheck.optimizers import rule_for
 from halfcheck.optimizers.rounding import Arithmetic
-from halfcheck.optimizers.twin import Twin
+from halfcheck.optimizers.twin import Twin, TwinWeight
 from halfcheck.processes import devices
 from halfcheck.processes.worker import Resident
-from halfcheck.replay import objective
-from halfcheck.replay.interface import Expected, Inputs, Model, Tensors
+from halfcheck.replay.interface import Tensors
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.step import TapedStep, Tapes
 from halfcheck.spec.case import Case
@@ -24,6 +22,8 @@ from halfcheck.suite.adapter import optimizers
 from halfcheck.suite.catalog import workloads
 from halfcheck.suite.catalog.workloads import exact, hf
 from halfcheck.suite.plain import PlainRun
+from halfcheck.suite.reading import working
+from halfcheck.suite.reading.model import Inputs, ModelInfo
 from halfcheck.tape.tape import flat
 from halfcheck.tensors.store import TensorStore
 
@@ -35,13 +35,16 @@ class ResidentStep(TapedStep, Resident):
 
 
 class TapedReferences(Resident):
+    """The source of all fp32 references for one case."""
+
     def __init__(self, case: Case, device: str) -> None:
         self._case, self._device = case, device
         self.plain = PlainRun(case, devices.enter(device, 0))
         self._trainable = [name for name, value in self.plain.model.named_parameters() if value.requires_grad]
         self._twin: Twin | None = None
 
-    def describe(self) -> Model:
+    def describe(self) -> ModelInfo:
+        """Return the model as it is before training."""
         model, built_in = self.plain.model, workloads.is_built_in(self._case.scenario)
         weights = TensorStore()
         weights.update((name, value.detach()) for name, value in model.named_parameters())
@@ -50,7 +53,7 @@ class TapedReferences(Resident):
         # A user's model may keep some layers in fp32 on purpose.
         ours = built_in and not self._case.scenario.model_loss
         half = frozenset(name for name, each in model.named_modules() if ours and isinstance(each, MATRIX_LAYERS))
-        return Model(
+        return ModelInfo(
             weights=weights,
             buffers=buffers,
             dtypes={name: value.dtype for name, value in weights.kept.items()},
@@ -67,32 +70,38 @@ class TapedReferences(Resident):
         )
 
     def at(self, inputs: Inputs) -> TapedStep:
-        tapes, shares = self._tape(inputs)
+        """Return the reference for a step that starts from these inputs."""
 
         def retape(weights: TensorStore) -> Tapes:
-            return self._tape(replace(inputs, weights=weights, fingerprints=[]))[0]
+            return self._tape(replace(inputs, weights=weights, fingerprints=[]))
 
-        in_doubt = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
-        trainable, again = set(self._trainable), retape if in_doubt else None
-        return ResidentStep(tapes, inputs.weights, trainable, self._case.dtype, again, shares, self.plain.device)
+        tapes = self._tape(inputs)
+        may_choose_otherwise = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
+        return ResidentStep(
+            tapes,
+            inputs.weights,
+            set(self._trainable),
+            self._case.dtype,
+            retape=retape if may_choose_otherwise else None,
+            device=self.plain.device,
+        )
 
-    def update(self, masters: TensorStore, gradients: TensorStore, lrs: list[float]) -> dict[str, Expected]:
+    def update(self, masters: TensorStore, gradients: TensorStore, lrs: list[float]) -> dict[str, TwinWeight]:
+        """Take the next step of the case's optimizer in plain PyTorch. The twin keeps its state between calls."""
         self._twin = self._twin or Twin(self._build_optimizer)
         return self._twin.step({name: masters[name].to(self.plain.device) for name in self._trainable}, gradients, lrs)
 
     def _build_optimizer(self, parameters: Tensors) -> torch.optim.Optimizer:
         return optimizers.build(self._case.scenario.optimizer, parameters, self.plain.task.brought_optimizer)
 
-    def _tape(self, inputs: Inputs) -> tuple[Tapes, list[list[float]]]:
+    def _tape(self, inputs: Inputs) -> Tapes:
         tapes = self.plain.tape(inputs)
         for tape in flat(tapes):
             tape.confirmed = inputs.fingerprints is None or tape.fingerprint in inputs.fingerprints
-        policy = inputs.policy or self._case.policy
-        if inputs.added_terms:
-            return objective.with_added_terms(tapes, self._case, policy, inputs.added_terms)
-        return tapes, objective.shares(tapes, self._case, policy)
+        return tapes
 
     def curve(self, run: int | None) -> np.ndarray:
+        """Return the losses of a free run in fp32, or of the noisy run with this number."""
         # Strategies that compute alike share their curves.
         own = self._case.policy
         policy = Policy() if run is None else Policy(weights=own.weights, masters=own.masters, rounding=own.rounding)

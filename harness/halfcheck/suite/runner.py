@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from halfcheck.errors import NoReference
-from halfcheck.judge.resumption import Resumption
-from halfcheck.judge.steps import Judge
+from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.processes.blame import RunFailed
 from halfcheck.processes.launcher import InProcess, Launcher
@@ -17,8 +16,10 @@ from halfcheck.processes.worker import NoWorker, Worker
 from halfcheck.spec.case import Case
 from halfcheck.suite.adapter.registry import Source
 from halfcheck.suite.catalog import workloads
+from halfcheck.suite.judging import CaseJudging
 from halfcheck.suite.recording import records
 from halfcheck.suite.references import TapedReferences
+from halfcheck.suite.resumption import Resumption
 from halfcheck.suite.training import Files, prepare, train
 
 
@@ -37,7 +38,8 @@ class Runner:
         try:
             self.launcher.prepare(source.template, partial(prepare, source, case.scenario, self.device), "building")
             references = self.worker.call(TapedReferences, case, self.device)
-            self._run(Judge(case, references, verdict, self.progress, self.is_known), source, case, timeout)
+            judge = Judge(verdict, self.progress, self.is_known)
+            self._run(CaseJudging(case, references, judge, self.progress), source, case, timeout)
         except RunFailed as failure:  # in the template, before any rank
             verdict.findings.append(Finding("run", (failure.kind,), None, str(failure)))
         except (NoReference, TemplateLost) as error:
@@ -45,32 +47,34 @@ class Runner:
             verdict.findings.append(Finding("run", ("no_reference",), None, message))
         return verdict
 
-    def _run(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
+    def _run(self, judging: CaseJudging, source: Source, case: Case, timeout: float) -> None:
+        judge = judging.judge
         try:
-            self._judge(judge, source, case, timeout)
+            self._judge(judging, source, case, timeout)
         except RunFailed as failure:
-            expected = judge.expected_error() if failure.kind == "raised" else None
+            expected = judging.expected_error() if failure.kind == "raised" else None
             if expected and expected in failure.summary:
                 # Not the summary: which rank raised first is a race, and equal runs must give equal reports.
                 judge.verdict.notes.append(f"the framework stopped at the floor with {expected!r}, as declared")
-                judge.conclude()
+                judging.conclude()
             else:
-                judge.verdict.findings.append(Finding("run", (failure.kind,), None, str(failure)))
+                tags = ("first_step",) if len(judge.history) == 1 else ()  # the judge has seen only the start
+                judge.verdict.findings.append(Finding("run", (failure.kind,), None, str(failure), tags=tags))
                 if not judge.failed:
                     judge.verdict.leave_open("the steps from the one on which a known issue ends the run")
 
-    def _judge(self, judge: Judge, source: Source, case: Case, timeout: float) -> None:
+    def _judge(self, judging: CaseJudging, source: Source, case: Case, timeout: float) -> None:
         saved, files = case.scenario.save_after, Files()
         anew = None if case.resumed is case else self.worker.call(TapedReferences, case.resumed, self.device)
         resumption = None if saved is None else Resumption(case.resumed, saved, anew)
         with closing(self._steps(source, case, timeout, files, resuming=False)) as steps:
             for step in steps:
-                judge.see(step)
-                if judge.stopped and judge.failed:
+                judging.see(step)
+                if judging.judge.stopped and judging.judge.failed:
                     return
                 if resumption:
-                    resumption.note(step, judge)
-        judge.conclude()
+                    resumption.note(step, judging)
+        judging.conclude()
         if resumption:
             with closing(self._steps(source, case.resumed, timeout, files, resuming=True)) as steps:
                 for step in steps:
@@ -120,4 +124,4 @@ def _whereabouts(case: Case, reached: list[int], kind: str) -> str:
         return ""
     diverged = kind == "mismatch" and not workloads.is_built_in(case.scenario)
     hint = ". Ranks that run different layers, as routed experts make them, cause this in a stack that shards"
-    return f" (in step {step}){hint * diverged}"
+    return f" (in step {step}){hint if diverged else ''}"

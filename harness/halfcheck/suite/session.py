@@ -15,6 +15,7 @@ import torch
 from halfcheck import torch_internals
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.issues import files, matching
+from halfcheck.issues.traits import RunTraits
 from halfcheck.judge.verdict import Verdict
 from halfcheck.processes import devices, system, torchrun
 from halfcheck.processes.host import Host, LocalHost
@@ -22,7 +23,7 @@ from halfcheck.processes.launcher import InProcess, Launcher
 from halfcheck.processes.messages import Seat
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.worker import NoWorker, Worker
-from halfcheck.report import outcome
+from halfcheck.report import document, outcome
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite import trial
@@ -100,6 +101,12 @@ class Session:
             devices.describe, self.device, self.sharing_gpus
         )
 
+    @property
+    def versions(self) -> dict[str, str]:
+        """The versions of halfcheck, of Python, and of every package that a strategy uses."""
+        declared = {name: version for each in self.declarations.values() for name, version in each.versions.items()}
+        return document.own_versions() | declared
+
     def collect(self) -> list[Case]:
         """Return the cases that the options ask for, with those of the wide grid."""
         if cases := self._declare(self._sources, self.scenarios, self.options.precision, own=not self.fitted):
@@ -139,19 +146,22 @@ class Session:
     def run(self, case: Case) -> outcome.Outcome:
         """Judge one case, and set its verdict against the known issues."""
         try:
-            versions = self.declarations[case.strategy].versions
             where = "an emulator" if devices.is_emulated(self.device) else self.device  # which confirms no issue
-            result = outcome.settle(case, self.judge(case), self._issues_of(case), versions, where)
+            result = outcome.settle(self.traits(case), self.judge(case), self._issues_of(case), where)
         except Unavailable as error:
-            result = outcome.blank(case, "skipped")
+            result = outcome.blank(self.traits(case), "skipped")
             result["reason"] = str(error)
         if result["status"] == "skipped" and self.options.forbid_skips:
             result["status"], result["reason"] = "failed", f"{result['reason']}; --forbid-skips makes that a failure"
         result["command"] = self.command(case)
         return result
 
+    def traits(self, case: Case) -> RunTraits:
+        return RunTraits.of_case(case, self.declarations[case.strategy].versions)
+
     def _issues_of(self, case: Case) -> list[matching.Issue]:
-        return [issue for issue in self.issues if issue.applies(case, self.declarations[case.strategy].versions)]
+        traits = self.traits(case)
+        return [issue for issue in self.issues if issue.applies(traits)]
 
     def _declare(
         self,
@@ -240,6 +250,7 @@ class Session:
         words += ["--device", self.device, "--world-size", str(self.ranks), "--seed", str(options.seed)]
         for flag, value in (("--workload", options.workload), ("--steps", options.steps)):
             words += [flag, str(value)] if value else []
-        words += ["--shrink"] * options.shrink
+        if options.shrink:
+            words.append("--shrink")
         words += [word for path in options.known_issues for word in ("--known-issues", path)]
         return shlex.join([*words, *(["--wide"] if case.scenario.wide else []), "-k", f"[{case.id}]"])

@@ -10,7 +10,7 @@ import torch
 from halfcheck import loading
 from halfcheck.errors import BadInput, NoReference
 from halfcheck.replay import noise
-from halfcheck.replay.interface import Inputs, Result
+from halfcheck.replay.interface import Result
 from halfcheck.replay.step import TapedStep
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
@@ -19,6 +19,7 @@ from halfcheck.spec.scenario import Optim, Scenario
 from halfcheck.suite.adapter.batches import unpack
 from halfcheck.suite.catalog import memory, user_scenarios
 from halfcheck.suite.catalog.workloads import MOST_USER_BATCHES, hf, hooks, user
+from halfcheck.suite.reading.model import Inputs
 from halfcheck.suite.references import TapedReferences
 from halfcheck.tensors.store import TensorStore
 from halfcheck.torch_internals import tree_map_only

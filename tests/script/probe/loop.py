@@ -3,7 +3,8 @@
 import torch
 
 from halfcheck import Shard
-from halfcheck.record.step import Clip, Loss
+from halfcheck.record.loop import Clip
+from halfcheck.record.passes import Loss
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.provenance import Leaf

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from halfcheck.record.step import Setup
+from halfcheck.record.loop import Setup
 from halfcheck.script.probe import losses
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.recorder import ScriptRecorder

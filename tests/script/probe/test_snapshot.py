@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from halfcheck import Shard
+from halfcheck.record.step import StateChange
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.snapshot import OptimizerSnapshot
 from halfcheck.spec.state_kinds import MASTER
@@ -41,8 +42,8 @@ def test_changes_are_found_in_masters_and_state_but_new_zeros_are_none():
     assert list(snapshot.changes()) == []
     w[0] = 5
     state["exp_avg"][1] = math.inf
-    assert list(snapshot.changes()) == [(MASTER, "w"), ("exp_avg", "w")]
-    assert list(snapshot.non_finite()) == [("exp_avg", "w")]
+    assert list(snapshot.changes()) == [StateChange(MASTER, "w"), StateChange("exp_avg", "w", is_new=True)]
+    assert list(snapshot.non_finite()) == [StateChange("exp_avg", "w")]
 
 
 @pytest.mark.parametrize(("count", "found"), [(3, []), (4, []), (5, [("w", 5, 4)])])

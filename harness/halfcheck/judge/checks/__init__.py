@@ -1,97 +1,122 @@
-"""Every check, in the order in which they run. A check takes a step's `Facts` and yields findings.
+"""The table of all checks, in the order in which they run. It serves the suite and scripts alike.
 
-Adding one takes a function in a file of this folder, a line here, and its signatures in `verdict.SIGNATURES`.
+To add a check, write a function in a file of this folder that takes a step's `Facts` and yields findings, and give it
+a row here. `check.Check` explains the columns of a row.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from functools import partial
 
 from halfcheck.judge.checks import (
-    agreement,
     buffers,
-    checkpoints,
     drift,
-    dtypes,
     gradient,
+    loop,
+    precision,
+    ranks,
+    resume,
     run,
     scaler,
     schedule,
     skips,
-    twin,
     update,
+    weights,
+    whole_run,
 )
-from halfcheck.judge.facts import Facts
-from halfcheck.judge.verdict import Finding
+from halfcheck.judge.checks.check import Check, has_loop, has_ranks, never, was_applied
+from halfcheck.judge.verdict import CHECKS
 
+AtStart = partial(Check, at=("start",))
+Always = partial(Check, at=("start", "step"))
+OnResume = partial(Check, at=("resume",))
+# These name a mistake by the calls that a script made, so passing one says little about its gradient.
+OfLoop = partial(Check, when=has_loop, shown=never)
+# A script may do these things for a while on purpose, so no single step proves them.
+OfWholeRun = partial(Check, at=("end",), when=has_loop, shown=never)
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    """The column of the closing table that it belongs to."""
-    run: Callable[[Facts], Iterable[Finding]]
-    applies: Callable[[Facts], object] = lambda _: True
-    fatal: bool = False
-    """A finding leaves nothing sound to go on from, so the case ends unless the finding is a known one."""
-    shown: Callable[[Facts], object] = lambda _: True
-    """Where this is false, passing shows too little for the table to say that the check ran."""
+# fmt: off
+TABLE = (
+    Always("update", weights.tied_weights_stay_tied, ["untied"], needs=("first.weights.untied",), fatal=True),
+    Always("precision", precision.masters_have_the_declared_dtype, ["master_dtype", "created_dtype"],
+           needs=("expected.dtypes",)),
+    Check("gradient", ranks.no_rank_waits_for_a_gradient, ["no_gradient"], when=ranks.have_just_parted, shown=never),
+    Always("ranks", ranks.ranks_agree, ranks.DIFFERENCES, when=has_ranks, fatal=True),
+    Always("ranks", ranks.ranks_hold_the_same_optimizer_state, ranks.STATE_DIFFERENCES, when=has_ranks,
+           needs=("first.optimizer_state",), fatal=True),
+    Always("update", update.nothing_has_moved_at_the_start, ["moved_at_start", "counted_at_start"],
+           when=update.is_the_start, shown=lambda facts: facts.number == 0),
+    AtStart("update", buffers.buffers_start_unchanged, ["buffer"], needs=("first.buffers",)),
+    AtStart("scaler", scaler.scale_starts_as_set, ["wrong_start"], when=scaler.is_declared),
 
+    OfLoop("gradient", loop.gradients_were_cleared, ["left_over"]),
+    OfLoop("gradient", loop.scale_is_taken_out, ["not_unscaled"]),
+    OfLoop("gradient", loop.scale_is_taken_out_once, ["unscaled_loss"]),
+    OfLoop("gradient", loop.whole_loss_is_scaled, ["unscaled_loss"]),
+    OfLoop("gradient", loop.mean_is_taken_once, ["accumulation_twice"]),
+    OfLoop("gradient", loop.clipping_comes_after_unscaling, ["clipped_while_scaled"]),
+    OfLoop("gradient", loop.clipping_comes_after_own_unscaling, ["clipped_while_scaled"]),
+    OfLoop("gradient", loop.clipping_takes_the_whole_norm, ["wrong_norm"]),
 
-def has_scaler(facts: Facts) -> bool:
-    return facts.case.policy.scaler is not None
+    Check("precision", precision.layers_have_the_declared_dtypes, ["compute_dtype", "weight_dtype"],
+          when=precision.is_declared),
+    Check("precision", buffers.buffers_keep_their_bits, ["buffer_rounded"]),
+    Check("cast", weights.weights_are_current, ["stale_at_start", "stale_weights"]),
+    Check("resume", resume.checkpoint_was_loaded, ["not_loaded", "moments_differ"], at=("step", "resume"),
+          when=resume.has_just_loaded),
+    Check("scaler", scaler.scale_stops_at_the_floor, ["floor_passed"], when=scaler.is_declared),
+    Check("run", run.training_has_not_diverged, ["diverged"], fatal=True),
+    Check("skip", skips.overflows_are_skipped, ["not_skipped"]),
+    Check("skip", skips.skips_leave_the_state_alone, ["state_moved", "state_created"]),
+    Check("skip", skips.skips_have_a_reason_and_are_reported, ["healthy_skipped", "not_taken", "unreported"]),
+    Check("update", update.state_is_finite, ["not_finite"], shown=never),
+    Check("update", update.update_follows_the_optimizer, update.SIGNATURES, when=was_applied,
+          shown=lambda facts: facts.first.update.measured),
+    Check("update", update.orthogonalized_updates_have_their_size, ["not_orthogonal"], when=update.is_orthogonalized),
+    Check("update", update.stochastic_rounding_is_unbiased, ["biased_rounding"], when=was_applied, shown=never),
+    Check("update", weights.frozen_weights_stay_frozen, ["frozen_moved"], when=was_applied,
+          needs=("first.weights.frozen_moved",)),
+    Check("gradient", gradient.the_gradient_is_true, gradient.SIGNATURES, when=was_applied,
+          needs=("first.gradients",), shown=lambda facts: facts.has_gradient),
+    Check("update", buffers.buffers_change_as_in_fp32, ["buffer"], when=lambda facts: facts.has_gradient,
+          needs=("first.buffers",)),
+    Check("scaler", scaler.scale_follows_the_rule, scaler.SIGNATURES, when=scaler.can_be_followed),
+    Always("schedule", schedule.rates_follow_the_schedule, ["wrong_lr", "advanced_on_skip", "not_advanced"],
+           when=lambda facts: not facts.first_non_finite, needs=("expected.schedule",), shown=schedule.has_scheduler),
+    OfLoop("schedule", schedule.scheduler_holds_on_a_skip, ["advanced_on_skip"]),
+    Check("schedule", schedule.rates_keep_their_proportion, ["wrong_lr"],
+          when=lambda facts: facts.first.schedule.peak_rates),
+    OfLoop("skip", skips.some_step_is_taken, ["always_skipped"], fatal=True),
 
+    OnResume("resume", resume.resumed_run_agrees, ranks.DIFFERENCES + ranks.STATE_DIFFERENCES, when=resume.goes_on),
+    OnResume("resume", resume.export_is_the_masters, ["wrong_export"], when=resume.has_just_loaded),
 
-def is_finite(facts: Facts) -> bool:
-    return not facts.spoiled
-
-
-def was_applied(facts: Facts) -> bool:
-    return not facts.spoiled and not facts.skipped
-
-
-def has_gradient(facts: Facts) -> bool:
-    # On stale weights the gradient is wrong for that reason alone, unless the judge knows which weights they are.
-    fresh = all(each.as_if for each in facts.findings if each.check == "cast")
-    return was_applied(facts) and fresh and not facts.hides_gradient
-
-
-def has_scheduler(facts: Facts) -> bool:
-    return bool(facts.case.scenario.schedule)
-
-
-EVERY_RECORD = (
-    Check("run", run.record_is_complete, fatal=True),
-    Check("precision", dtypes.state_has_declared_dtypes),
-    Check("ranks", agreement.ranks_agree, lambda facts: facts.case.ranks > 1, fatal=True),
+    OfWholeRun("ranks", ranks.ranks_come_together_again, ["masters_differ"]),
+    OfWholeRun("update", whole_run.optimizer_holds_the_model, ["replaced_weights"]),
+    OfWholeRun("gradient", whole_run.gradients_reach_the_weights, ["no_gradient"]),
+    OfWholeRun("gradient", whole_run.gradients_are_used, ["accumulation_lost", "cleared"]),
+    OfWholeRun("gradient", whole_run.own_clipping_comes_after_unscaling, ["clipped_while_scaled"]),
+    OfWholeRun("update", whole_run.updates_survive_rounding, ["swallowed"]),
+    OfWholeRun("precision", precision.half_precision_is_used, ["compute_dtype"]),
+    OfWholeRun("gradient", whole_run.some_weight_has_a_gradient, ["no_gradient"]),
+    Check("drift", drift.loss_stays_in_the_band, ["drifted"], at=("end",), when=drift.can_be_measured),
 )
-START = (
-    *EVERY_RECORD,
-    Check("update", update.nothing_has_moved),
-    Check("update", twin.follow_a_dummy_step, lambda facts: facts.has_twin),
-    Check("update", buffers.start_unchanged),
-    Check("schedule", schedule.rates_follow_the_schedule, shown=has_scheduler),
-    Check("scaler", scaler.starts_as_set, has_scaler),
-)
-STEP = (
-    *EVERY_RECORD,
-    Check("precision", dtypes.layers_have_declared_dtypes),
-    Check("precision", buffers.rounded_only_as_declared),
-    Check("cast", dtypes.weights_are_current),
-    Check("scaler", scaler.stops_at_the_floor, has_scaler),
-    Check("run", run.has_not_diverged, fatal=True),
-    Check("skip", skips.skips_are_right),
-    Check("update", update.state_is_finite),
-    Check("update", update.follows_the_optimizer, was_applied),
-    Check("update", twin.moves_as_the_twin, lambda facts: facts.has_twin and was_applied(facts)),
-    Check("update", update.rounding_is_unbiased, was_applied),
-    Check("gradient", gradient.gradient_is_true, has_gradient),
-    Check("gradient", gradient.reported_norm_is_true, has_gradient),
-    Check("update", buffers.change_as_in_fp32, has_gradient),
-    Check("scaler", scaler.follows_the_policy, lambda facts: has_scaler(facts) and is_finite(facts)),
-    Check("schedule", schedule.rates_follow_the_schedule, is_finite, shown=has_scheduler),
-)
-RESUMED = (
-    Check("resume", agreement.resumed_run_agrees, lambda facts: facts.case.scenario.load != "weights"),
-    Check("resume", checkpoints.only_weights_are_loaded, lambda facts: facts.case.scenario.load == "weights"),
-    Check("resume", checkpoints.export_is_the_masters, lambda facts: facts.number == facts.case.scenario.save_after),
-)
-END_OF_FREE_RUN = (Check("drift", drift.loss_stays_in_the_band),)
+# fmt: on
+
+# These failures leave no step to check, so whoever runs the stack reports them.
+FAILED_RUNS = [
+    "raised",
+    "died",
+    "hung",
+    "mismatch",
+    "miscounted",
+    "incomplete_record",
+    "nothing_judged",
+    "no_reference",
+]
+
+
+def _signatures_of(column: str) -> list[str]:
+    found = {name for check in TABLE if check.column == column for name in check.signatures}
+    return sorted(found.union(FAILED_RUNS) if column == "run" else found)
+
+
+SIGNATURES = {column: _signatures_of(column) for column in CHECKS}

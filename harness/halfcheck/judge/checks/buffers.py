@@ -1,60 +1,70 @@
-"""The checks on buffers: none is rounded unless the policy says so, and rank 0's change as they do in fp32."""
+"""The checks on buffers: none is rounded unless that was declared, and they change as they do in fp32."""
 
 from collections.abc import Iterator
 
 import torch
 
-from halfcheck.judge import working
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.gradient.comparison import Comparison
 from halfcheck.judge.verdict import Finding
-from halfcheck.suite.recording.records import BUFFER, StepState
+from halfcheck.spec.precision import name_of
 
 
-def rounded_only_as_declared(facts: Facts) -> Iterator[Finding]:
-    if facts.case.policy.may_round_buffers:
+def buffers_keep_their_bits(facts: Facts) -> Iterator[Finding]:
+    if facts.expected.may_round_buffers:
         return
-    message = (
-        f"the buffer was rounded to {facts.case.precision}, which the policy does not declare. "
-        'Keep its values, or declare Policy(buffers="half")'
-    )
-    for rank, record in enumerate(facts.after.records):
-        for name in working.rounded_buffers(facts.case, facts.model, record.observed):
-            yield Finding("precision", ("buffer_rounded",), facts.number, message, rank, name)
+    message = f"the buffer was rounded to {name_of(facts.expected.dtype)}"
+    if facts.first.loop:
+        message += " by the framework, and the model goes on to compute with it in fp32"
+    else:
+        message += ', which the policy does not declare. Keep its values, or declare Policy(buffers="half")'
+    for record in facts.records:
+        for name in record.precision.rounded_buffers:
+            yield facts.finding("buffer_rounded", message, name, rank=record.rank)
 
 
-def start_unchanged(facts: Facts) -> Iterator[Finding]:
-    for name, got in facts.after.tensors[BUFFER].items():
-        if (wanted := facts.model.buffers.get(name)) is not None and not _is_kept(facts, got, wanted):
-            yield _finding(facts.after, name, got, wanted)
+def buffers_start_unchanged(facts: Facts) -> Iterator[Finding]:
+    assert facts.first.buffers
+    before, after = facts.first.buffers
+    for name, got in after.items():
+        if name in before and not _is_kept(facts, got, before[name]):
+            yield _finding(facts, name, got, before[name])
 
 
-def change_as_in_fp32(facts: Facts) -> Iterator[Finding]:
-    before = facts.model.buffers
-    for name, got in facts.after.tensors[BUFFER].items():
-        if (wanted := facts.true.buffers.get(name)) is None or _is_kept(facts, got, wanted):
+def buffers_change_as_in_fp32(facts: Facts) -> Iterator[Finding]:
+    assert facts.first.buffers
+    before, after = facts.first.buffers
+    for name, got in after.items():
+        wanted = facts.fp32.result.buffers.get(name)
+        if wanted is None or _is_kept(facts, got, wanted):
             continue
         computed = got.is_floating_point() and wanted.is_floating_point() and got.shape == wanted.shape
         constant = name in before and torch.equal(wanted, before[name].to(wanted.dtype))
-        if constant or not (computed and _within_noise(name, got.float(), wanted, facts.diagnosis.comparison)):
-            yield _finding(facts.after, name, got, wanted)
+        comparison = facts.gradient.diagnosis.comparison
+        if constant or not (computed and _within_noise(name, got.float(), wanted, comparison)):
+            yield _finding(facts, name, got, wanted)
 
 
 def _is_kept(facts: Facts, got: torch.Tensor, wanted: torch.Tensor) -> bool:
     if not wanted.is_floating_point():
         return got.dtype == wanted.dtype and torch.equal(got, wanted)
-    # Whether it may be rounded is the subject of `rounded_only_as_declared`.
-    return any(torch.equal(got.double(), wanted.to(to).double()) for to in (wanted.dtype, facts.case.dtype))
+    # Whether it may be rounded is the subject of `buffers_keep_their_bits`.
+    return any(torch.equal(got.double(), wanted.to(to).double()) for to in (wanted.dtype, facts.expected.dtype))
 
 
-def _finding(step: StepState, name: str, got: torch.Tensor, wanted: torch.Tensor) -> Finding:
-    message = f"the buffer is {_excerpt(got)}; fp32 gives {_excerpt(wanted)}"
-    return Finding("update", ("buffer",), step.number, message, 0, name)
+def _finding(facts: Facts, name: str, got: torch.Tensor, wanted: torch.Tensor) -> Finding:
+    return facts.finding("buffer", f"the buffer is {_excerpt(got)}; fp32 gives {_excerpt(wanted)}", name, rank=0)
 
 
 def _within_noise(name: str, got: torch.Tensor, wanted: torch.Tensor, comparison: Comparison) -> bool:
-    error, floor = (got - wanted).norm().item(), comparison.floor * wanted.norm().item()
-    return comparison.settle(lambda: error and error / (comparison.buffer_noise[name] + floor or float("nan")))
+    error = (got - wanted).norm().item()
+    floor = comparison.floor * wanted.norm().item()
+
+    def share_of_budget() -> float:
+        budget = comparison.buffer_noise[name] + floor
+        return error / budget if budget else float("inf")
+
+    return not error or comparison.settle(share_of_budget)
 
 
 def _excerpt(value: torch.Tensor) -> str:

@@ -1,61 +1,198 @@
-"""The gradient check: the optimizer applied the true gradient, and the framework reports its norm."""
+"""The gradient check: the optimizer applied the true gradient, and the framework reports its norm.
 
+The diagnosis names wrong factors. The functions here look for causes that are no such factor.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from halfcheck.errors import NoReference
+from halfcheck.judge import objective
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.gradient.comparison import Hypothesis
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
 from halfcheck.judge.verdict import Finding
+from halfcheck.words import some
 
-IGNORED = ". The loss may ignore the count of targets that it is handed"
-
-
-def gradient_is_true(facts: Facts) -> Iterator[Finding]:
-    for finding in facts.diagnosis.findings:
-        if finding.signature == (UNEXPLAINED,) or facts.window < facts.case.scenario.accumulation:
-            if facts.other_weighting and not facts.other_weighting[0].signature:
-                continue
-            finding = _misweighted(facts, finding) or _misplaced(facts, finding) or _unclipped(facts, finding)
-        summed = {"accumulation_summed", "ranks_summed"} & set(finding.signature)
-        counted = summed and facts.case.policy.objective != "batches"
-        yield replace(finding, message=finding.message + IGNORED) if counted else finding
-
-
-def reported_norm_is_true(facts: Facts) -> Iterator[Finding]:
-    reported = facts.after.first.grad_norm
-    if reported is not None and facts.case.scenario.clip_norm is not None and not facts.norm_overflows:
-        yield from facts.diagnosis.of_norm(reported)
+SIGNATURES = [
+    *("growth", "growth_in_part", "backoff", "unscaled_loss", "not_unscaled", "clipped_while_scaled", "not_clipped"),
+    *("accumulation_twice", "accumulation_summed", "accumulation_lost", "ranks_twice", "ranks_summed", "sign"),
+    *("zero", "wrong_norm", "left_over", "no_gradient", "wrong_mean", "added_term_summed", UNEXPLAINED),
+]
+COUNT_IGNORED = "The loss may ignore the count of targets that it is handed"
+REENTRANT = (
+    "Reentrant checkpointing gives a block no gradient unless one of its inputs needs one: "
+    "pass use_reentrant=False, or make the block's input require a gradient"
+)
 
 
-def _misweighted(facts: Facts, finding: Finding) -> Finding | None:
-    """Name the finding if the gradient is the true one of an objective that was not declared."""
-    if not facts.other_weighting:
+def the_gradient_is_true(facts: Facts) -> Iterator[Finding]:
+    if not facts.has_gradient:
+        return
+    analysis = facts.gradient
+    for finding in analysis.findings_of(analysis.diagnosis):
+        _require_a_conclusive_mismatch(facts)
+        if _may_be_misweighted(facts, finding) and analysis.other_weighting:
+            if analysis.other_weighting[0].signature:  # or else that weighting keeps the promise too
+                yield _with_circumstances(facts, _misweighted(facts, finding))
+            continue
+        explained = _broken_promise(facts, finding) or _missing(facts, finding) or _left_over(facts, finding)
+        if not explained and finding.signature == (UNEXPLAINED,):
+            _require_a_faithful_tape(facts)
+            finding = _applied_while_idle(facts, finding) or _unclipped(facts, finding) or finding
+        yield explained or _with_circumstances(facts, finding)
+
+
+def _require_a_conclusive_mismatch(facts: Facts) -> None:
+    reasons = sorted(reason for record in facts.records if record.loop for reason in record.loop.setup.inconclusive)
+    if reasons:
+        raise NoReference(f"the gradient of step {facts.number} differs from the replayed one, but {reasons[0]}")
+
+
+def _require_a_faithful_tape(facts: Facts) -> None:
+    if places := facts.fp32.reference.unfaithful():
+        raise NoReference(
+            f"replaying the forward pass before {places[0]} gives another loss than the script had. Something "
+            "changed a tensor out of autograd's sight, such as a write to .data or a collective in place"
+        )
+
+
+def _with_circumstances(facts: Facts, finding: Finding) -> Finding:
+    """Add the step's place, and the likely cause where a promise knows of one."""
+    promise, loop = facts.first.passes[-1].promise, facts.first.loop
+    message, tags = finding.message + facts.in_the_step, facts.tags
+    if loop and facts.fp32.norm_overflows:
+        message += "; every element is finite, but the norm overflows fp32"
+    summed = {"accumulation_summed", "ranks_summed"} & set(finding.signature)
+    if promise and promise.over_tokens and summed and not loop:
+        message += f". {COUNT_IGNORED}"
+    # An engine's own promise holds for the passes that the script starts itself.
+    if promise and promise.weight and promise.hint and loop and loop.has_engine:
+        message += f". {promise.hint}"
+        tags += promise.tags
+    return replace(finding, message=message, tags=tags)
+
+
+def _may_be_misweighted(facts: Facts, finding: Finding) -> bool:
+    """In a short window, a wrong divisor can look like a factor that has another name."""
+    short = facts.expected.micro_batches < facts.expected.full_window
+    return finding in facts.gradient.diagnosis.findings and (short or finding.signature == (UNEXPLAINED,))
+
+
+def _misweighted(facts: Facts, finding: Finding) -> Finding:
+    """Name the objective whose true gradient was applied in place of the promised one."""
+    assert facts.gradient.other_weighting
+    weighting, rest = facts.gradient.other_weighting
+    signature, message = [str(weighting.signature)], f"applied {weighting.message}"
+    if rest:
+        signature += rest[0].signature
+        message += f"; against that, it {rest[0].message}"
+    return replace(finding, signature=tuple(signature), message=message, stray=0.0)
+
+
+def _broken_promise(facts: Facts, finding: Finding) -> Finding | None:
+    """Name the finding if the gradient is just what the factors give that a framework really put on the losses."""
+    promise = next((each.promise for each in facts.first.passes if each.promise), None)
+    if not (promise and facts.first.loop):
         return None
-    other, rest = facts.other_weighting
-    more = f"; against that, it {rest[0].message}" if rest else ""
-    signature = (str(other.signature), *(rest[0].signature if rest else ()))
-    return replace(finding, signature=signature, message=f"applied {other.words}{more}", stray=0.0)
-
-
-def _misplaced(facts: Facts, finding: Finding) -> Finding | None:
-    """Name the finding if all that is wrong are tensors without their gradient, or with one that they have not."""
-    comparison, fit = facts.diagnosis.comparison, facts.diagnosis.fit
-    wrong = fit.errors > fit.budgets
-    if finding.signature != (UNEXPLAINED,) or not wrong.any():
+    analysis, given, due = facts.gradient, objective.as_run(facts.records), facts.expected.loss_weights
+    if not objective.differ(given, due):
         return None
-    if not fit.sizes[wrong].any():
-        message = "it had no part in the loss of this step, yet a gradient was applied to it"
-        return replace(finding, signature=("left_over",), message=message)
-    if comparison.fit(Hypothesis(facts.case.scenario.clip_norm, 1.0, 1.0 * ~wrong)).used <= 1:
-        message = f"the loss depends on it, yet no gradient reached it; {wrong.sum()} of {len(wrong)} tensors got none"
-        return replace(finding, signature=("no_gradient",), message=message)
+    if analysis.findings_of(analysis.diagnose_against(facts.fp32.reference.reweighted(given))):
+        return None
+    comparison = analysis.diagnosis.comparison
+    ratio = finding.ratio or math.nan
+    if analysis.diagnosis.findings and not facts.loop.has_engine:  # no clipping stands between the two norms
+        ratio = comparison.applied.norm / (comparison.true.norm or math.nan)
+    if objective.is_over_targets(facts.records):
+        promised = objective.OVER_TARGETS
+    else:
+        promised = "the mean over micro-batches" + (" and ranks" if len(facts.records) > 1 else "")
+    message = (
+        f"applied {ratio:.3g} of the true gradient: {promise.by} promises {promised}, but at "
+        f"{facts.first.passes[0].place} it weighs each loss by {_listed(given)} in place of {_listed(due)}"
+    )
+    if promise.hint:
+        message += f". {promise.hint}"
+    signature = ("wrong_mean",) if finding.signature in ((UNEXPLAINED,), ("wrong_norm",)) else finding.signature
+    tags = facts.tags + promise.tags
+    return replace(finding, signature=signature, message=message, ratio=ratio, parameter=None, tags=tags)
+
+
+def _listed(loss_weights: list[list[float]]) -> str:
+    return some(dict.fromkeys(f"{weight:.3g}" for rank in loss_weights for weight in rank), 4)
+
+
+def _missing(facts: Facts, finding: Finding) -> Finding | None:
+    """Name the finding if some weights got none of their gradient."""
+    analysis = facts.gradient
+    wrong = analysis.diagnosis.wrong_weights
+    if analysis.recorded.observed:
+        empty = [name for name in wrong if analysis.is_empty(name)]
+        if empty and finding.signature in ((UNEXPLAINED,), ("zero",)):
+            return replace(finding, signature=("no_gradient",), message=_why_empty(facts, empty), parameter=empty[0])
+    elif finding.signature == (UNEXPLAINED,) and wrong and not _are_idle(facts):
+        # A gradient that was read back from the update is never exactly zero, so this is a hypothesis to be tested.
+        comparison = analysis.diagnosis.comparison
+        factors = np.where(np.isin(comparison.names, wrong), 0.0, 1.0)
+        if comparison.fit(Hypothesis(facts.expected.clip_norm, 1.0, factors)).used <= 1:
+            count = f"{len(wrong)} of {len(comparison.names)} tensors got none"
+            message = f"the loss depends on it, yet no gradient reached it; {count}"
+            return replace(finding, signature=("no_gradient",), message=message)
     return None
 
 
-def _unclipped(facts: Facts, finding: Finding) -> Finding:
-    norm, limit = facts.diagnosis.comparison.applied.norm, facts.case.scenario.clip_norm
-    if not (facts.norm_overflows and limit and norm > 2 * limit):
-        return finding
+def _why_empty(facts: Facts, empty: list[str]) -> str:
+    last = facts.first.passes[-1]
+    message = f"the loss depends on {some(empty)}, but the backward pass at {last.place} gives no gradient there"
+    if last.reentrant:
+        return f"{message}. {REENTRANT}"
+    if facts.loop.has_engine and not facts.gradient.applied:
+        return f"{message}. The step{facts.at_place} bypasses the engine, which has the gradients: step that instead"
+    return message
+
+
+def _left_over(facts: Facts, finding: Finding) -> Finding | None:
+    """An engine clears gradients out of sight, so what is left over from the last step shows only by its direction."""
+    diagnosis, applied, true = facts.gradient.diagnosis, facts.gradient.applied, facts.fp32.result.gradients
+    comparison = diagnosis.comparison
+    clip_factor = float(Hypothesis(facts.expected.clip_norm).factor(comparison.true.norm))
+    budgets = dict(zip(comparison.names, diagnosis.fit.budgets, strict=True))
+    for name in diagnosis.wrong_weights:
+        if name not in facts.last_applied or name not in applied:
+            continue
+        extra, last = applied[name].double(), facts.last_applied[name].double()
+        if name in true:
+            extra = extra - true[name].reshape(-1) * clip_factor
+        share = extra.dot(last) / last.dot(last)
+        if share > 0 and (extra - share * last).norm() <= budgets[name] + comparison.floor * extra.norm():
+            message = f"the step{facts.at_place} applies {share:.3g} of the last step's gradient again"
+            if name not in true:
+                message += ", although this weight has no part in the loss"
+            return replace(finding, signature=("left_over",), message=message, parameter=name)
+    return None
+
+
+def _are_idle(facts: Facts) -> bool:
+    """Tell whether all weights with a wrong gradient are ones that have no true gradient in this step."""
+    fit = facts.gradient.diagnosis.fit
+    wrong = fit.errors > fit.budgets
+    return bool(wrong.any()) and not fit.sizes[wrong].any()
+
+
+def _applied_while_idle(facts: Facts, finding: Finding) -> Finding | None:
+    if not _are_idle(facts):
+        return None
+    message = "it had no part in the loss of this step, yet a gradient was applied to it"
+    return replace(finding, signature=("left_over",), message=message)
+
+
+def _unclipped(facts: Facts, finding: Finding) -> Finding | None:
+    norm, limit = facts.gradient.diagnosis.comparison.applied.norm, facts.expected.clip_norm
+    if not (facts.fp32.norm_overflows and limit and norm > 2 * limit):
+        return None
     message = f"the norm of a finite gradient overflows fp32, and {norm:.3g} was applied under a limit of {limit:.3g}"
     return replace(finding, signature=("not_clipped",), message=message)

@@ -1,126 +1,195 @@
-"""The loss scale as a pure state machine, and the check that holds a strategy to it."""
+"""The checks that hold the loss scale to the state machine in `spec.scaler`."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from itertools import takewhile
 
-from halfcheck.judge.facts import Facts, Past
+from halfcheck.judge.facts import Facts, PastStep
 from halfcheck.judge.verdict import Finding
-from halfcheck.spec.case import Case
-from halfcheck.spec.policy import ScalerPolicy
+from halfcheck.spec.expectations import Expectations
+from halfcheck.spec.scaler import ScalerModel
 from halfcheck.spec.scenario import Scaling
 
-
-@dataclass(frozen=True)
-class Scaler:
-    settings: Scaling
-    policy: ScalerPolicy
-    scale: float
-    clean: int
-    """Clean steps since the start or the last overflow."""
-    patience: int
-    """Overflows up to and including the one that lowers the scale."""
-
-    @classmethod
-    def start(cls, settings: Scaling, policy: ScalerPolicy) -> "Scaler":
-        return cls(settings, policy, 1.0 if settings.mode == "off" else settings.initial, 0, settings.hysteresis)
-
-    @property
-    def exhausted(self) -> bool:
-        """The next overflow would have to go below the floor."""
-        return self.settings.mode == "dynamic" and self.patience == 1 and self.scale == self.settings.floor
-
-    def after(self, overflow: bool) -> "Scaler":
-        settings = self.settings
-        if settings.mode != "dynamic":
-            return self
-        if overflow and self.patience > 1:
-            return replace(self, clean=0, patience=self.patience - 1)
-        if overflow:
-            return replace(self, clean=0, scale=max(self.scale / 2, settings.floor or 0))
-        counted = self.clean + 1 - self.policy.grows_late
-        grows = counted > 0 and counted % settings.interval == 0
-        return replace(
-            self,
-            clean=self.clean + 1,
-            scale=min(self.scale * 2, self.policy.ceiling or float("inf")) if grows else self.scale,
-            patience=settings.hysteresis if grows or settings.refill_hysteresis else self.patience,
-        )
+SIGNATURES = ["grew_early", "not_grown", "wrong_growth", "not_lowered", "wrong_backoff"]
 
 
-def starts_as_set(facts: Facts) -> Iterator[Finding]:
-    scaler, observed = _start(facts.case), facts.after.first.scale
-    if observed != scaler.scale and not (observed is None and scaler.settings.mode == "off"):
-        yield Finding("scaler", ("wrong_start",), 0, f"the scale starts at {observed}, expected {scaler.scale}")
+@dataclass(frozen=True, kw_only=True)
+class ScaleMove:
+    """What became of the scale after one step, and what may have."""
+
+    step: int
+    overflow: bool
+    before: ScalerModel
+    allowed: list[float]
+    """The scales that the rule allows, the likeliest first."""
+    observed: float
 
 
-def stops_at_the_floor(facts: Facts) -> Iterator[Finding]:
-    if (error := floor_error(facts.case, facts.history)) is not None and facts.must_skip:
-        yield Finding(
-            "scaler", ("floor_passed",), facts.number, f"an overflow at the floor should have raised {error!r}"
-        )
+def is_declared(facts: Facts) -> bool:
+    return facts.expected.scaler is not None
 
 
-def follows_the_policy(facts: Facts) -> Iterator[Finding]:
-    states, overflow = _possible_states(facts.case, facts.history), facts.skipped
-    observed = 1.0 if facts.after.first.scale is None else facts.after.first.scale
-    if any(state.after(overflow).scale == observed for state in states):
+def can_be_followed(facts: Facts) -> bool:
+    has_scaler = is_declared(facts) or facts.first.scale.state is not None
+    bypassed = facts.first.loop is not None and facts.found("not_unscaled")
+    return has_scaler and not bypassed and not facts.first_non_finite
+
+
+def scale_starts_as_set(facts: Facts) -> Iterator[Finding]:
+    declared, observed = facts.expected.scaler, facts.first.scale.after
+    assert declared
+    if observed != declared.scale and not (observed is None and declared.settings.mode == "off"):
+        yield facts.finding("wrong_start", f"the scale starts at {observed}, expected {declared.scale}")
+
+
+def scale_stops_at_the_floor(facts: Facts) -> Iterator[Finding]:
+    error = floor_error(facts.expected, facts.history)
+    if error is not None and facts.fp32.must_skip:
+        yield facts.finding("floor_passed", f"an overflow at the floor should have raised {error!r}")
+
+
+def scale_follows_the_rule(facts: Facts) -> Iterator[Finding]:
+    if _has_a_new_scaler_each_step(facts):
+        message = f"each step{facts.at_place} has a new scaler, which forgets every overflow. Make it once"
+        yield facts.finding("not_lowered", message)
+    move = _declared_move(facts) if is_declared(facts) else _move_by_counters(facts)
+    # A scale may be kept in an fp32 tensor.
+    if move is None or any(math.isclose(move.observed, each, rel_tol=1e-6) for each in move.allowed):
         return
-    before, wanted = states[0].scale, states[0].after(overflow).scale
-    if overflow:
-        name = "not_lowered" if observed >= before else "wrong_backoff"
+    before, observed = move.before.scale, move.observed
+    as_if = None
+    if move.overflow:
+        signature = "not_lowered" if observed >= before else "wrong_backoff"
+        if observed == before:
+            as_if = "scale_held"
     else:
-        name = "not_grown" if observed == before else "grew_early" if observed == 2 * before else "wrong_growth"
-    event = "an overflow" if overflow else "a clean step"
-    message = f"after {event} the scale went from {before:g} to {observed:g}, expected {wanted:g}"
-    held = overflow and observed == before
-    as_if = "scale_held" if held else "update_per_group" if not overflow and _updates_per_group(facts) else None
-    yield Finding("scaler", (name,), facts.number, message, as_if=as_if)
+        signature = {before: "not_grown", before * move.before.growth: "grew_early"}.get(observed, "wrong_growth")
+        if _is_updated_per_group(facts):
+            as_if = "update_per_group"
+    event = "an overflow" if move.overflow else "a clean step"
+    message = f"after {event} the scale went from {before:g} to {observed:g}, expected {move.allowed[0]:g}"
+    yield facts.finding(signature, message, step=move.step, as_if=as_if)
 
 
-def scale_of_a_new_scaler(case: Case, since: tuple[Past, ...]) -> float | None:
-    """Return the scale that a scaler would have after these steps, had it started before them."""
-    return reduce(Scaler.after, (past.skipped for past in since), _start(case)).scale if case.policy.scaler else None
-
-
-def _updates_per_group(facts: Facts) -> bool:
-    """Tell whether every scale so far is that of a scaler which counts a clean step once for each group."""
-    states = {_start(facts.case)}
-    for past in (*facts.history[1:], Past(facts.skipped, facts.after.first.scale, [], None)):
-        if past.skipped:
-            states |= {state.after(True) for state in states}
-        else:
-            states = {reduce(Scaler.after, [False] * len(facts.groups), state) for state in states}
-        states = {state for state in states if state.scale == past.scale}
-    return bool(states) and len(facts.groups) > 1
-
-
-def floor_error(case: Case, history: tuple[Past, ...]) -> str | None:
+def floor_error(expected: Expectations, history: Sequence[PastStep]) -> str | None:
     """Return part of the message that the framework has declared it will raise if the next step overflows."""
-    if case.policy.scaler and history and _possible_states(case, history)[0].exhausted:
-        return case.policy.scaler.floor_error
+    if expected.scaler and history and _possible_states(expected.scaler, history)[0].exhausted:
+        return expected.scaler.policy.floor_error
     return None
 
 
-def _start(case: Case) -> Scaler:
-    assert case.policy.scaler
-    return Scaler.start(case.scenario.scaling, case.policy.scaler)
+def scale_after(expected: Expectations, steps: Sequence[PastStep]) -> float | None:
+    """Return the scale that the declared scaler would have after these steps, had it started just before them."""
+    if (state := expected.scaler) is None:
+        return None
+    for past in steps:
+        state = state.after(past.overflowed)
+    return state.scale
 
 
-def _possible_states(case: Case, history: tuple[Past, ...]) -> list[Scaler]:
-    """Return the states that the scaler can be in after these steps, likeliest first.
+def _declared_move(facts: Facts) -> ScaleMove:
+    """Follow a declared scaler, whose counters are hidden, from the start of training through this step."""
+    assert facts.expected.scaler
+    states = _possible_states(facts.expected.scaler, facts.history)
+    return ScaleMove(
+        step=facts.number,
+        overflow=facts.overflowed,
+        before=states[0],
+        allowed=[state.after(facts.overflowed).scale for state in states],
+        observed=_or_one(facts.first.scale.after),
+    )
+
+
+def _possible_states(start: ScalerModel, history: Sequence[PastStep]) -> list[ScalerModel]:
+    """Return the states that the scaler can be in after these steps, of which the first is step 0. Likeliest first.
 
     After a wrong scale its hidden counters are in doubt. Following every way to read that step keeps one
     fault from showing as several.
     """
-    first = _start(case)
-    states = [replace(first, scale=history[0].scale or first.scale)]
+    states = [replace(start, scale=history[0].first.scale.after or start.scale)]
     for past in history[1:]:
-        observed = 1.0 if past.scale is None else past.scale
-        if past.new_scaler:
-            states = [replace(first, scale=observed)]
+        observed = _or_one(past.first.scale.after)
+        if past.scaler_restarted:
+            states = [replace(start, scale=observed)]
             continue
-        fitting = [now for was in states if (now := was.after(past.skipped)).scale == observed]
-        doubtful = (now for was in states for now in (was.after(past.skipped), was.after(not past.skipped), was))
+        fitting = [now for was in states if (now := was.after(past.overflowed)).scale == observed]
+        doubtful = (now for was in states for now in (was.after(past.overflowed), was.after(not past.overflowed), was))
         states = fitting or list(dict.fromkeys(replace(now, scale=observed) for now in doubtful))
     return states
+
+
+def _move_by_counters(facts: Facts) -> ScaleMove | None:
+    """Follow a script's scaler from the counters that the last step found. It is updated between the steps."""
+    if not facts.earlier:
+        return None
+    last = facts.earlier[-1]
+    was, now = last.first.scale.state, facts.first.scale.state
+    if not (was and now and was.interval and now.interval) or len(_recent_scalers(facts)) > 1:
+        return None
+    records = [past.first for past in facts.history]
+    sharing = [each for each in records if each.scale.state and each.scale.state.identity == now.identity]
+    if sharing[0].optimizer.number != last.first.optimizer.number:
+        return None  # later optimizers read a shared scaler halfway through an iteration, before it is updated
+    # Each optimizer that has stepped since may have updated the scaler, and may have overflowed.
+    updates = sum(1 for _ in takewhile(lambda each: each is not last.first, reversed(records))) + 1
+    others = [each for each in sharing if each.optimizer.number != last.first.optimizer.number]
+    if now.scale <= was.scale and any(each.update.skipped for each in others[-2 * updates :]):
+        return None
+    before = ScalerModel(
+        settings=Scaling(interval=was.interval, floor=was.floor),
+        growth=was.growth,
+        backoff=was.backoff,
+        scale=was.scale,
+        clean=was.clean,
+        patience=was.patience,
+    )
+    if last.overflowed:
+        allowed = [before.after(overflow=True).scale]
+    elif last.first.loop and last.first.loop.provoked == "growth":
+        allowed = [replace(before, clean=was.interval - 1).after(overflow=False).scale]
+    else:
+        allowed = _scales_after_clean_steps(before, updates)
+    step = last.first.number
+    return ScaleMove(step=step, overflow=last.overflowed, before=before, allowed=allowed, observed=now.scale)
+
+
+def _scales_after_clean_steps(state: ScalerModel, most: int) -> list[float]:
+    """Return the scales after up to this many clean steps. Frameworks differ by one in how they count those."""
+    scales = [state.scale]
+    for current in (state, replace(state, clean=state.clean + 1)):
+        for _ in range(most):
+            current = current.after(overflow=False)
+            scales.append(current.scale)
+    return scales
+
+
+def _recent_scalers(facts: Facts) -> set[int]:
+    """Return the identities of the scalers in this optimizer's last three steps."""
+    states = (records[0].scale.state for records in facts.steps[-3:])
+    return {state.identity for state in states if state}
+
+
+def _has_a_new_scaler_each_step(facts: Facts) -> bool:
+    return len(_recent_scalers(facts)) == 3
+
+
+def _is_updated_per_group(facts: Facts) -> bool:
+    """Tell whether every scale so far is that of a scaler which counts a clean step once for each parameter group."""
+    groups = len(facts.expected.groups)
+    if facts.expected.scaler is None or groups < 2:
+        return False
+    states = {facts.expected.scaler}
+    steps = [(past.overflowed, past.first) for past in facts.earlier] + [(facts.overflowed, facts.first)]
+    for overflowed, record in steps:
+        if overflowed:
+            states |= {state.after(overflow=True) for state in states}
+        else:
+            for _ in range(groups):
+                states = {state.after(overflow=False) for state in states}
+        states = {state for state in states if state.scale == record.scale.after}
+    return bool(states)
+
+
+def _or_one(scale: float | None) -> float:
+    return 1.0 if scale is None else scale

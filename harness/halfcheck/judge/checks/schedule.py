@@ -1,4 +1,4 @@
-"""The schedule check: learning rates follow the scenario, and skipped steps count as declared."""
+"""The checks on learning rates: they follow the schedule, and skipped steps count as promised."""
 
 import math
 from collections.abc import Iterator
@@ -9,31 +9,60 @@ from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.precision import roundoff
 
+# An optimizer may keep its learning rate in an fp32 tensor.
+SAME_RATE = roundoff(torch.float32)
+
+
+def has_scheduler(facts: Facts) -> bool:
+    return bool(facts.expected.schedule and facts.expected.schedule.factors)
+
 
 def rates_follow_the_schedule(facts: Facts) -> Iterator[Finding]:
-    policy, scenario = facts.case.policy, facts.case.scenario
-    base = [settings.lr for settings, _ in facts.groups]
-    stride = facts.case.ranks if policy.scheduler_per_rank else 1
+    schedule = facts.expected.schedule
+    assert schedule
 
-    def rates(position: int) -> list[float]:
-        return [lr * scenario.lr_factor(position) for lr in base]
+    def fits(position: int, rates: list[float] | None) -> bool:
+        pairs = zip(rates or [], schedule.rates_at(position), strict=True)
+        return all(math.isclose(got, wanted, rel_tol=SAME_RATE) for got, wanted in pairs)
 
-    def fits(position: int, observed: list[float]) -> bool:
-        # An optimizer may keep its learning rate in an fp32 tensor.
-        pairs = zip(observed, rates(position), strict=True)
-        return all(math.isclose(got, wanted, rel_tol=roundoff(torch.float32)) for got, wanted in pairs)
-
-    steps = [(past.skipped, past.lrs) for past in facts.history[1:]]
-    observed = facts.after.first.lrs
-    position, due, name = 0, 0, "wrong_lr"
-    for skipped, lrs in [*steps, (facts.skipped, observed)] if facts.number else ():
-        holds = skipped and policy.scheduler_on_skip == "holds"
-        due, other = (position, position + stride) if holds else (position + stride, position)
+    observed = facts.first.schedule.next_rates
+    steps = [(past.overflowed, past.first.schedule.next_rates) for past in facts.earlier]
+    if facts.number:
+        steps.append((facts.overflowed, observed))
+    position = due = 0
+    signature = "wrong_lr"
+    for overflowed, rates in steps:
+        holds = overflowed and schedule.holds_on_skip
+        advanced = position + schedule.stride
+        due, other = (position, advanced) if holds else (advanced, position)
         # A scheduler that is one move off is followed from there, so that one fault does not show as several.
-        slipped = not fits(due, lrs) and fits(other, lrs)
-        position = other if slipped else due
-        name = "wrong_lr" if not slipped else "advanced_on_skip" if holds else "not_advanced"
+        if not fits(due, rates) and fits(other, rates):
+            position = other
+            signature = "advanced_on_skip" if holds else "not_advanced"
+        else:
+            position = due
+            signature = "wrong_lr"
     if not fits(due, observed):
-        why = ": the scheduler advanced on a skipped step" if name == "advanced_on_skip" else ""
-        message = f"the learning rates are {observed}, expected {rates(due)}{why}"
-        yield Finding("schedule", (name,), facts.number, message)
+        message = f"the learning rates are {observed}, expected {schedule.rates_at(due)}"
+        if signature == "advanced_on_skip":
+            message += ": the scheduler advanced on a skipped step"
+        yield facts.finding(signature, message)
+
+
+def scheduler_holds_on_a_skip(facts: Facts) -> Iterator[Finding]:
+    """A script's schedule is not known, but rates that move after an unreported skip show that it has advanced."""
+    if not facts.earlier:
+        return
+    last = facts.earlier[-1].first
+    unreported = last.update.skipped and last.update.reported_skipped is False
+    if unreported and last.schedule.rates != facts.first.schedule.rates:
+        message = f"step {last.number} was skipped, but the framework reported it as applied, so the scheduler advanced"
+        yield facts.finding("advanced_on_skip", message)
+
+
+def rates_keep_their_proportion(facts: Facts) -> Iterator[Finding]:
+    rates, peaks = facts.first.schedule.rates, facts.first.schedule.peak_rates
+    shares = [(rate or 0) / peak for rate, peak in zip(rates, peaks, strict=False) if peak]
+    if not all(math.isclose(share, shares[0], rel_tol=SAME_RATE) for share in shares):
+        message = f"the learning rates are {rates}, though the scheduler is to take the groups to {peaks}"
+        yield facts.finding("wrong_lr", message)

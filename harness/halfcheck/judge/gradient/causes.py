@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from halfcheck.judge.gradient.comparison import Hypothesis
-from halfcheck.spec.case import Case
+from halfcheck.spec.expectations import Expectations
 
 MOST_CAUSES = 3  # that one step is explained by; more could explain any power of two
 
@@ -16,16 +16,16 @@ class Cause:
     """A mistake that multiplies the gradient by `before`, clips it or not, and multiplies it by `after`."""
 
     name: str
-    words: str
+    message: str
     before: float = 1.0
     after: float = 1.0
     clips: bool = True
 
 
-def possible_causes(case: Case, scale: float, next_scale: float) -> list[Cause]:
+def possible_causes(expected: Expectations, scale: float, next_scale: float) -> list[Cause]:
     """Return the causes that could be at work on this step, likeliest first."""
-    micro, ranks = case.scenario.accumulation, case.ranks
-    clipping = case.scenario.clip_norm is not None
+    micro, ranks = expected.micro_batches, expected.ranks
+    clipping = expected.clip_norm is not None
     possible = [
         (next_scale > scale, Cause("growth", "on the step where the scale grew", scale / next_scale)),
         (next_scale < scale, Cause("backoff", "on the step where the scale was lowered", scale / next_scale)),

@@ -18,8 +18,8 @@ import torch
 from halfcheck.errors import NoReference
 from halfcheck.optimizers.rule import Recovered, chunks
 from halfcheck.replay import noise, sketch
-from halfcheck.replay.interface import Gradients, Result
-from halfcheck.spec.case import Case
+from halfcheck.replay.interface import Reference, Result
+from halfcheck.spec.expectations import Expectations
 from halfcheck.spec.precision import HALF
 from halfcheck.tensors import store
 from halfcheck.tensors.store import LazyTensor, TensorStore
@@ -59,6 +59,8 @@ class Hypothesis:
 
 @dataclass(frozen=True)
 class Fit:
+    """How well an applied gradient fits a hypothesis. Each array has one entry for each tensor."""
+
     errors: np.ndarray
     budgets: np.ndarray
     sizes: np.ndarray
@@ -83,10 +85,12 @@ class Fit:
 
 
 class Comparison:
+    """Holds one applied gradient against hypotheses, and draws noise samples for the budget as they are needed."""
+
     def __init__(
         self,
-        case: Case,
-        reference: Gradients,
+        expected: Expectations,
+        reference: Reference,
         step: int,
         true: Result,
         applied: dict[str, Recovered],
@@ -94,10 +98,11 @@ class Comparison:
         value_limit: float | None,
         exact: bool,
         progress: Callable[[str], None],
-        no_kink: Callable[[], bool],
+        has_other_cause: Callable[[], bool],
         kept: range | None = None,
     ) -> None:
-        self._case, self._no_kink = case, no_kink
+        self._seed = expected.seed
+        self._has_other_cause = has_other_cause
         self.names = list(applied)
         self._reference, self._step, self._scale, self._exact = reference, step, scale, exact
         self._value_limit, self._progress, self._kept = value_limit, progress, kept
@@ -112,9 +117,9 @@ class Comparison:
         self._from_half = [(at, x.gradient, x.slacks) for at, x in enumerate(applied.values()) if x.slacks is not None]
         self._samples: list[tuple[float, Products]] = []  # each with the margin that it still needs
         self._kinked, self._drawn = true.kinked, 0
-        self._kernels_untried = case.dtype in HALF and not exact
+        self._kernels_untried = expected.dtype in HALF and not exact
         self.buffer_noise = dict.fromkeys(true.buffers, 0.0)
-        self.floor = noise.SCALAR_ROUNDINGS * noise.unit(case.dtype)
+        self.floor = noise.SCALAR_ROUNDINGS * noise.unit(expected.dtype)
         while not (exact or self._samples):
             if self._drawn == noise.MOST_SAMPLES:
                 raise NoReference(
@@ -131,7 +136,7 @@ class Comparison:
         while not (share := used()) <= 1:
             drawn = self._drawn
             hopeless = drawn >= ENOUGH_FOR_HOPELESS and (share > HOPELESS or (not self._kinked and out_of_reach()))
-            final = hopeless and (not self._kinked or self._no_kink())
+            final = hopeless and (not self._kinked or self._has_other_cause())
             if not (self._exact or final or drawn >= noise.MOST_SAMPLES):
                 left = duration(self._seconds * (noise.MOST_SAMPLES - drawn))
                 self._progress(
@@ -141,7 +146,7 @@ class Comparison:
                 self._draw()
             elif self._kernels_untried:  # it comes last, since most CPUs are slow at fp16 attention
                 self._kernels_untried = False
-                self._add(noise.Noise(f"{self._case.seed} {self._step} attention", real_kernels=True))
+                self._add(noise.Noise(f"{self._seed} {self._step} attention", real_kernels=True))
             else:
                 return False
         return True
@@ -164,7 +169,9 @@ class Comparison:
         total = float(weights @ sizes**2)
         errors = distance(1.0, self.applied)
         # A real fault would have made us draw all samples, which widens the budget. It must also outgrow the error.
-        reach = budgets + (noise.SPREAD_GROWTH - 1) * spread * (self._drawn < noise.PLAIN_SAMPLES) + errors
+        reach = budgets + errors
+        if self._drawn < noise.PLAIN_SAMPLES:
+            reach += (noise.SPREAD_GROWTH - 1) * spread
         alone = np.divide(reach, sizes, out=np.full_like(sizes, math.inf), where=sizes > 0)
         judged = budgets < sizes
         for index, applied, slacks in self._from_half:
@@ -207,7 +214,7 @@ class Comparison:
     def _draw(self) -> None:
         drawn, self._drawn = self._drawn, self._drawn + 1
         amplitude = noise.MARGIN if self._kinked and drawn >= noise.PLAIN_SAMPLES else 1.0
-        self._add(noise.Noise(f"{self._case.seed} {self._step} {drawn}", amplitude))
+        self._add(noise.Noise(f"{self._seed} {self._step} {drawn}", amplitude))
 
     def _add(self, errors: noise.Noise) -> None:
         start = time.monotonic()
@@ -220,7 +227,9 @@ class Comparison:
             self._samples.append((margin * (1 + sketch.ERROR), self._from_sketches(sample.gradients)))
         else:
             self._samples.append((margin, self._products(self._clamp(sample.gradients).kept, self._true.kept)))
-        for name, value in () if errors.real_kernels else sample.buffers.items():  # those leave the buffers alone
+        if errors.real_kernels:  # those leave the buffers alone
+            return
+        for name, value in sample.buffers.items():
             if value.is_floating_point():
                 distance = margin * (value - self._buffers[name]).norm().item()
                 self.buffer_noise[name] = max(self.buffer_noise[name], distance)
@@ -249,10 +258,16 @@ class Comparison:
         for index, name in enumerate(self.names):
             if name not in gradients:
                 continue
-            own = gradients is true
-            for part in chunks({"x": gradients[name]} | ({"g": true[name]} if name in true and not own else {})):
+            is_true = gradients is true
+            tensors = {"x": gradients[name]}
+            if name in true and not is_true:
+                tensors["g"] = true[name]
+            for part in chunks(tensors):
                 products.xx[index] += (square := np.einsum("i,i", part["x"], part["x"]))
-                products.xg[index] += np.einsum("i,i", part["x"], part["g"]) if "g" in part else square * own
+                if "g" in part:
+                    products.xg[index] += np.einsum("i,i", part["x"], part["g"])
+                elif is_true:
+                    products.xg[index] += square
         return products
 
 

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import compress
 
@@ -12,10 +13,20 @@ from halfcheck.judge.gradient.causes import Cause, explanations, possible_causes
 from halfcheck.judge.gradient.comparison import HOPELESS, Comparison, Fit, Hypothesis
 from halfcheck.judge.verdict import Finding
 from halfcheck.optimizers.rule import Recovered
-from halfcheck.replay.interface import Gradients, Result
-from halfcheck.spec.case import Case
+from halfcheck.replay.interface import Reference, Result
+from halfcheck.spec.expectations import Expectations
 
 UNEXPLAINED = "unexplained"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppliedGradient:
+    """The gradient that one step applied, joined from all ranks, with the loss scale before and after the step."""
+
+    step: int
+    tensors: dict[str, Recovered]
+    scale: float
+    next_scale: float
 
 
 class Diagnosis:
@@ -23,26 +34,38 @@ class Diagnosis:
 
     def __init__(
         self,
-        case: Case,
-        exact: bool,
-        reference: Gradients,
-        step: int,
+        expected: Expectations,
+        reference: Reference,
         true: Result,
-        applied: dict[str, Recovered],
-        scales: tuple[float, float],
+        applied: AppliedGradient,
         progress: Callable[[str], None],
-        no_kink: Callable[[], bool] = lambda: False,
+        has_other_cause: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`no_kink` is asked of an error far over budget. It says if something other than a flipped kink is at work."""
-        self._step, self._scenario, self._scale = step, case.scenario, scales[0]
-        self._causes = possible_causes(case, *scales)
+        """Judge the gradient at once.
+
+        `has_other_cause()` returns True if a large error has a known cause other than a ReLU that flipped its sign.
+        Sampling can then stop early.
+        """
+        self._expected = expected
+        self._step = applied.step
+        self._scale = applied.scale
+        self._causes = possible_causes(expected, applied.scale, applied.next_scale)
         self._compare = cache(
-            partial(Comparison, case, reference, step, true, applied, progress=progress, no_kink=no_kink)
+            partial(
+                Comparison,
+                expected,
+                reference,
+                applied.step,
+                true,
+                applied.tensors,
+                progress=progress,
+                has_other_cause=has_other_cause,
+            )
         )
-        self._hypothesis = Hypothesis(case.scenario.clip_norm)
-        self._exact = exact
+        self._hypothesis = Hypothesis(expected.clip_norm)
+        self._exact = expected.exact
         self._as_if: str | None = None
-        self.comparison = self._compare(self._scale, case.scenario.clip_value, self._exact)
+        self.comparison = self._compare(self._scale, expected.clip_value, self._exact)
         self.findings = self._of_gradient()
         self.settled = self.fit
         """The fit on which the gradient was judged. Other checks may draw further noise samples."""
@@ -50,6 +73,12 @@ class Diagnosis:
     @property
     def fit(self) -> Fit:
         return self.comparison.fit(self._hypothesis)
+
+    @property
+    def wrong_weights(self) -> list[str]:
+        """The weights whose gradient is over its own budget."""
+        fit = self.fit
+        return list(compress(self.comparison.names, fit.errors > fit.budgets))
 
     def _of_gradient(self) -> list[Finding]:
         if self.fit.used <= 1:
@@ -77,18 +106,19 @@ class Diagnosis:
         return [Finding("gradient", names, self._step, message, 0, parameter, fit.ratio, self._as_if, stray)]
 
     def _stray(self) -> float:
-        """Return what `Finding.stray` holds. It tells a second fault from a wrong factor that is known."""
+        """Return the largest relative error that is left after the common wrong factor is divided out."""
         fit = self.fit
         ratios = fit.tensor_ratios[fit.judged & np.isfinite(fit.tensor_ratios)]
         common = statistics.median_low(ratios) if len(ratios) else 1.0
         wrong = (fit.errors > fit.budgets) & (fit.sizes > 0)
         if abs(common - 1) <= fit.ratio_budget or not wrong.any():
             return 0.0
-        rounded = self._compare(self._scale, self._scenario.clip_value, False)  # such a factor leaves nothing exact
+        rounded = self._compare(self._scale, self._expected.clip_value, False)  # such a factor leaves nothing exact
         rest = rounded.fit(Hypothesis(self._hypothesis.limit, 1.0, common))
         return float(np.max((rest.errors - max(1, abs(common)) * rest.budgets)[wrong] / fit.sizes[wrong], initial=0))
 
     def of_norm(self, reported: float) -> list[Finding]:
+        """Return a finding if the norm that the framework reports is not the true one."""
         true = self.comparison.true.norm
         if self.comparison.norm_used(reported, 1) <= 1:
             return []
@@ -107,7 +137,7 @@ class Diagnosis:
         if explained and not causes:
             return []
         names = tuple(cause.name for cause in causes) if explained else ("wrong_norm",)
-        words = "".join(f", {cause.words}" for cause in causes if explained)
+        words = "".join(f", {cause.message}" for cause in causes if explained)
         message = f"the framework reports a gradient norm of {reported:.6g}; the true one is {true:.6g}{words}"
         return [Finding("gradient", names, self._step, message, 0, None, reported / true if true else None)]
 
@@ -123,7 +153,7 @@ class Diagnosis:
         return comparison.settle(lambda: comparison.norm_used(reported, factor))
 
     def _comparison_for(self, causes: tuple[Cause, ...]) -> Comparison:
-        limit = self._scenario.clip_value  # a wrong factor comes before clipping, which moves the limit
+        limit = self._expected.clip_value  # a wrong factor comes before clipping, which moves the limit
         limit = limit and limit / abs(math.prod(cause.before for cause in causes))
         if any(cause.name == "unscaled_loss" for cause in causes):  # more underflows then
             return self._compare(1.0, limit, False)
@@ -134,7 +164,7 @@ class Diagnosis:
         """A diagnosis holds only if the gradient that it predicts passes the same test, tensor by tensor."""
         for causes, hypothesis in self._likeliest():
             if self._comparison_for(causes).holds(hypothesis):
-                return tuple(cause.name for cause in causes), " and ".join(cause.words for cause in causes)
+                return tuple(cause.name for cause in causes), " and ".join(cause.message for cause in causes)
         return self._diagnose_rest()
 
     def _likeliest(self) -> list[tuple[tuple[Cause, ...], Hypothesis]]:
@@ -152,17 +182,20 @@ class Diagnosis:
         return list(compress(candidates, alike))[:1]
 
     def _diagnose_rest(self) -> tuple[tuple[str, ...], str] | None:
-        comparison, limit = self.comparison, self._scenario.clip_value
+        comparison, limit = self.comparison, self._expected.clip_value
         if not comparison.applied.norm or comparison.fit(Hypothesis(None, 0.0)).used <= 1:
             return ("zero",), "which is none at all"
         if limit is not None and self._scale != 1:
             tight = self._compare(self._scale, limit / self._scale, False)
             if tight.holds(Hypothesis(None)):
                 return ("clipped_while_scaled",), "as if clipped while still scaled"
-        micro = self._scenario.accumulation
-        parts = {"the last": range(micro - 1, micro), "the first": range(1)}
-        parts |= {"all but the first": range(1, micro), "all but the last": range(micro - 1)} if micro > 2 else {}
-        for which, kept in parts.items() if micro > 1 and self.fit.ratio < 1 else ():
+        micro = self._expected.micro_batches
+        parts = {}
+        if micro > 1 and self.fit.ratio < 1:
+            parts = {"the last": range(micro - 1, micro), "the first": range(1)}
+            if micro > 2:
+                parts |= {"all but the first": range(1, micro), "all but the last": range(micro - 1)}
+        for which, kept in parts.items():
             part = self._compare(self._scale, limit, self._exact, kept=kept)
             if part.fit(self._hypothesis).used <= HOPELESS and part.holds(self._hypothesis):
                 return ("accumulation_lost",), f"as if accumulation had kept only {which} of {micro} micro-batches"
@@ -172,15 +205,15 @@ class Diagnosis:
             factors = powers[np.abs(np.nan_to_num(self.fit.tensor_ratios, nan=1)[:, None] - powers).argmin(axis=1)]
             if factors.min() < 1 and comparison.holds(Hypothesis(self._hypothesis.limit, 1.0, factors)):
                 self._as_if = "update_per_group" if self._falls_by_group(powers) else None
-                return ("growth_in_part",), f"with some tensors at {factors.min():g}, {growth.words}"
+                return ("growth_in_part",), f"with some tensors at {factors.min():g}, {growth.message}"
         return None
 
     def _falls_by_group(self, powers: np.ndarray) -> bool:
         """Tell whether the first group is right, and each later one has one factor, no larger than the one before."""
         comparison, fit = self.comparison, self.fit
         factors, factor = np.ones_like(fit.sizes), 1.0
-        for _, names in self._scenario.optimizer.split(comparison.names)[1:]:
-            members = np.isin(comparison.names, names)
+        groups = (np.isin(comparison.names, names) for names in self._expected.groups)
+        for members in [each for each in groups if each.any()][1:]:
             ratio = np.nan_to_num(fit.tensor_ratios[np.argmax(members * fit.sizes / fit.budgets)], nan=1)
             factors[members] = factor = min(factor, powers[np.abs(ratio - powers).argmin()])
         return comparison.holds(Hypothesis(self._hypothesis.limit, 1.0, factors))

@@ -1,17 +1,14 @@
-"""Other ways to weigh the losses of a step than the declared one, which a wrong gradient is tried against."""
+"""Other ways to weigh the losses of a step than the promised one, which a wrong gradient is tried against."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from halfcheck.spec.case import Case
-from halfcheck.spec.policy import Policy
+from halfcheck.judge import objective
+from halfcheck.record.step import StepRecord
+from halfcheck.replay.interface import Reference
+from halfcheck.spec.expectations import Expectations
+from halfcheck.spec.objective import Promise
 
-OBJECTIVES = {
-    "batches": "the mean of the micro-batches' means",
-    "rank_tokens": "the mean over each rank's own targets",
-    "tokens": "the mean over all targets of the step",
-}
 TERM_SUMMED = (
     "the sum over the micro-batches and ranks, in place of the mean, of a term that the model adds to its "
     "cross-entropy, such as a router's balancing loss"
@@ -20,25 +17,46 @@ TERM_SUMMED = (
 
 @dataclass(frozen=True)
 class Weighting:
-    policy: Policy
-    words: str
+    """One way to weigh the losses, with the words and the signature of a finding if it was the one applied."""
+
+    reference: Reference
+    message: str
     signature: str | None = "wrong_mean"
-    """It is None where the weighting keeps the promise as well as the declared one does."""
-    added_terms: Literal["averaged", "summed"] | None = None
+    """None where the weighting keeps the promise as well as the declared one does."""
+    may_have_second_cause: bool = False
+    """The weighting still counts as found if a named wrong factor comes on top of it."""
 
 
-def others(case: Case, window: int, has_added_terms: bool) -> Iterator[Weighting]:
-    policy, full = case.policy, case.scenario.accumulation
-    if policy.objective != "batches":
-        if has_added_terms:
-            yield Weighting(policy, "", None, "averaged")
-            yield Weighting(policy, TERM_SUMMED, "added_term_summed", "summed")
-        for other in ("batches", "rank_tokens") if policy.objective == "tokens" else ("batches",):
-            words = f"{OBJECTIVES[other]}, in place of {OBJECTIVES[policy.objective]}"
-            yield Weighting(replace(policy, objective=other), words)
-    elif window < full and policy.short_window == "mean":
-        words = f"a short window of {window} micro-batches divided by {full}"
-        yield Weighting(replace(policy, short_window="full"), words)
+def guesses(records: list[StepRecord], expected: Expectations, reference: Reference) -> Iterator[Weighting]:
+    """Yield the likely weightings. A script needs no guesses, since its tape shows the factor on each loss."""
+    promise = records[0].passes[-1].promise
+    if records[0].loop or promise is None:
+        return
+
+    def under(other: Promise) -> Reference:
+        return reference.reweighted(objective.promised(records, instead=other))
+
+    window, full = expected.micro_batches, expected.full_window
+    if promise.over_tokens:
+        if averaged := reference.with_added_terms(1 / window):
+            yield Weighting(averaged, "", signature=None)
+        if summed := reference.with_added_terms(expected.ranks if promise.across_ranks else 1):
+            yield Weighting(summed, TERM_SUMMED, "added_term_summed")
+        others = [replace(promise, over_tokens=False, across_ranks=False)]
+        if promise.across_ranks:
+            others.append(replace(promise, across_ranks=False))
+        for other in others:
+            message = f"{_words_for(other)}, in place of {_words_for(promise)}"
+            yield Weighting(under(other), message, may_have_second_cause=True)
+    elif window < full and promise.weight is None:
+        message = f"a short window of {window} micro-batches divided by {full}"
+        yield Weighting(under(replace(promise, weight=1 / full)), message)
     elif window < full:
-        words = f"the mean of a short window, declared to be divided by {full}"
-        yield Weighting(replace(policy, short_window="mean"), words)
+        message = f"the mean of a short window, declared to be divided by {full}"
+        yield Weighting(under(replace(promise, weight=None)), message)
+
+
+def _words_for(promise: Promise) -> str:
+    if not promise.over_tokens:
+        return "the mean of the micro-batches' means"
+    return objective.OVER_TARGETS if promise.across_ranks else "the mean over each rank's own targets"

@@ -2,7 +2,7 @@
 
 import torch
 
-from halfcheck.record.step import Setup
+from halfcheck.record.loop import Setup
 from halfcheck.script.probe.backward import BackwardWrappers
 from halfcheck.script.probe.clipping import ClippingWrappers
 from halfcheck.script.probe.custom_gradients import CustomGradients

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from halfcheck.record.step import Setup
+from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers, overflow
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.optimizers import OptimizerRegistry

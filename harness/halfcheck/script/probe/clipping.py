@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from halfcheck import torch_internals
-from halfcheck.record.step import Clip, Setup
+from halfcheck.record.loop import Clip, Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.optimizers import OptimizerRegistry

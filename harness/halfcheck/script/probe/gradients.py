@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from halfcheck.record.step import Clip, Edit
+from halfcheck.record.loop import Clip, Edit
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.spec.precision import HALF
 from halfcheck.tensors.store import LazyTensor, TensorFile, load

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from halfcheck import torch_internals
-from halfcheck.record.step import Loss
+from halfcheck.record.passes import Loss
 from halfcheck.script.probe.provenance import SCALER
 from halfcheck.tape.tape import Constant, Operator, Tape, Value
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from halfcheck import torch_internals
 from halfcheck.errors import BadInput
-from halfcheck.record.step import Provocation
+from halfcheck.record.loop import Provocation
 from halfcheck.script.framework import Engine, LossScaler
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.frameworks import Frameworks
@@ -32,6 +32,8 @@ class TrackedOptimizer:
     """The learning rate with which each group was created."""
     number: int | None = None
     """Optimizers are numbered in the order of their first steps. None before this one's first."""
+    steps: int = 0
+    """The number of this optimizer's steps that have been reported."""
     last_step: int = -1
     """The number of steps, of any optimizer, before this one's last."""
     last_rates: list[float | None] = field(default_factory=list)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from halfcheck import torch_internals
-from halfcheck.record.step import Setup
+from halfcheck.record.loop import Setup
 from halfcheck.script.framework import Engine
 from halfcheck.script.probe import callers, losses
 from halfcheck.script.probe.custom_gradients import ScriptHook

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import torch
 
-from halfcheck.record.step import Loss
+from halfcheck.record.passes import Loss
 from halfcheck.replay import noise, operators, ranges
 from halfcheck.replay.interface import Peaks
 from halfcheck.replay.replay import Replay

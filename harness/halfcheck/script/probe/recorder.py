@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from halfcheck import torch_internals
-from halfcheck.record.step import Setup
+from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.frameworks import Frameworks

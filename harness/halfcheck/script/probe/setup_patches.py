@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from halfcheck import torch_internals
-from halfcheck.record.step import Setup
+from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.patcher import Call

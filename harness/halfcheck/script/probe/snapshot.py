@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from halfcheck.record.step import ShardKey
+from halfcheck.record.step import ShardKey, StateChange, StepCount
 from halfcheck.script.framework import Shard
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.provenance import Leaf
@@ -62,27 +62,27 @@ class OptimizerSnapshot:
             key: digest(shard.of(local(tensor))) for tensor in self._params for key, shard in self._keyed_shards(tensor)
         }
 
-    def changes(self) -> Iterator[tuple[str, str]]:
-        """Yield the kind and the weight's name for each tensor that has changed since the step began."""
+    def changes(self) -> Iterator[StateChange]:
+        """Yield each tensor that has changed since the step began."""
         for tensor, before in self.masters.items():
             if not same(before, local(tensor)):
-                yield MASTER, self.name_of(tensor)
+                yield StateChange(MASTER, self.name_of(tensor))
         for (kind, tensor), checksum in self._state_digests().items():
             if checksum != self._digests_before.get((kind, tensor)):
-                yield kind, self.name_of(tensor)
+                yield StateChange(kind, self.name_of(tensor), is_new=(kind, tensor) not in self._digests_before)
 
-    def non_finite(self) -> Iterator[tuple[str, str]]:
-        """Yield the kind and the weight's name for each tensor that now holds an infinity or a NaN."""
+    def non_finite(self) -> Iterator[StateChange]:
+        """Yield each tensor that now holds an infinity or a NaN."""
         for kind, tensor, value in self._float_tensors():
             if not is_finite(value):
-                yield kind, self.name_of(tensor)
+                yield StateChange(kind, self.name_of(tensor))
 
-    def overcounted(self) -> Iterator[tuple[str, int, int]]:
-        """Yield the name, the step count and the expected count of each weight whose count rose by more than 1."""
+    def overcounted(self) -> Iterator[StepCount]:
+        """Yield each weight whose step count rose by more than 1."""
         for tensor, count in self._step_counts().items():
             expected = self._counts_before.get(tensor, 0) + 1
             if count > expected:
-                yield self.name_of(tensor), count, expected
+                yield StepCount(self.name_of(tensor), count, expected)
 
     def stale_weights(self, leaves: Iterable[Leaf], last_step: int) -> list[str]:
         """Return the names of the weights for which every forward pass read other values than the master holds.

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from halfcheck import torch_internals
-from halfcheck.record.step import ScalerState, Updates
+from halfcheck.record.step import ScalerState, Update
 from halfcheck.script.probe import callers, updates
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
@@ -21,7 +21,7 @@ from halfcheck.tensors.store import LazyTensor, TensorFile
 from halfcheck.tensors.values import local, same, wide
 
 # What an optimizer had for each tensor as it began its update: the weight, the gradient, the state and the settings.
-UpdateInputs = list[updates.Receipt]
+UpdateInputs = list[updates.TensorInputs]
 
 
 class OptimizerStep:
@@ -62,9 +62,10 @@ class OptimizerStep:
         self._live_groups = list(optimizer.param_groups)
         self.scaler_state: ScalerState | None = None
         """The state of the scaler before the step."""
-        self.update_results = Updates()
-        self.muon_updates: dict[torch.Tensor, LazyTensor] = {}
-        """Where Muon is promised, each tensor's update over the learning rate, without weight decay."""
+        self.measured = Update()
+        """How far the update is from the same one in fp32."""
+        self.orthogonalized: dict[torch.Tensor, LazyTensor] = {}
+        """For groups that orthogonalize, each tensor's update over the learning rate, without weight decay."""
         self._latest_inputs: UpdateInputs | None = None
         self._skipped_by_kernel = False
         self.window = AccumulationWindow()
@@ -99,7 +100,7 @@ class OptimizerStep:
                 weight = self.snapshot.masters[tensor]
                 if not same(weight, local(tensor)):
                     weight = file.copy(local(tensor))
-                inputs.append(updates.Receipt(tensor, weight, gradient, state, group_copy, settings, peak_lr))
+                inputs.append(updates.TensorInputs(tensor, weight, gradient, state, group_copy, settings, peak_lr))
                 if self.engine:  # this is the only moment at which an engine's gradient can be seen
                     self.window.gradients[tensor] = gradient
                 elif factor != 1 and (unclipped := self.window.gradients.get(tensor)) is not None:
@@ -117,13 +118,11 @@ class OptimizerStep:
             tensor = given.master
             if not self._frameworks.orthogonalizes(optimizer, given.group):
                 state = self._frameworks.state(optimizer, tensor)
-                updates.check(
-                    optimizer, step_function, given, state, self.snapshot.name_of(tensor), self.update_results
-                )
+                updates.check(optimizer, step_function, given, state, self.snapshot.name_of(tensor), self.measured)
                 continue
             if lr := given.group["lr"]:
                 decayed = wide(given.weight) * (1 - lr * given.group.get("weight_decay", 0))
-                self.muon_updates[tensor] = file.copy((decayed - local(tensor)) / lr)
+                self.orthogonalized[tensor] = file.copy((decayed - local(tensor)) / lr)
             if self.engine and tensor.dim() < 2:  # for a flat buffer, the engine hands on the update as the gradient
                 self.window.unseen |= weights_of(self.params[tensor])
 

@@ -1,105 +1,190 @@
 """Turns a finished step into the plain data that is sent to the judge, with names in place of tensors."""
 
-from halfcheck.record.step import BackwardPass, Clip, ParamGroup, Setup, StepRecord
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cache
+
+from halfcheck.processes import devices
+from halfcheck.record.loop import Clip, Loop, Setup
+from halfcheck.record.passes import BackwardPass
+from halfcheck.record.step import (
+    Checkpoint,
+    EarlyChange,
+    Gradients,
+    LossScale,
+    OptimizerInfo,
+    ParamGroup,
+    Precision,
+    Schedule,
+    StaleWeight,
+    StepRecord,
+    Update,
+    Weights,
+)
 from halfcheck.script.probe import distributed
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry, learning_rate
+from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.step import OptimizerStep
 from halfcheck.script.probe.usage import UsageTracker
 from halfcheck.spec.precision import name_of
+from halfcheck.spec.state_kinds import MASTER, STEP_COUNT
+
+_describe_hardware = cache(devices.describe)
 
 
-def build_record(
-    step: OptimizerStep,
-    *,
-    setup: Setup,
-    names: WeightNames,
-    usage: UsageTracker,
-    optimizers: OptimizerRegistry,
-    frameworks: Frameworks,
-    scalers: ScalerRegistry,
-    says_skipped: bool | None,
-) -> StepRecord:
-    """Describe a step that has just ended. `says_skipped` is the framework's own word on it, if it gives one."""
-    window = step.window
-    snapshot = step.snapshot
-    tracked = step.tracked
-    engine = step.engine
-    assert tracked.number is not None
+@dataclass(frozen=True, kw_only=True)
+class RecordBuilder:
+    """Describes one step that has just ended. Each method makes one part of the record."""
 
-    groups = [
-        ParamGroup(
-            names=[names[shard.weight] for tensor in group["params"] for shard in step.params.get(tensor, ())],
-            lr=learning_rate(group),
-            peak_lr=tracked.peak_lr(index, group),
-            first_lr=tracked.first_lr(index),
-            settings=frameworks.settings(step.optimizer, group),
-            orthogonalizes=frameworks.orthogonalizes(step.optimizer, group),
+    step: OptimizerStep
+    setup: Setup
+    names: WeightNames
+    usage: UsageTracker
+    optimizers: OptimizerRegistry
+    frameworks: Frameworks
+    scalers: ScalerRegistry
+
+    def build(self, reported_skipped: bool | None) -> StepRecord:
+        """`reported_skipped` is the framework's own word on the step, if it gives one."""
+        step, engine = self.step, self.step.engine
+        optimizer, precision = self._optimizer(), self._precision()
+        return StepRecord(
+            number=step.tracked.steps,
+            rank=distributed.rank(),
+            ranks=distributed.world_size(),
+            optimizer=optimizer,
+            passes=self._passes(),
+            precision=precision,
+            weights=self._weights(precision),
+            gradients=self._gradients(),
+            update=self._update(optimizer, reported_skipped),
+            scale=self._scale(),
+            schedule=Schedule(
+                rates=[learning_rate(group) for group in step.groups], peak_rates=engine.peak_rates if engine else []
+            ),
+            early_changes=[EarlyChange(STEP_COUNT, name, 1, True)] if (name := self._dummy_step()) else None,
+            checkpoint=Checkpoint(not_loaded=engine.not_loaded) if engine and engine.loaded else None,
+            loop=self._loop(),
         )
-        for index, group in enumerate(step.groups)
-    ]
-    passes = [
-        BackwardPass(
-            place=taped.source_line,
-            loss=taped.loss,
-            promise=taped.promise,
-            has_injected_inf=taped.injected_into in weights,
-            reentrant=taped.reentrant,
-        )
-        for taped, weights in window.passes.items()
-    ]
-    if any(group.settings for group in groups):
-        for name, count, expected in snapshot.overcounted():
-            step.update_results.wrong.append(("step_count", name, f"its step count is {count}, not {expected}"))
 
-    leaves = dict.fromkeys(leaf for taped in (*window.discarded, *window.passes) for leaf in taped.leaves.values())
-    working_weights = [leaf.value for leaf in leaves if any(weight in step.shapes for weight in leaf.weights)]
-    devices = [tensor.device.type for tensor in (*working_weights, *step.params)]
-    waiting = optimizers.yet_to_step(names, usage.reached)
-    has_other_ranks = distributed.world_size() > 1
-    return StepRecord(
-        rank=distributed.rank(),
-        ranks=distributed.world_size(),
-        device=devices[0] if devices else "cpu",
-        optimizer=tracked.number,
-        kind=type(step.optimizer).__name__,
-        created_at=tracked.created_at,
-        place=step.source_line,
-        groups=groups,
-        shapes={names[weight]: shape for weight, shape in step.shapes.items()},
-        computed_in={name_of(dtype) for taped in window.passes for dtype in taped.dtypes},
-        working_dtypes={name_of(weight.dtype) for weight in working_weights},
-        master_dtypes={name_of(tensor.dtype) for tensor in step.params},
-        setup=setup,
-        weights=usage.describe(step.shapes, window.unseen, optimizers.owned_weights(), waiting),
-        passes=passes,
-        gradients=snapshot.split_by_shard({tensor: window.gradients.get(tensor) for tensor in step.params}),
-        unseen={names[weight] for weight in window.unseen},
-        managed=engine is not None,
-        clips=[Clip("", engine.clip_norm, by_value=False)] if engine and engine.clip_norm else window.clips,
-        loaded=bool(engine and engine.loaded),
-        not_loaded=engine.not_loaded if engine else [],
-        reported_norm=engine.grad_norm() if engine else None,
-        peak_rates=engine.peak_rates if engine else [],
-        left_over={names[weight]: line for weight, line in window.left_over.items()},
-        discarded=[taped.source_line for taped in window.lost_micro_batches(set(usage.reached))],
-        edit=window.edit,
-        unscaled=window.unscaled,
-        scale_was_read=scalers.scale_read_since_backward,
-        scaler=step.scaler_state,
-        next_scale=tracked.scaler.read().scale if tracked.scaler else None,
-        provoked=tracked.provoke,
-        skipped=step.was_skipped,
-        says_skipped=says_skipped,
-        changed=next(snapshot.changes(), None),
-        spoiled=next(snapshot.non_finite(), None),
-        started_at=snapshot.digests_before() if has_other_ranks else {},
-        digests=snapshot.digests_now() if has_other_ranks else {},
-        working_digests=snapshot.working_digests(leaves),
-        stale=snapshot.stale_weights(leaves, tracked.last_step),
-        dummy_step=snapshot.dummy_step if engine and tracked.last_step < 0 else None,
-        updates=step.update_results,
-        moves=snapshot.split_by_shard(step.muon_updates),
-    )
+    def _optimizer(self) -> OptimizerInfo:
+        step, tracked = self.step, self.step.tracked
+        assert tracked.number is not None
+        groups = [
+            ParamGroup(
+                names=[self.names[shard.weight] for tensor in group["params"] for shard in step.params.get(tensor, ())],
+                settings=self.frameworks.settings(step.optimizer, group),
+                peak_lr=tracked.peak_lr(index, group),
+                first_lr=tracked.first_lr(index),
+                orthogonalizes=self.frameworks.orthogonalizes(step.optimizer, group),
+            )
+            for index, group in enumerate(step.groups)
+        ]
+        kind = type(step.optimizer).__name__
+        return OptimizerInfo(number=tracked.number, kind=kind, created_at=tracked.created_at, groups=groups)
+
+    def _passes(self) -> list[BackwardPass]:
+        return [
+            BackwardPass(
+                place=taped.source_line,
+                loss=taped.loss,
+                promise=taped.promise,
+                has_injected_inf=taped.injected_into in weights,
+                reentrant=taped.reentrant,
+            )
+            for taped, weights in self.step.window.passes.items()
+        ]
+
+    def _precision(self) -> Precision:
+        step = self.step
+        working = defaultdict(set)
+        for leaf in self._leaves():
+            for weight in step.shapes.keys() & leaf.weights:
+                working[self.names[weight]].add(name_of(leaf.value.dtype))
+        return Precision(
+            computed_in={name_of(dtype) for taped in step.window.passes for dtype in taped.dtypes},
+            working=dict(working),
+            state={(MASTER, step.snapshot.name_of(tensor)): name_of(tensor.dtype) for tensor in step.params},
+            rounded_buffers=sorted(self.setup.rounded),
+        )
+
+    def _weights(self, precision: Precision) -> Weights:
+        step, snapshot, leaves = self.step, self.step.snapshot, self._leaves()
+        has_other_ranks = distributed.world_size() > 1
+        stale = [
+            StaleWeight(name, " or ".join(sorted(precision.working[name])), bool(self._dummy_step()))
+            for name in snapshot.stale_weights(leaves, step.tracked.last_step)
+        ]
+        return Weights(
+            shapes={self.names[weight]: shape for weight, shape in step.shapes.items()},
+            digests_before=snapshot.digests_before() if has_other_ranks else {},
+            digests=snapshot.digests_now() if has_other_ranks else {},
+            copy_digests=snapshot.working_digests(leaves),
+            stale=stale,
+        )
+
+    def _gradients(self) -> Gradients:
+        step, window = self.step, self.step.window
+        return Gradients(
+            observed=True,
+            shards=step.snapshot.split_by_shard({tensor: window.gradients.get(tensor) for tensor in step.params}),
+            unseen={self.names[weight] for weight in window.unseen},
+            reported_norm=step.engine.grad_norm() if step.engine else None,
+        )
+
+    def _update(self, optimizer: OptimizerInfo, reported_skipped: bool | None) -> Update:
+        """Complete what `updates.py` has measured with what the snapshot shows."""
+        step, snapshot = self.step, self.step.snapshot
+        change = next(snapshot.changes(), None)
+        # Only an optimizer whose rule is known is sure to count one step at a time.
+        has_known_rule = any(group.settings for group in optimizer.groups)
+        return replace(
+            step.measured,
+            skipped=step.was_skipped,
+            reported_skipped=reported_skipped,
+            first_change=change,
+            first_non_finite=next(snapshot.non_finite(), None),
+            wrong_counts=list(snapshot.overcounted()) if has_known_rule else [],
+            visible={change.weight} if change and change.kind == MASTER else set(),
+            orthogonalized=snapshot.split_by_shard(step.orthogonalized),
+        )
+
+    def _scale(self) -> LossScale:
+        state, scaler = self.step.scaler_state, self.step.tracked.scaler
+        return (
+            LossScale(before=state.scale, after=scaler.read().scale, state=state) if state and scaler else LossScale()
+        )
+
+    def _loop(self) -> Loop:
+        step, window, engine = self.step, self.step.window, self.step.engine
+        waiting = self.optimizers.yet_to_step(self.names, self.usage.reached)
+        # The masters may be offloaded, so the working weights say where the script computes.
+        working = [leaf.value for leaf in self._leaves() if step.shapes.keys() & leaf.weights]
+        device = next((tensor.device.type for tensor in (*working, *step.params)), "cpu")
+        return Loop(
+            place=step.source_line,
+            device=device,
+            hardware=_describe_hardware(device),
+            setup=self.setup,
+            usage=self.usage.describe(step.shapes, window.unseen, self.optimizers.owned_weights(), waiting),
+            has_engine=engine is not None,
+            clips=[Clip("", engine.clip_norm, by_value=False)] if engine and engine.clip_norm else window.clips,
+            left_over={self.names[weight]: line for weight, line in window.left_over.items()},
+            discarded=[taped.source_line for taped in window.lost_micro_batches(set(self.usage.reached))],
+            edit=window.edit,
+            unscaled=window.unscaled,
+            scale_was_read=self.scalers.scale_read_since_backward,
+            provoked=step.tracked.provoke,
+        )
+
+    def _leaves(self) -> list[Leaf]:
+        """Return the weights as this step's forward passes read them."""
+        passes = (*self.step.window.discarded, *self.step.window.passes)
+        return list(dict.fromkeys(leaf for taped in passes for leaf in taped.leaves.values()))
+
+    def _dummy_step(self) -> str | None:
+        """Return a weight whose state shows that an engine has stepped on a zero gradient before training began."""
+        return self.step.snapshot.dummy_step if self.step.engine and self.step.tracked.steps == 1 else None

@@ -11,7 +11,7 @@ import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from halfcheck.record.step import Setup
+from halfcheck.record.loop import Setup
 from halfcheck.script.framework import LossScaler
 from halfcheck.script.messages import Crashed
 from halfcheck.script.probe import callers
@@ -26,7 +26,7 @@ from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.replays import Replays
 from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.step import OptimizerStep, UpdateInputs
-from halfcheck.script.probe.step_record import build_record
+from halfcheck.script.probe.step_record import RecordBuilder
 from halfcheck.script.probe.usage import UsageTracker
 
 # Loading a checkpoint may step an optimizer on zeros, but not this often.
@@ -181,16 +181,17 @@ class StepWrappers:
         if step.tracked.number is None:
             step.tracked.number = self._optimizers_numbered
             self._optimizers_numbered += 1
-        record = build_record(
-            step,
+        step.tracked.steps += 1
+        builder = RecordBuilder(
+            step=step,
             setup=self.setup,
             names=self.names,
             usage=self.usage,
             optimizers=self.optimizers,
             frameworks=self.frameworks,
             scalers=self.scalers,
-            says_skipped=bool(skipped()) if skipped else None,
         )
+        record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
         order = self.link.report(record, Replays(step.window.passes, self.names), step.source_line)
         step.tracked.provoke = order.provoke
 

@@ -1,46 +1,50 @@
-"""Holds an optimizer's update against the gradient that it was given, on the tensors of one rank."""
+"""Measures whether an optimizer's update of each tensor is the one that its gradient calls for.
 
-import math
+For SGD and Adam, the update is read backwards by a rule of our own. Torch's other optimizers repeat their step on an
+fp32 copy of the tensor, the twin. The rest are named as not judged.
+"""
+
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from halfcheck import torch_internals
-from halfcheck.optimizers import rule_for
-from halfcheck.optimizers.rounding import ROUNDINGS
-from halfcheck.optimizers.rule import chunks
-from halfcheck.record.step import Updates
-from halfcheck.spec.precision import HALF, is_finite, roundoff
+from halfcheck.optimizers import deviations, rule_for
+from halfcheck.optimizers.deviations import Deviation
+from halfcheck.optimizers.twin import TwinWeight
+from halfcheck.record.step import Update
+from halfcheck.spec.precision import HALF, is_finite
 from halfcheck.spec.scenario import Optim
 from halfcheck.spec.state_kinds import MASTER
 from halfcheck.tensors.store import FileTensor, LazyTensor, TensorFile, load, parts
-from halfcheck.tensors.values import is_empty, local, norm, wide
+from halfcheck.tensors.values import is_empty, local, wide
 
-FP32_ERROR = ROUNDINGS * roundoff(torch.float32)
 BY_SHAPE = ("Adafactor", "Muon")  # their update of a shard is not a part of their update of the whole weight
 NOT_REPEATABLE = ("LBFGS", "SparseAdam")
 
 
 @dataclass
-class Receipt:
+class TensorInputs:
     """What an optimizer had for one tensor as it began its update."""
 
     master: torch.Tensor
+    """The live tensor that the optimizer updates."""
     weight: LazyTensor
+    """A copy of the master's values from before the update."""
     gradient: LazyTensor
     state: dict[str, Any]
     group: dict[str, Any]
     settings: Optim | None
+    """The group's settings in torch's terms, if the optimizer has a known rule."""
     peak_lr: float | None
 
 
 def copy_of(state: Mapping[str, Any], file: TensorFile) -> dict[str, Any]:
+    """Return a copy of an optimizer's state for one tensor."""
     return {key: file.copy(local(value)) if torch.is_tensor(value) else value for key, value in state.items()}
 
 
@@ -62,91 +66,79 @@ def settings_of(optimizer: Optimizer, group: dict[str, Any]) -> Optim | None:
 def check(
     optimizer: Optimizer,
     step: Callable[..., Any],
-    receipt: Receipt,
+    given: TensorInputs,
     state: Mapping[str, Any],
     name: str,
-    found: Updates,
+    update: Update,
 ) -> None:
-    """Add to `found` what shows in this tensor, now that `step` has updated it and left this `state`."""
-    after, owner = local(receipt.master), _owner(optimizer)
-    if not (
-        after.numel() and after.is_floating_point() and all(map(is_finite, chain([after], parts(receipt.gradient))))
-    ):
+    """Add to `update` how far one tensor is from its fp32 result, now that `step` has left it with this `state`."""
+    after = local(given.master)
+    if not (after.numel() and after.is_floating_point() and is_finite(after)):
         return
-    sharded = torch_internals.is_dtensor(receipt.master) and owner.__name__ in BY_SHAPE
-    repeatable = owner.__module__.startswith("torch.optim") and owner.__name__ not in NOT_REPEATABLE and not sharded
-    half = after.dtype in HALF
-    if half and repeatable and receipt.peak_lr and not is_empty(receipt.weight):  # zeros swallow nothing yet
-        before = load(receipt.weight)
-        move = _in_fp32(optimizer, step, receipt, receipt.peak_lr) - before
-        lost = (before + move).to(after.dtype) == before
-        found.due[name] = (move.abs().sum().item(), move[lost].abs().sum().item())
-    if receipt.settings:
-        wrong = _by_rule(receipt, receipt.settings, after, state)
+    if not all(map(is_finite, parts(given.gradient))):
+        return
+    repeatable, half = _is_repeatable(optimizer, given.master), after.dtype in HALF
+    if half and repeatable and given.peak_lr and not is_empty(given.weight):  # zeros swallow nothing yet
+        at_peak = _in_fp32(optimizer, step, given, given.peak_lr)
+        update.lost_to_rounding[name] = deviations.lost_to_rounding(load(given.weight), at_peak)
+    if given.settings:
+        update.deviations += _by_rule(name, given, given.settings, after, state)
     elif repeatable and not half:
-        expected = _in_fp32(optimizer, step, receipt, receipt.group["lr"])
-        error, allowed = norm(after - expected), FP32_ERROR * (norm(expected) + norm(expected - load(receipt.weight)))
-        wrong = [("wrong_master", _off(MASTER, error, allowed))] * (error > allowed)
+        before = load(given.weight)
+        twin = TwinWeight.of(before, _in_fp32(optimizer, step, given, given.group["lr"]))
+        update.deviations += deviations.from_twin(name, before, after, twin)
     else:
-        found.not_judged.add(f"{type(optimizer).__name__}{' on half weights' * (half and repeatable)}")
+        kind = type(optimizer).__name__
+        update.not_repeatable.add(f"{kind} on half weights" if repeatable else kind)
         return
-    found.judged = True
-    found.wrong += [(signature, name, message) for signature, message in wrong]
+    update.measured = True
 
 
-def _by_rule(receipt: Receipt, settings: Optim, after: torch.Tensor, state: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _is_repeatable(optimizer: Optimizer, master: torch.Tensor) -> bool:
+    """Tell whether a copy of the optimizer can repeat the update of this one tensor."""
+    owner = _owner(optimizer)
+    if torch_internals.is_dtensor(master) and owner.__name__ in BY_SHAPE:
+        return False
+    return owner.__module__.startswith("torch.optim") and owner.__name__ not in NOT_REPEATABLE
+
+
+def _by_rule(
+    name: str, given: TensorInputs, settings: Optim, after: torch.Tensor, state: Mapping[str, Any]
+) -> list[Deviation]:
     """Read the update backwards, which depends on none of torch's kernels."""
     rule = rule_for(settings)
-    old, new = (
-        {
-            key: _on_cpu(x)
-            for key, x in {MASTER: weight, **{k: slots.get(k) for k in rule.slots}}.items()
-            if x is not None
-        }
-        for weight, slots in ((receipt.weight, receipt.state), (after, state))
-    )
-    if missing := [key for key in rule.slots if key not in new]:
-        return [("wrong_moment", f"it had a gradient, yet the optimizer made no {missing[0]} for it")]
+    old = _on_cpu({MASTER: given.weight, **{slot: given.state.get(slot) for slot in rule.slots}})
+    new = _on_cpu({MASTER: after, **{slot: state.get(slot) for slot in rule.slots}})
+    if missing := [slot for slot in rule.slots if slot not in new]:
+        return [Deviation(weight=name, kind=missing[0], method="missing")]
     # The flat partition of a sharded optimizer is as large as a whole model, so nothing here holds all of it.
     recovered = rule.recover(settings.lr, max(int(state.get("step", 1)), 1), old, new, file=TensorFile())
-    wrong = [("wrong_master" if key == MASTER else "wrong_moment", _off(key, *x)) for key, x in recovered.wrong.items()]
-    allowed = FP32_ERROR * norm(receipt.gradient) + (recovered.slack if recovered.slacks is None else 0)
-    compared = {"read": recovered.gradient, "given": _on_cpu(receipt.gradient)}
-    each = chunks(compared | ({} if recovered.slacks is None else {"slack": recovered.slacks}))
-    error = math.hypot(
-        *(math.sqrt(np.square((abs(x["read"] - x["given"]) - x.get("slack", 0)).clip(0)).sum()) for x in each)
-    )
-    if error > allowed:
-        message = f"the update is not that of the gradient which the optimizer was given: off by {error:.3g}"
-        wrong.append(("wrong_master", f"{message}, where rounding explains {allowed:.3g}"))
-    return wrong
+    (received,) = _on_cpu({"gradient": given.gradient}).values()
+    return deviations.from_rule(name, recovered) + deviations.from_received(name, recovered, received)
 
 
-def _on_cpu(kept: LazyTensor) -> LazyTensor:
-    return kept if isinstance(kept, FileTensor) else local(kept).cpu()
+def _on_cpu(tensors: Mapping[str, LazyTensor | None]) -> dict[str, LazyTensor]:
+    """Return those of the tensors that exist, ready to be read on the CPU."""
+    return {key: x if isinstance(x, FileTensor) else local(x).cpu() for key, x in tensors.items() if x is not None}
 
 
-def _in_fp32(optimizer: Optimizer, step: Callable[..., Any], receipt: Receipt, lr: Any) -> torch.Tensor:
+def _in_fp32(optimizer: Optimizer, step: Callable[..., Any], given: TensorInputs, lr: Any) -> torch.Tensor:
     """Return the weight that an fp32 copy of the optimizer gives."""
-    weight = wide(receipt.weight).clone()
-    weight.grad = wide(receipt.gradient).clone()
-    state = {key: wide(x).clone() if isinstance(x, LazyTensor) else x for key, x in receipt.state.items()}
+    weight = wide(given.weight).clone()
+    weight.grad = wide(given.gradient).clone()
+    state = {key: wide(x).clone() if isinstance(x, LazyTensor) else x for key, x in given.state.items()}
     twin = object.__new__(type(optimizer))
     vars(twin).update(
         {key: x for key, x in vars(optimizer).items() if key not in torch_internals.FUSED_SCALER_ATTRIBUTES}
     )
-    twin.param_groups = [receipt.group | {"params": [weight], "lr": lr}]
+    twin.param_groups = [given.group | {"params": [weight], "lr": lr}]
     twin.state = defaultdict(dict, {weight: state})
     step(twin)
     return weight
 
 
 def _owner(optimizer: Optimizer) -> type:
-    """Return the class whose `step` the optimizer has. Torch wraps that anew in each subclass."""
+    """Return the class that defines the optimizer's `step`. Torch puts a wrapper of it on each subclass too."""
     steps = [(kind, getattr(vars(kind).get("step"), "__qualname__", None)) for kind in type(optimizer).__mro__]
     own = next(kind for kind, name in steps if name == f"{kind.__qualname__}.step")
     return AdamW if own is Adam and isinstance(optimizer, AdamW) else own
-
-
-def _off(slot: str, error: float, allowed: float) -> str:
-    return f"its {slot} is off by {error:.3g} from the fp32 optimizer's; rounding explains {allowed:.3g}"

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from halfcheck.record.step import Setup
+from halfcheck.record.loop import Setup
 from halfcheck.script.framework import Watch
 from halfcheck.script.probe.clipping import ClippingWrappers
 from halfcheck.script.probe.link import Link

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from halfcheck.record.step import Clip, Edit
+from halfcheck.record.loop import Clip, Edit
 from halfcheck.script.probe.gradients import GradientHistory, GradientTracker
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes, weights_of

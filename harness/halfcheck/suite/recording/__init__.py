@@ -1,1 +1,1 @@
-"""What is recorded on a rank while it trains, and how those records reach the judge."""
+"""Runs on the ranks of a case: records what a strategy reports and what its layers did, and sends both on."""

@@ -1,4 +1,4 @@
-"""The trace: how records leave the ranks and are put together again, one step at a time.
+"""How states leave the ranks and are put together again, one step at a time.
 
 Rank 0 sends its tensors, a part at a time. Every rank sends digests of its own.
 """
@@ -63,6 +63,8 @@ class Part(NamedTuple):
 
 @dataclass
 class StepState:
+    """The state of all ranks after one step."""
+
     records: list[RankState]
     tensors: dict[str, TensorStore]
     """The tensors of rank 0, by kind and name."""
@@ -74,11 +76,6 @@ class StepState:
     @property
     def number(self) -> int:
         return self.first.step
-
-    @property
-    def loss(self) -> float | None:
-        losses = [loss for record in self.records for loss in record.observed.losses]
-        return sum(losses) / len(losses) if losses else None
 
     def state(self) -> Iterator[tuple[str, str, LazyTensor]]:
         """Yield the kind, the parameter and the value of every master and moment, without reading any."""
@@ -101,7 +98,9 @@ def send(
         record.grad_norm = None if state.grad_norm is None else float(state.grad_norm)
         message, size = [], 0
         for kind, name, value in _tensors(state, buffers, record):
-            for part in _parts(kind, name, value) if rank == 0 else ():
+            if rank != 0:
+                continue
+            for part in _parts(kind, name, value):
                 message.append(part)
                 if (size := size + len(part.data)) >= MESSAGE_BYTES:
                     channel(message)
@@ -144,8 +143,9 @@ def read(messages: Iterable[tuple[int, Any]], ranks: int) -> Iterator[StepState]
     waiting: list[deque[RankState]] = [deque() for _ in range(ranks)]
     states: deque[dict[str, TensorStore]] = deque([defaultdict(TensorStore)])
     for rank, message in messages:
-        for part in message if isinstance(message, list) else ():
-            _put(part, states[-1][part.kind])
+        if isinstance(message, list):
+            for part in message:
+                _put(part, states[-1][part.kind])
         if not isinstance(message, RankState):
             continue
         waiting[rank].append(message)
@@ -165,13 +165,3 @@ def _put(part: Part, tensors: TensorStore) -> None:
     if not part.start:
         tensors.kept[part.name] = tensors.file.empty(part.shape, part.dtype)
     store.flattened(tensors.kept[part.name])[part.start : part.start + len(values)] = values
-
-
-def first_change(before: StepState, after: StepState) -> tuple[str, str] | None:
-    """Return the first kind and parameter that differ. State that does not exist yet counts as zero."""
-    for kind, name, new in after.state():
-        old = before.tensors[kind].kept.get(name)
-        if not (store.is_zero(new) if old is None else store.equal(old, new)):
-            return kind, name
-    moved = (name for name, count in after.first.counts.items() if count != before.first.counts.get(name, 0))
-    return next((("step count", name) for name in moved), None)

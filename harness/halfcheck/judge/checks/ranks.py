@@ -1,0 +1,134 @@
+"""The checks that the ranks agree, bit for bit."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from halfcheck.judge.facts import Facts
+from halfcheck.judge.verdict import Finding
+from halfcheck.record.step import ShardKey, StepRecord
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.tensors.values import norm
+
+DIFFERENCES = ["skipped_differs", "scale_differs", "lrs_differs", "masters_differ"]
+STATE_DIFFERENCES = ["moments_differ", "counts_differ"]
+
+
+class Difference(NamedTuple):
+    """One thing in which two records of the same step differ."""
+
+    signature: str
+    message: str
+    weight: str | None = None
+
+
+def ranks_agree(facts: Facts) -> Iterator[Finding]:
+    first = facts.first
+    tags = (first.scale.state.name,) if first.scale.state else ()
+    for record in facts.records[1:]:
+        found = [*_skips_differ(facts, record), *settings_differ(record, first, "rank 0")]
+        if facts.expected.ranks_never_part:
+            found += masters_differ(record, first, "rank 0")
+        for each in found:
+            yield facts.finding(each.signature, each.message, each.weight, rank=record.rank, tags=tags)
+
+
+def ranks_hold_the_same_optimizer_state(facts: Facts) -> Iterator[Finding]:
+    for record in facts.records[1:]:
+        for each in optimizer_states_differ(record, facts.first, "rank 0"):
+            yield facts.finding(each.signature, each.message, each.weight, rank=record.rank)
+
+
+def have_just_parted(facts: Facts) -> bool:
+    dtypes = facts.expected.dtypes
+    parted = any(record.weights.digests != facts.first.weights.digests for record in facts.records)
+    # Half weights without masters may stay as they are whatever their gradient.
+    has_masters = dtypes is not None and dtypes.masters == "fp32"
+    return facts.expected.ranks_never_part and parted and has_masters and facts.was_applied
+
+
+def no_rank_waits_for_a_gradient(facts: Facts) -> Iterator[Finding]:
+    """DDP reduces nothing while it waits for a gradient that never comes, so that may be why the ranks have parted."""
+    first, true = facts.first, facts.fp32.result.gradients
+    slack = first.gradients.slack if first.gradients else {}
+    groups = zip(facts.expected.groups, first.schedule.rates, strict=True)
+    moving = {name for names, rate in groups if rate for name in names}
+    for key, digest in first.weights.digests.items():
+        name = key[0]
+        would_show = name in moving and name in true and name in slack and norm(true.kept[name]) > slack[name]
+        if would_show and digest == first.weights.digests_before.get(key):
+            yield facts.finding("no_gradient", "the loss depends on it, yet no gradient reached it", name, rank=0)
+
+
+def ranks_come_together_again(facts: Facts) -> Iterator[Finding]:
+    """Ranks that a script brings together again, as local SGD does, have not drifted."""
+    steps = facts.steps
+    ended_apart = [_first_unequal_shard([record.weights.digests for record in records]) for records in steps]
+    began_apart = [_first_unequal_shard([record.weights.digests_before for record in records]) for records in steps]
+    rejoined = any(ended and not began for ended, began in zip(ended_apart, began_apart[1:], strict=False))
+    if rejoined or not ended_apart[-1]:
+        return
+    number, (rank, name) = next((number, each) for number, each in enumerate(ended_apart, 1) if each)
+    if began_apart[0]:
+        why = "they start from different weights. Seed all ranks alike, or broadcast the weights from rank 0"
+    else:
+        passes = steps[number - 1][0].passes
+        place = f", at {passes[-1].place}," if passes else ""
+        why = (
+            f"they step{facts.at_place} on different gradients. The last backward pass{place} has to be averaged "
+            "over the ranks: wrap the model in DDP, and call the wrapper outside no_sync()"
+        )
+    yield facts.finding("masters_differ", f"the ranks drift apart: {why}", name, step=number, rank=rank)
+
+
+def reported_skips_differ(record: StepRecord, other: StepRecord, whose: str) -> Iterator[Difference]:
+    own, theirs = record.update.reported_skipped, other.update.reported_skipped
+    if own != theirs:
+        yield Difference("skipped_differs", f"skipped is {own}, and {theirs} on {whose}")
+
+
+def settings_differ(record: StepRecord, other: StepRecord, whose: str) -> Iterator[Difference]:
+    if record.scale.after != other.scale.after:
+        yield Difference("scale_differs", f"scale is {record.scale.after}, and {other.scale.after} on {whose}")
+    own, theirs = (each.schedule.next_rates or each.schedule.rates for each in (record, other))
+    if own != theirs:
+        yield Difference("lrs_differs", f"lrs is {own}, and {theirs} on {whose}")
+
+
+def masters_differ(record: StepRecord, other: StepRecord, whose: str) -> Iterator[Difference]:
+    own, theirs = record.weights.digests, other.weights.digests
+    for key in own | theirs:
+        if own.get(key) != theirs.get(key):
+            yield Difference("masters_differ", f"its {MASTER} differs from {whose}", key[0])
+
+
+def optimizer_states_differ(record: StepRecord, other: StepRecord, whose: str) -> Iterator[Difference]:
+    own, theirs = record.optimizer_state, other.optimizer_state
+    assert own and theirs
+    for kind, name in own.digests | theirs.digests:
+        if own.digests.get((kind, name)) != theirs.digests.get((kind, name)):
+            yield Difference("moments_differ", f"its {kind} differs from {whose}", name)
+    for name in own.counts | theirs.counts:
+        count, their_count = own.counts.get(name, 0), theirs.counts.get(name, 0)
+        if count != their_count:
+            yield Difference("counts_differ", f"its step count is {count}, and {their_count} on {whose}", name)
+
+
+def _skips_differ(facts: Facts, record: StepRecord) -> Iterator[Difference]:
+    if record.update.skipped == facts.first.update.skipped:
+        yield from reported_skips_differ(record, facts.first, "rank 0")
+        return
+    scaler = facts.first.scale.state
+    by = f" by {scaler.name}" if scaler else ""
+    rank = record.rank if record.update.skipped else 0
+    message = f"the step{facts.at_place} is skipped{by} on rank {rank}, and taken on another rank"
+    yield Difference("skipped_differs", message)
+
+
+def _first_unequal_shard(ranks: list[dict[ShardKey, int]]) -> tuple[int, str] | None:
+    """Return the first rank and weight of which an earlier rank holds the same shard with other values."""
+    seen: dict[ShardKey, int] = {}
+    for rank, digests in enumerate(ranks):
+        for key, digest in digests.items():
+            if seen.setdefault(key, digest) != digest:
+                return rank, key[0]
+    return None

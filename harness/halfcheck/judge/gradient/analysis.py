@@ -1,0 +1,117 @@
+"""Holds a step's applied gradient against the promised objective and, if it is wrong, against other objectives."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from halfcheck.judge.evidence import Fp32Step
+from halfcheck.judge.gradient import shards, weightings
+from halfcheck.judge.gradient.diagnosis import UNEXPLAINED, AppliedGradient, Diagnosis
+from halfcheck.judge.gradient.weightings import Weighting
+from halfcheck.judge.verdict import Finding
+from halfcheck.optimizers.rule import Recovered
+from halfcheck.record.step import Gradients, StepRecord
+from halfcheck.replay.interface import Reference
+from halfcheck.spec.expectations import Expectations
+from halfcheck.tensors.store import TensorStore, is_zero
+
+SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
+
+
+@dataclass
+class GradientAnalysis:
+    """The applied gradient of one step, and its diagnosis."""
+
+    records: list[StepRecord]
+    expected: Expectations
+    fp32: Fp32Step
+    progress: Callable[[str], None]
+
+    @property
+    def recorded(self) -> Gradients:
+        """The gradients of rank 0."""
+        assert self.records[0].gradients
+        return self.records[0].gradients
+
+    @cached_property
+    def applied(self) -> TensorStore:
+        """Each weight's flattened gradient, joined from all ranks."""
+        first = self.records[0]
+        loop = first.loop
+        unscaled_by_hand = loop and loop.edit and not (loop.unscaled or loop.has_engine)
+        ranks = [record.gradients.shards for record in self.records if record.gradients]
+        return shards.join(ranks, first.weights.shapes, first.loss_scale if unscaled_by_hand else 1.0)
+
+    @cached_property
+    def unseen(self) -> set[str]:
+        return {name for record in self.records if record.gradients for name in record.gradients.unseen}
+
+    def is_empty(self, name: str) -> bool:
+        """Tell whether no gradient at all was applied to this weight."""
+        return name not in self.applied or is_zero(self.applied.kept[name])
+
+    @property
+    def was_dropped(self) -> bool:
+        """The gradient's norm overflows, and the stack has clipped it to zero, just as plain PyTorch does."""
+        return self.fp32.norm_overflows and all(map(self.is_empty, self.applied))
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return Diagnosis(
+            self.expected,
+            self.fp32.reference,
+            self.fp32.result,
+            self._applied_gradient,
+            self.progress,
+            has_other_cause=lambda: self._obvious_weighting is not None,
+        )
+
+    def findings_of(self, diagnosis: Diagnosis) -> list[Finding]:
+        """Return what is wrong with the gradient, and with the norm that the framework reports for it."""
+        reported = self.recorded.reported_norm
+        # Clipping hides a wrong factor from the gradient, but not from the norm.
+        if reported is None or self.expected.clip_norm is None or self.unseen or self.fp32.norm_overflows:
+            return diagnosis.findings
+        return diagnosis.findings + diagnosis.of_norm(reported)
+
+    def diagnose_against(self, reference: Reference, has_other_cause: bool = False) -> Diagnosis:
+        """Return the diagnosis of the same applied gradient against another objective."""
+        applied = self._applied_gradient
+        return Diagnosis(self.expected, reference, reference.run(), applied, self.progress, lambda: has_other_cause)
+
+    @cached_property
+    def other_weighting(self) -> tuple[Weighting, list[Finding]] | None:
+        """The weighting whose gradient was applied in place of the true one, and what is wrong even against that."""
+        return self._obvious_weighting or self._find_weighting(hasty=False)
+
+    @cached_property
+    def _obvious_weighting(self) -> tuple[Weighting, list[Finding]] | None:
+        return self._find_weighting(hasty=True)
+
+    def _find_weighting(self, hasty: bool) -> tuple[Weighting, list[Finding]] | None:
+        """A hasty search rejects a weighting that is far off without drawing all noise samples."""
+        for weighting in weightings.guesses(self.records, self.expected, self.fp32.reference):
+            found = self.diagnose_against(weighting.reference, has_other_cause=hasty).findings
+            if not found or (weighting.may_have_second_cause and UNEXPLAINED not in found[0].signature):
+                return weighting, found
+        return None
+
+    @cached_property
+    def _applied_gradient(self) -> AppliedGradient:
+        first, tensors = self.records[0], {}
+        for name, shape in first.weights.shapes.items():
+            if name in self.applied or name in self.fp32.result.gradients:
+                values = self.applied.kept[name] if name in self.applied else torch.zeros(shape.numel(), device="cpu")
+                element_slack = self.recorded.element_slack.get(name)
+                tensors[name] = Recovered(values, self._slack(name, shape), slacks=element_slack)
+        next_scale = first.scale.after or first.loss_scale
+        return AppliedGradient(step=first.number, tensors=tensors, scale=first.loss_scale, next_scale=next_scale)
+
+    def _slack(self, name: str, shape: torch.Size) -> float:
+        if name in self.unseen:
+            return math.inf
+        # Kernels may flush subnormal numbers, even in a gradient that was observed.
+        return self.recorded.slack.get(name, SMALLEST_NORMAL * math.sqrt(shape.numel() + 1))

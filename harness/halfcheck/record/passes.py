@@ -1,0 +1,48 @@
+"""The backward passes that count in a step, and the loss that each started from."""
+
+from dataclasses import dataclass, field
+
+from halfcheck.spec.objective import Promise
+
+
+@dataclass
+class Loss:
+    """The tensor that a backward pass started from, taken apart into its terms and factors."""
+
+    value: float
+    """The value of the loss without `factor`."""
+    factor: float = 1.0
+    """The product of all that frameworks and scalers multiplied the loss by."""
+    scale: float = 1.0
+    """The part of `factor` that is a loss scale."""
+    partly_scaled: bool = False
+    """Some terms were multiplied by the loss scale, and others were not."""
+    own_weight: float = 1.0
+    """The script's factor on the whole loss."""
+    own_factors: list[float] = field(default_factory=list)
+    """Each of the script's factors, on the whole loss or on one of its terms."""
+    own_divisors: list[float] = field(default_factory=list)
+    """The numbers that the script divided the whole loss by."""
+    reductions: list[str | None] = field(default_factory=list)
+    """Whether each term is a "mean" or a "sum", where that shows."""
+    targets: int | None = None
+    """The number of targets, if the loss is one cross-entropy."""
+    counted: bool = False
+    """The loss was divided by the count of targets that the framework handed it."""
+    partly_counted: bool = False
+    """Some terms were divided by that count, and others were not."""
+
+
+@dataclass
+class BackwardPass:
+    """One backward pass that counts in a step."""
+
+    place: str
+    """The source line that started the pass. The suite leaves it empty."""
+    loss: Loss
+    promise: Promise | None
+    """The weight that a framework has promised to give this pass."""
+    has_injected_inf: bool = False
+    """halfcheck made one element of the gradient infinite, which the tape does not hold."""
+    reentrant: bool = False
+    """The forward pass used reentrant activation checkpointing."""

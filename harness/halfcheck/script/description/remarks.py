@@ -1,0 +1,80 @@
+"""The lines under "Stated, and no fault", and those under "Not judged" that concern a part of what a check covers."""
+
+import math
+from collections.abc import Iterator
+
+from halfcheck.judge import half_weights
+from halfcheck.judge.half_weights import Steps
+from halfcheck.record.step import StepRecord
+from halfcheck.script.evidence import loop_of
+from halfcheck.words import some
+
+
+def choices(optimizers: list[Steps], last: list[StepRecord], faults: set[str]) -> Iterator[str]:
+    """Yield what could be a mistake, but is the author's to decide. `faults` has the signatures that were found."""
+    reached = {name for record in last for name in loop_of(record).usage.reached}
+    explained = faults & {"replaced_weights", "no_gradient"}
+    if (unheld := sorted(loop_of(last[0]).usage.unheld)) and not explained:
+        yield f"only some of the weights are trained: no optimizer holds {some(unheld)}"
+    for steps in optimizers:
+        own = [records[0] for records in steps]
+        if (idle := [name for name in own[-1].weights.shapes if name not in reached]) and not explained:
+            yield f"no gradient for {some(idle)}: unused in these steps, or used under no_grad or in evaluation mode"
+        if (share := half_weights.swallowed(steps)) is not None and "swallowed" not in faults:
+            rate = half_weights.peak_lr(steps)
+            yield f"without fp32 masters, rounding swallows {share:.0%} of the update at a learning rate of {rate:g}"
+        if skipped := [str(each.number) for each in own if each.update.skipped and not loop_of(each).provoked]:
+            yield f"overflows made the script skip step {some(skipped, 8)}"
+        yield from _other_window(own)
+    yield from sorted(loop_of(last[0]).setup.remarks)
+
+
+def gaps(optimizers: list[Steps], last: StepRecord, provoking: bool) -> Iterator[str]:
+    """Yield what the checks that ran could not see."""
+    yield from sorted(loop_of(last).setup.not_seen)
+    for place in loop_of(last).usage.waiting:
+        yield f"the optimizer from {place}, which did not step; raise --steps if it begins later"
+    for steps in optimizers:
+        yield from _gaps_of_optimizer(steps)
+    if missing := _missing_events([records for steps in optimizers for records in steps]):
+        yield f"{' and '.join(missing)}, since {'none could be brought on' if provoking else '--no-provoke was given'}"
+
+
+def _other_window(records: list[StepRecord]) -> Iterator[str]:
+    passes = max((record.passes for record in records), key=len)
+    if not passes or not (promise := passes[-1].promise):
+        return
+    divisor = round(1 / promise.weight) if promise.weight else 1
+    if divisor > 1 and divisor != len(passes):
+        yield f"{promise.by} divides each loss by {divisor}, though a step has {len(passes)} micro-batches"
+    elif len(passes) > 1 and math.isclose(passes[-1].loss.own_weight * len(passes), 1):
+        yield f"the script weighs its loss by 1/{len(passes)}, and {promise.by} divides by that count as well"
+
+
+def _gaps_of_optimizer(steps: Steps) -> Iterator[str]:
+    records = [record for each in steps for record in each]
+    for kind in sorted({kind for record in records for kind in record.update.not_repeatable}):
+        yield f"the update of {kind}, which cannot be repeated in fp32; its gradient was judged"
+    if any(group.orthogonalizes for group in records[-1].optimizer.groups):
+        yield "the direction of Muon's update; its size was judged"
+    if unseen := sorted({name for record in records if record.gradients for name in record.gradients.unseen}):
+        yield f"the gradient of {some(unseen)}, which the optimizer does not get from a backward pass"
+    edits = [loop_of(record).edit for record in records if not record.update.skipped]
+    if factors := [edit.factor for edit in edits if edit]:
+        ends = " to ".join(dict.fromkeys(f"{factor:.3g}" for factor in (min(factors), max(factors))))
+        yield f"the script's own changes to the gradients, which multiply their norm by {ends}"
+    if half_weights.swallowed(steps) is not None and half_weights.rate_may_rise(steps):
+        yield "whether half weights swallow the updates at the rate which the script goes on to reach"
+
+
+def _missing_events(steps: Steps) -> list[str]:
+    """Return the events that a dynamic loss scaler will meet, and that no judged step had."""
+    scaled = [records for records in steps if records[0].scale.state and records[0].scale.state.interval]
+    if not scaled:
+        return []
+    missing = []
+    if not any(loop_of(records[0]).provoked == "growth" and not records[0].update.skipped for records in scaled):
+        missing.append("a step on which the scale grows")
+    if not any(record.update.skipped or record.has_injected_inf for records in scaled for record in records):
+        missing.append("a step that overflows")
+    return missing

@@ -1,0 +1,85 @@
+"""The lines under "What halfcheck saw"."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from halfcheck.judge.half_weights import Steps
+from halfcheck.record.loop import Clip, Loop
+from halfcheck.record.step import StepRecord
+from halfcheck.script.description import objective
+from halfcheck.script.evidence import loop_of
+from halfcheck.spec.precision import coarsest
+from halfcheck.words import some
+
+
+def lines(optimizers: list[Steps], last: StepRecord) -> dict[str, str]:
+    """Return the text for each label. Where optimizers differ, each has its own numbered part."""
+    loop = loop_of(last)
+    found = {
+        "framework": " over ".join(loop.setup.frameworks.values()) or "plain PyTorch",
+        "ranks": f"{last.ranks} on {loop.device}",
+    }
+    parts = [dict(_of_optimizer(steps)) for steps in optimizers]
+    for label in dict.fromkeys(label for part in parts for label in part):
+        texts = {number: part[label] for number, part in enumerate(parts, 1) if label in part}
+        if len(parts) == 1 or (len(set(texts.values())) == 1 and label != "optimizer"):
+            found[label] = next(iter(texts.values()))
+        else:
+            found[label] = "; ".join(f"({number}) {text}" for number, text in texts.items())
+    return found
+
+
+def _of_optimizer(steps: Steps) -> Iterator[tuple[str, str]]:
+    own = [records[0] for records in steps]
+    yield "precision", _precision(own)
+    counts = Counter(len(record.passes) for record in own)
+    yield "accumulation", "none" if max(counts) < 2 else f"{' or '.join(map(str, counts))} backward passes a step"
+    clips = [clip for record in own for clip in loop_of(record).clips if clip.limit < math.inf]  # others only measure
+    yield "clipping", some(dict.fromkeys(map(_clip, clips))) or "none"
+    yield "optimizer", _optimizer(own[-1])
+    if with_passes := next((records for records in steps if records[0].passes), None):
+        yield "objective", objective.describe(with_passes)
+    if provoked := " and ".join(_provoked(steps, loop_of(own[0]))):
+        yield "provoked", provoked.removesuffix(",")
+
+
+def _optimizer(record: StepRecord) -> str:
+    size = sum(shape.numel() for shape in record.weights.shapes.values())
+    text = f"{record.optimizer.kind} from {record.optimizer.created_at}, {size:,} parameters"
+    if rates := some(dict.fromkeys(f"{rate:.3g}" for rate in record.schedule.rates if rate is not None)):
+        text += f", learning rate {rates}"
+    return text
+
+
+def _provoked(steps: Steps, first: Loop) -> Iterator[str]:
+    for records in steps:
+        loop, number = loop_of(records[0]), records[0].number
+        if loop.provoked == "growth":
+            unclipped = ", without clipping," if first.clips and not loop.clips else ""
+            yield f"a growth of the scale on step {number}{unclipped}"
+        if any(record.has_injected_inf for record in records):
+            yield f"an overflow on step {number}"
+
+
+def _precision(records: list[StepRecord]) -> str:
+    computed = {name for record in records for name in record.precision.computed_in}
+    working = {name for record in records for dtypes in record.precision.working.values() for name in dtypes}
+    masters = set(records[-1].precision.state.values())
+    text = f"{_joined(computed & {'fp16', 'bf16'} or computed)} compute, {_joined(working or masters)} weights"
+    if coarsest(working) != "fp32":
+        text += " with fp32 masters" if coarsest(masters) == "fp32" else " without masters"
+    if scaler := records[0].scale.state:
+        text += f", {'a dynamic' if scaler.interval else 'a fixed'} loss scale of {scaler.scale:g}"
+    elif "fp16" in computed:
+        text += ", no loss scaler"
+    return text
+
+
+def _joined(dtypes: set[str]) -> str:
+    return " and ".join(sorted(dtypes))
+
+
+def _clip(clip: Clip) -> str:
+    text = f"by {'value' if clip.by_value else 'norm'} at {clip.limit:g}"
+    return f"{text} ({clip.place})" if clip.place else text

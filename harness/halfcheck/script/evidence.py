@@ -1,0 +1,98 @@
+"""Turns the records of a script's step into evidence for the judge: what was promised, and the replay in fp32."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from halfcheck.errors import NoReference
+from halfcheck.judge import objective
+from halfcheck.judge.evidence import Evidence, Fp32Step
+from halfcheck.record.loop import Loop
+from halfcheck.record.step import StepRecord
+from halfcheck.replay.interface import Peaks, Result
+from halfcheck.replay.noise import Noise
+from halfcheck.replay.totals import Totals
+from halfcheck.script.messages import ReplayRequest
+from halfcheck.spec.expectations import Expectations, LossWeights
+from halfcheck.spec.precision import DTYPES, coarsest
+
+AskRanks = Callable[[list[ReplayRequest]], list[Any]]  # puts one request to each rank, and returns their answers
+
+
+def loop_of(record: StepRecord) -> Loop:
+    """Return the part that every record of a script has."""
+    assert record.loop
+    return record.loop
+
+
+def of_step(records: list[StepRecord], ask: AskRanks) -> Evidence:
+    first, loop = records[0], loop_of(records[0])
+    for record in records:
+        if record.optimizer.number != first.optimizer.number or record.weights.shapes != first.weights.shapes:
+            raise NoReference("the ranks train different weights, and only data parallelism can be followed")
+    computed_in = {name for record in records for name in record.precision.computed_in}
+    reduced_in = {name for record in records for name in loop_of(record).setup.reduced_in}
+    micro_batches = max(len(first.passes), 1)
+    expected = Expectations(
+        dtype=DTYPES[coarsest(computed_in | reduced_in)],
+        seed=first.optimizer.number,
+        ranks=len(records),
+        micro_batches=micro_batches,
+        full_window=micro_batches,
+        loss_weights=objective.promised(records),
+        groups=[group.names for group in first.optimizer.groups],
+        # Where the script itself clips, the gradient is recorded before that.
+        clip_norm=loop.clips[0].limit if loop.has_engine and loop.clips else None,
+        skips_overflows=first.scale.state is not None,
+    )
+    fp32 = Fp32Step(
+        RankReplays(ask, expected.loss_weights, expected.dtype),
+        scale=first.loss_scale,
+        narrowest=torch.float16 if "fp16" in computed_in else expected.dtype,
+        takes_norm=loop.has_engine or bool(loop.clips),
+    )
+    return Evidence(records, expected, fp32)
+
+
+@dataclass(frozen=True)
+class RankReplays:
+    """A `Reference` for which each rank of the script replays its own passes."""
+
+    ask: AskRanks
+    loss_weights: LossWeights
+    precision: torch.dtype
+
+    def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
+        requests = []
+        for rank, weights in enumerate(self.loss_weights):
+            if kept is not None:
+                weights = [weight if index in kept else 0.0 for index, weight in enumerate(weights)]
+            requests.append(ReplayRequest("run", (weights, noise and noise.named(rank), scale, self.precision)))
+        results: list[Result] = self.ask(requests)
+        gradients = results[0].gradients
+        if len(results) > 1 or scale != 1:
+            totals = Totals(noise if len(results) > 1 else None, self.precision)
+            for result in results:
+                for name, gradient in result.gradients.items():
+                    totals.add(name, gradient / len(results))
+            gradients = totals.over(scale)
+        loss = sum(each.loss for each in results) / len(results)
+        return replace(results[0], gradients=gradients, loss=loss, kinked=any(each.kinked for each in results))
+
+    def reweighted(self, loss_weights: LossWeights) -> Self:
+        return replace(self, loss_weights=loss_weights)
+
+    def with_added_terms(self, factor: float) -> None:
+        return None  # a script's added terms count as the script weighs them
+
+    def peaks(self) -> Peaks:
+        peaks: list[Peaks] = self._ask_all("peaks")
+        return Peaks(max(each.forward for each in peaks), sum(each.backward for each in peaks))
+
+    def unfaithful(self) -> list[str]:
+        return [place for places in self._ask_all("unfaithful") for place in places]
+
+    def _ask_all(self, method: str) -> list[Any]:
+        return self.ask([ReplayRequest(method)] * len(self.loss_weights))

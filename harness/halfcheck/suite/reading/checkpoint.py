@@ -1,0 +1,37 @@
+"""Compares the state straight after loading a checkpoint with the state that was saved."""
+
+import torch
+
+from halfcheck.record.step import Checkpoint, StateChange
+from halfcheck.spec.case import Case
+from halfcheck.spec.state_kinds import MASTER
+from halfcheck.suite.recording.records import EXPORTED, Incomplete, StepState
+from halfcheck.tensors import store
+from halfcheck.tensors.store import TensorStore
+
+
+def read(case: Case, saved: TensorStore, loaded: StepState) -> Checkpoint:
+    """`saved` has every weight of the model, as it was when the checkpoint was written."""
+    checkpoint = Checkpoint()
+    if case.scenario.load == "weights":
+        for kind, name, value in loaded.state():
+            if kind == MASTER and not _is_loaded(case, store.load(value), saved[name]):
+                checkpoint.not_loaded.append(name)
+            elif kind != MASTER and not store.is_zero(value):
+                checkpoint.unwanted_state.append(StateChange(kind, name))
+    exported, must_export = loaded.tensors[EXPORTED], case.scenario.load == "export"
+    if must_export and not exported:
+        raise Incomplete("State.exported is empty after loading, though the strategy has the feature 'export'")
+    for name in saved if must_export else exported:
+        if name not in exported:
+            checkpoint.not_exported.append(name)
+        elif not torch.equal(exported[name].float(), saved[name].float()):
+            checkpoint.misexported.append(name)
+    return checkpoint
+
+
+def _is_loaded(case: Case, master: torch.Tensor, saved: torch.Tensor) -> bool:
+    """A stack with half weights may load those, and make its masters from them."""
+    if torch.equal(master, saved):
+        return True
+    return case.policy.weights == "half" and torch.equal(master, saved.to(case.dtype).to(saved.dtype))
