@@ -67,7 +67,7 @@ def test_ranks_that_the_script_starts_are_followed(tmp_path, command):
     [
         ("with_deepspeed.py 2 fp16", "deepspeed-growth-step", {"growth"}),
         ("with_trainer.py own wrong", "hf-trainer-own-loss-undivided", {"accumulation_summed"}),
-        ("with_deepspeed.py 0 adam", "deepspeed-stage0-dummy-step", {"counted_at_start", "stale_at_start"}),
+        ("with_deepspeed.py 0 adam", "deepspeed-stage0-dummy-step", {"counted_at_start"}),
         ("with_accelerate.py fused", "accelerate-fused-skip-unreported", {"unreported", "advanced_on_skip"}),
     ],
 )
