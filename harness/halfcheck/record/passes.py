@@ -20,7 +20,7 @@ class Loss:
     own_weight: float = 1.0
     """The script's factor on the whole loss."""
     own_factors: list[float] = field(default_factory=list)
-    """Each of the script's factors, on the whole loss or on one of its terms."""
+    """Each factor that the script put on the whole loss, or on every one of its terms."""
     own_divisors: list[float] = field(default_factory=list)
     """The numbers that the script divided the whole loss by."""
     reductions: list[str | None] = field(default_factory=list)

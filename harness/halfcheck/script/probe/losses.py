@@ -88,12 +88,18 @@ def take_apart(
         partly_scaled=len(scales) > 1,
         own_weight=_product(loss_weights),
         own_divisors=[factor.divisor for factor in loss_weights if isinstance(factor.divisor, int | float)],
-        own_factors=[factor.value for factor in script_factors],
+        own_factors=_on_every_term(script_factors, terms),
         reductions=reductions,
         targets=_number_of_targets(terms[0].operator) if len(terms) == 1 else None,
         counted=counted,
         partly_counted=partly_counted,
     )
+
+
+def _on_every_term(factors: list[Factor], terms: list[Term]) -> list[float]:
+    """Return the values of these factors that multiply every term, together or one by one."""
+    by_term = [{factor.value for factor in term.factors if factor in factors} for term in terms]
+    return sorted(set.intersection(*by_term))
 
 
 def _terms(operators: list[Operator], root: Value, factor_modules: dict[Operator, str]) -> Iterator[Term]:
