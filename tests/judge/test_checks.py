@@ -399,7 +399,7 @@ def test_a_scripts_scaler_is_followed_from_its_own_counters(clean, scales, wante
 
 def test_a_check_whose_part_is_missing_goes_under_not_judged_by_itself():
     (gap,) = judged(step()).verdict.not_tested
-    assert "whether frozen weights stay frozen" in gap
+    assert gap.startswith("whether ") and "frozen weights stay frozen" in gap
     (gap,) = judged(step(record(weights=weights(frozen_moved=[])))).verdict.not_tested
     assert "frozen" not in gap
 

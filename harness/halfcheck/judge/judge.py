@@ -13,6 +13,7 @@ from halfcheck.judge.measurements import Measurements
 from halfcheck.judge.verdict import Finding, Point, Verdict
 from halfcheck.record.step import StepRecord
 from halfcheck.tensors.store import TensorStore
+from halfcheck.words import either
 
 # After these findings there is no one true gradient, so judging ends even if they are known issues.
 DEAD_ENDS = {"untied", "masters_differ", "scale_differs", "skipped_differs", "always_skipped"}
@@ -76,7 +77,7 @@ class Judge:
             self._run("end", self._facts(Evidence(past.records, past.expected)))
         self.measurements.conclude(self.history)
         if self._lacking:
-            self.verdict.leave_open(f"what was not recorded or declared: {'; '.join(self._lacking)}")
+            self.verdict.leave_open(f"whether {either(self._lacking)}: that is not recorded or declared")
         if self.measurements.saw_gradient or self.failed:
             return
         if self.verdict.findings:

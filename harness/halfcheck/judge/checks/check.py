@@ -58,8 +58,8 @@ class Check:
 
     @property
     def subject(self) -> str:
-        """The words for this check under "Not judged"."""
-        return f"whether {self.run.__name__.replace('_', ' ')}"
+        """The words that follow "whether" for this check under "Not judged"."""
+        return self.run.__name__.replace("_", " ")
 
     def has_its_parts(self, facts: Facts) -> bool:
         return all(attrgetter(part)(facts) is not None for part in self.needs)
