@@ -29,18 +29,22 @@ def plan(found: suite.Suite, every: int, output: Path) -> list[Task]:
     ]
 
 
-def main(device: str, output: Path, deadline: float, lanes: int) -> int:
+def main(device: str, output: Path, deadline: float, workers: int) -> int:
     results.claim(output, TITLE)
     print("Collecting the cases, and timing a few", flush=True)
     found = suite.survey(devices.choose(device), suite.CORE)
     gpus = devices.share(device, devices.gpu_count(), 0)
-    lanes, left = lanes or scheduler.default_lanes(len(gpus)), deadline - time.time() - CLOSING
-    sizes = range(1, THINNEST)
-    every = next((n for n in sizes if results.estimate(plan(found, n, output), found, lanes) < MARGIN * left), THINNEST)
+    workers = workers or scheduler.default_workers(len(gpus))
+    left = deadline - time.time() - CLOSING
+    every = 1
+    while every < THINNEST and results.estimate(plan(found, every, output), found, workers) >= MARGIN * left:
+        every += 1
     tasks = plan(found, every, output)
-    facts = results.announce(tasks, found, lanes) + [f"Size: one in {every}, to fit the time"] * (every > 1)
+    facts = results.announce(tasks, found, workers)
+    if every > 1:
+        facts.append(f"Size: one in {every}, to fit the time")
     kept = results.Results(TITLE, output, tasks, facts)
-    scheduler.Scheduler(gpus, lanes, output, kept.add).run(tasks, time.monotonic() + left)
+    scheduler.Scheduler(gpus, workers, output, kept.add).run(tasks, time.monotonic() + left)
     return kept.close()
 
 

@@ -90,16 +90,14 @@ def _merged(one: Report, other: Report) -> Report:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
-def announce(tasks: list[Task], suite: Suite, lanes: int) -> list[str]:
+def announce(tasks: list[Task], suite: Suite, workers: int) -> list[str]:
     """Print the plan with its estimated time, and return the facts that its summary starts with."""
     for task in tasks:
         cases = f"{task.cases} cases" if task.cases else ""
@@ -107,16 +105,16 @@ def announce(tasks: list[Task], suite: Suite, lanes: int) -> list[str]:
     cases = sum(task.cases or 0 for task in tasks)
     facts = [
         f"Device: {suite.hardware}",
-        f"Plan: {len(tasks)} tasks, {lanes} at a time" + f", with {cases:,} cases of the suite" * bool(cases),
-        f"Estimate: {duration(estimate(tasks, suite, lanes))}, from a measured {suite.seconds_per_case:.2f} s a case",
+        f"Plan: {len(tasks)} tasks, {workers} at a time" + (f", with {cases:,} cases of the suite" if cases else ""),
+        f"Estimate: {duration(estimate(tasks, suite, workers))}, from a measured {suite.seconds_per_case:.2f} s a case",
         *([f"Not installed: {', '.join(suite.not_installed)}"] if suite.not_installed else []),
     ]
     print("", *facts, "", sep="\n", flush=True)
     return facts
 
 
-def estimate(tasks: list[Task], suite: Suite, lanes: int) -> float:
-    """A task keeps about two cores busy, so lanes beyond that gain nothing."""
-    side_by_side = min(lanes, max(len(os.sched_getaffinity(0)) / 2, 1))
+def estimate(tasks: list[Task], suite: Suite, workers: int) -> float:
+    """A task keeps about two cores busy, so workers beyond that gain nothing."""
+    side_by_side = min(workers, max(len(os.sched_getaffinity(0)) / 2, 1))
     costs = [task.cost for task in tasks]
     return max(sum(costs) / side_by_side, *costs) * suite.seconds_per_case

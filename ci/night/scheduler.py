@@ -14,13 +14,13 @@ from xml.etree import ElementTree
 from night.task import CUT_OFF, OK, ROOT, Task
 
 GRACE = 15.0  # seconds for a task that is cut off to write its report
-LANES_PER_GPU = 4  # the models are tiny, so it is the host that limits a case
+WORKERS_PER_GPU = 4  # the models are tiny, so it is the host that limits a case
 
 
-def default_lanes(gpus: int) -> int:
+def default_workers(gpus: int) -> int:
     cores = len(os.sched_getaffinity(0))
-    lanes = max(cores // 2, min(cores, 2))
-    return max(min(lanes, LANES_PER_GPU * gpus), gpus) if gpus else lanes
+    workers = max(cores // 2, min(cores, 2))
+    return max(min(workers, WORKERS_PER_GPU * gpus), gpus) if gpus else workers
 
 
 @dataclass
@@ -32,8 +32,8 @@ class Running:
 
 
 class Scheduler:
-    def __init__(self, gpus: list[str], lanes: int, output: Path, finished: Callable[[Task], None]) -> None:
-        self._gpus, self._lanes, self._output, self._finished = gpus, lanes, output, finished
+    def __init__(self, gpus: list[str], workers: int, output: Path, finished: Callable[[Task], None]) -> None:
+        self._gpus, self._workers, self._output, self._finished = gpus, workers, output, finished
         self._running: list[Running] = []
         self._stopped = False
 
@@ -43,7 +43,7 @@ class Scheduler:
             signal.signal(number, self._stop)
         waiting = list(tasks)
         while (waiting or self._running) and not self._stopped and time.monotonic() < deadline - GRACE:
-            while waiting and len(self._running) < self._lanes:
+            while waiting and len(self._running) < self._workers:
                 self._running.append(self._start(waiting.pop(0)))
             time.sleep(0.1)
             for each in [each for each in self._running if each.process.poll() is not None]:

@@ -101,7 +101,9 @@ def task(
     device: str, launcher: str, size: int, output: Path, selection: list[str], cases: int | None, part: str = ""
 ) -> Task:
     name = f"{launcher}-{size}{part}"
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}"] * (launcher == "torchrun")
+    torchrun = []
+    if launcher == "torchrun":
+        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}"]
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--device={device}", f"--world-size={size}"]
     arguments += ["--jobs=1"]  # the scheduler has given the other cores and GPUs to other tasks
     arguments += [f"--junitxml={output / 'junit' / name}.xml", f"--report={output / 'parts' / name}", *selection]

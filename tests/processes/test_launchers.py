@@ -147,7 +147,7 @@ def test_nightly_leaves_a_folder_alone_that_is_not_its_own(tmp_path):
 
 @pytest.mark.slow
 def test_a_nightly_run_that_is_cut_off_still_reports(tmp_path):
-    arguments = ["--device=cpu", "--world-sizes=2", "--only=suite", "--lanes=1", "--output", tmp_path]
+    arguments = ["--device=cpu", "--world-sizes=2", "--only=suite", "--workers=1", "--output", tmp_path]
     night = subprocess.Popen([ROOT / "ci" / "nightly", *arguments, "--", "--strategy=native_amp", "--wide"])
     log = tmp_path / "logs" / "own-2.log"
     while night.poll() is None and not (log.exists() and ".." in log.read_text()):
