@@ -105,6 +105,5 @@ def task(
     if launcher == "torchrun":
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}"]
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--device={device}", f"--world-size={size}"]
-    arguments += ["--jobs=1"]  # the scheduler has given the other cores and GPUs to other tasks
     arguments += [f"--junitxml={output / 'junit' / name}.xml", f"--report={output / 'parts' / name}", *selection]
     return Task(name, [*torchrun, *arguments], START_UP + (cases or MOST_CASES), size, f"{launcher}-{size}", cases)

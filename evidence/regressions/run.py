@@ -44,7 +44,7 @@ def arguments(row: Regression, folder: str) -> list[str]:
         ranks = [f"--world-size={row.ranks}"] if row.ranks else []
         return ["run", "--report", folder, *ranks, str(HERE / "scripts" / row.script)]
     selection = ["--strategy", row.case.split("-")[1], "--wide", "-k", f"[{row.case}]"]
-    return [*selection, "--device=cpu", "--case-timeout=20", "--jobs=1", "--report", folder]
+    return [*selection, "--device=cpu", "--case-timeout=20", "--report", folder]
 
 
 def judge(row: Regression, version: str) -> dict[str, Any]:

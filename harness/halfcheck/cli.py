@@ -60,7 +60,7 @@ def run_suite(arguments: list[str]) -> int:
     cache = cache_folder() / "pytest" / f"{zlib.crc32(bytes(Path.cwd())):x}"
     own = ["-c", str(PACKAGE / "pytest.ini"), "--noconftest", "-o", f"cache_dir={cache}"]
     own += ["-p", "halfcheck.plugin"]
-    if importlib.util.find_spec("xdist"):
+    if importlib.util.find_spec("xdist"):  # ci/gpu-check runs in environments that may lack it
         own += ["-p", "xdist.plugin"]
     return pytest.main([*own, str(PACKAGE / "test_suite.py"), *arguments])
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from halfcheck.plugin import LANES, OUTCOME, SESSION
+from halfcheck.plugin import OUTCOME, SESSION
 from halfcheck.report import terminal
 from halfcheck.report.outcome import blank
 from halfcheck.spec.case import Case
@@ -12,7 +12,7 @@ def test_case(case: Case, request: pytest.FixtureRequest) -> None:
     session = request.config.stash[SESSION]
     outcome = request.node.stash[OUTCOME] = blank(session.traits(case), "failed")  # in case the harness raises
     outcome["command"] = session.command(case)
-    outcome |= request.config.stash[LANES].outcome(case)
+    outcome |= session.run(case)
     if outcome["status"] == "skipped":
         pytest.skip(str(outcome["reason"]))
     if outcome["status"] == "known":

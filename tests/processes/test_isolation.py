@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from halfcheck.processes import devices, system
-from halfcheck.processes.blame import Log
-from halfcheck.processes.messages import Exited, Finished, Located, Raised, Seat
+from halfcheck.processes.blame import RunLog
+from halfcheck.processes.messages import Exited, Finished, Located, Raised, RankPosition
 from tests.support import launch
 from tests.support.paths import ROOT
 from tests.support.rig import Rig
@@ -77,7 +77,7 @@ def test_an_import_that_starts_a_thread_falls_back_to_spawn(rig, tmp_path):
 
 
 def blamed(*events, ranks=3):
-    log = Log(ranks)
+    log = RunLog(ranks)
     for event in events:
         log.note(event)
     failure = log.failure(timeout=1)
@@ -114,8 +114,8 @@ def test_workers_get_separate_gpus_until_they_run_out(four_gpus):
 
 def test_ranks_that_outnumber_the_gpus_become_nodes_with_one_each(four_gpus):
     gpus = devices.share(devices.choose(None), 5, worker=1)
-    assert devices.seated(Seat(3, 3, 4), gpus) == Seat(3, 3, 4)
-    assert devices.seated(Seat(4, 4, 5), gpus) == Seat(4, 0, 1, node=4, gpu="4")
+    assert devices.with_gpu(RankPosition(3, 3, 4), gpus) == RankPosition(3, 3, 4)
+    assert devices.with_gpu(RankPosition(4, 4, 5), gpus) == RankPosition(4, 0, 1, node=4, gpu="4")
 
 
 def test_off_linux_ranks_are_spawned(monkeypatch):

@@ -139,7 +139,7 @@ def test_a_known_issue_is_told_once_with_what_to_do(tmp_path, capsys, report):
     advice = {"package": "deepspeed", "workaround": "Use a fixed scale.", "free_in": ["0.1.0"]}
     report |= {"exit_code": 0, "known_issues": {"deepspeed-growth-step": advice}}
     report["cases"] = [known | {"id": f"copy{number}"} for number in range(3)]
-    lines = list(terminal.Closing(report, 80, verbose=False).lines())
+    lines = list(terminal.TerminalSummary(report, 80, verbose=False).lines())
     assert max(map(len, lines)) <= 80
     assert overview.headline(report) == ("affected", "Affected: 3 with known issues")
     for text in (" ".join(" ".join(lines).split()), summary(tmp_path, capsys, report)):

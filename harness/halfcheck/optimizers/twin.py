@@ -44,13 +44,13 @@ class Twin:
 
     def step(self, masters: Tensors, gradients: Mapping[str, torch.Tensor], lrs: list[float]) -> dict[str, TwinWeight]:
         self._steps += 1
-        watch = _Rounding(shakes=False)
+        watch = _HalfRoundingMode(shakes=False)
         exact = self._step_of(0, watch, masters, gradients, lrs)
         # Muon computes in bf16, and some optimizers draw random numbers. Runs that round anew measure what that allows.
         count = len(self._twins) - 1
         if self._steps == 1 and watch.is_rough:
             count = ROUGH_TWINS
-        rough = [self._step_of(at + 1, _Rounding(shakes=True), masters, gradients, lrs) for at in range(count)]
+        rough = [self._step_of(at + 1, _HalfRoundingMode(shakes=True), masters, gradients, lrs) for at in range(count)]
         found = {}
         for name, weight in exact.items():
             spread = max(((other[name] - weight).norm().item() for other in rough), default=0)
@@ -77,7 +77,7 @@ class Twin:
         return {name: weight.detach().float() for name, weight in weights.items()}
 
 
-class _Rounding(Mode):
+class _HalfRoundingMode(Mode):
     """Notes whether a step is less exact than fp32. If it `shakes`, it also rounds each half result anew."""
 
     def __init__(self, shakes: bool) -> None:

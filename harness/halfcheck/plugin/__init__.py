@@ -1,31 +1,29 @@
-"""The pytest plugin. It is opt-in, since options such as --device would collide with other projects' own."""
+"""The pytest plugin, which is opt-in, since options such as --device would collide with other projects' own."""
 
 import gc
-import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, nullcontext
+from typing import Any
 
 import pytest
 
 from halfcheck.errors import BadInput
-from halfcheck.plugin import options
-from halfcheck.plugin.ranks import Ranks
+from halfcheck.plugin import jobs, options
+from halfcheck.plugin.ranks import TorchrunPlugin
 from halfcheck.plugin.summary import Summary
 from halfcheck.processes import torchrun
 from halfcheck.report import files
 from halfcheck.report.outcome import Outcome
 from halfcheck.spec.case import Case
-from halfcheck.suite import lanes
 from halfcheck.suite.session import Session
 
 SESSION = pytest.StashKey[Session]()
 CASES = pytest.StashKey[list[Case]]()
-LANES = pytest.StashKey[lanes.Lanes]()
 OUTCOME = pytest.StashKey[Outcome]()
-RANKS = pytest.StashKey[Ranks]()
+TORCHRUN = pytest.StashKey[TorchrunPlugin]()
 QUIET = 3.0  # seconds without news before progress is shown, and between two lines of it
 _last_news = 0.0
 
@@ -34,16 +32,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     options.add(parser)
 
 
+@pytest.hookimpl(wrapper=True)  # a wrapper runs before pytest-xdist reads -n
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    jobs.ask_for_workers(config)
+    return (yield)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "wide: part of halfcheck's wide grid, which runs only with --wide or -m wide")
-    if (config.option.jobs or 1) > 1 and (reason := _one_at_a_time(config)):
-        raise pytest.UsageError(f"--jobs {config.option.jobs} cannot be used with {reason}; leave one of them out")
-    if (seat := torchrun.seat()) and not config.option.help:
+    if (position := torchrun.position()) and not config.option.help:
         if getattr(config.option, "numprocesses", None):
             raise pytest.UsageError("-n cannot be used under torchrun, whose ranks all work on one case at a time")
-        config.stash[RANKS] = Ranks(config, seat)
-        config.pluginmanager.register(config.stash[RANKS])
+        config.stash[TORCHRUN] = TorchrunPlugin(config, position)
+        config.pluginmanager.register(config.stash[TORCHRUN])
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -53,44 +55,41 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config.add_cleanup(cleanup.close)
     cleanup.callback(_restore_sigterm, signal.signal(signal.SIGTERM, signal.default_int_handler))
     gc.freeze()  # else every full collection, and the exit, walks through all that torch has imported
-    ranks = config.stash.get(RANKS, None)
-    reports = not hasattr(config, "workerinput") and not (ranks and ranks.follows)
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) if hasattr(config, "workerinput") else 0
+    ranks = config.stash.get(TORCHRUN, None)
+    reports = not jobs.is_worker(config) and not (ranks and ranks.follows)
+    jobs.share_threads(config)
     try:
         links = ranks.join() if ranks else {}
         if reports and config.option.report:
             files.require_writable(config.option.report)
-        ours = cleanup.enter_context(Session(options.read(config), _progress(config), links, worker))
-        config.stash[SESSION], config.stash[CASES] = ours, ours.collect()
+        ours = Session(
+            options.read(config),
+            progress=_progress(config),
+            links=links,
+            share=jobs.worker_number(config),
+            fitted=jobs.received_fitted(config),
+        )
+        config.stash[SESSION] = cleanup.enter_context(ours)
+        config.stash[CASES] = ours.collect()
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
     if ranks:
         ranks.ours = ours
     if reports:
         config.pluginmanager.register(Summary(config, ours))
-    if config.pluginmanager.has_plugin("dsession"):  # the xdist workers run every case
+    if jobs.is_controller(config):  # the workers run every case
         ours.close()
 
 
-def pytest_collection_finish(session: pytest.Session) -> None:
-    config, ours = session.config, session.config.stash[SESSION]
-    given = (getattr(getattr(item, "callspec", None), "params", {}).get("case") for item in session.items)
-    cases = [case for case in given if isinstance(case, Case)]
-    count = 1 if config.option.collectonly or _one_at_a_time(config) else lanes.count(ours, len(cases))
-    config.stash[LANES] = lanes.Lanes(ours, cases, count, _progress(config))
-    config.add_cleanup(config.stash[LANES].close)
-    if count > 1 and config.option.verbose >= 0 and (reporter := config.pluginmanager.getplugin("terminalreporter")):
-        reporter.write_line(f"running {count} cases side by side")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
+    with jobs.maxfail_as_failure(session):
+        return (yield)
 
 
-def _one_at_a_time(config: pytest.Config) -> str | None:
-    """Return what keeps this process from running cases side by side, if anything does."""
-    reasons = {
-        "torchrun": torchrun.seat(),
-        "-n": getattr(config.option, "numprocesses", None) or hasattr(config, "workerinput"),
-        "--isolation none": config.option.isolation == "none",
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    jobs.send_fitted(node, node.config.stash[SESSION].fitted)
 
 
 def _restore_sigterm(handler: signal.Handlers | Callable[..., object] | int | None) -> None:
@@ -100,7 +99,7 @@ def _restore_sigterm(handler: signal.Handlers | Callable[..., object] | int | No
 
 def _progress(config: pytest.Config) -> Callable[[str], None]:
     capture = config.pluginmanager.getplugin("capturemanager")
-    ranks = config.stash.get(RANKS, None)
+    ranks = config.stash.get(TORCHRUN, None)
 
     def show(text: str) -> None:
         global _last_news
@@ -126,10 +125,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         config = metafunc.config
         wide = config.option.wide or "wide" in config.option.markexpr or any("::" in each for each in config.args)
         cases = [case for case in config.stash[CASES] if wide or not case.scenario.wide]
-        metafunc.parametrize(
-            "case",
-            [pytest.param(case, id=case.id, marks=[pytest.mark.wide] * case.scenario.wide) for case in cases],
-        )
+        metafunc.parametrize("case", [_parameter(case) for case in cases])
+
+
+def _parameter(case: Case) -> Any:
+    marks = [pytest.mark.wide] if case.scenario.wide else []
+    return pytest.param(case, id=case.id, marks=marks)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,4 +1,4 @@
-"""The command-line options."""
+"""The suite's command-line options."""
 
 import argparse
 import math
@@ -48,7 +48,7 @@ def add(parser: pytest.Parser) -> None:
         default="fork",
         help="fork ranks from a warm template (default), spawn them, or run one rank in this process",
     )
-    option("--jobs", type=count, help="cases to run side by side (default: as many as cores, GPUs and memory allow)")
+    option("--jobs", type=count, default=1, help="cases to run side by side, as with pytest-xdist's -n (default: 1)")
     option(
         "--seed",
         type=_number(int, 0, "a whole number from 0 to 2**32 - 1", 2**32),

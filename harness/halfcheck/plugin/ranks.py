@@ -1,4 +1,4 @@
-"""pytest under torchrun: rank 0 runs the session, and the other ranks serve it in silence."""
+"""Runs pytest under torchrun: rank 0 runs the session, and the other ranks serve it in silence."""
 
 import os
 import signal
@@ -11,15 +11,15 @@ import pytest
 from halfcheck.errors import BadInput
 from halfcheck.processes import torchrun
 from halfcheck.processes.launcher import Launcher
-from halfcheck.processes.messages import Seat
+from halfcheck.processes.messages import RankPosition
 from halfcheck.suite.session import Session
 
 
-class Ranks:
+class TorchrunPlugin:
     ours: Session
 
-    def __init__(self, config: pytest.Config, seat: Seat) -> None:
-        self._rank = seat.rank
+    def __init__(self, config: pytest.Config, position: RankPosition) -> None:
+        self._rank = position.rank
         self._links: dict[int, Connection] = {}
         self._session: pytest.Session | None = None
         self._code: int | None = None

@@ -1,4 +1,4 @@
-"""The header, the closing summary and the report. They run in the one process that sees every outcome."""
+"""Writes the header, the closing summary and the report, in the one process that sees every outcome."""
 
 from collections.abc import Generator
 from typing import Any
@@ -17,7 +17,8 @@ COLOURS = {"passed": "green", "affected": "yellow", "failed": "red", "incomplete
 
 class Summary:
     def __init__(self, config: pytest.Config, ours: Session) -> None:
-        self._config, self._ours = config, ours
+        self._config = config
+        self._ours = ours
         self._hardware = ours.hardware  # asked now, since under xdist this process closes its session early
         self._outcomes: list[Outcome] = []
         self._report: document.Report | None = None
@@ -36,11 +37,13 @@ class Summary:
         if ours.not_installed:
             lines.append(f"not installed: {', '.join(source.name for source in ours.not_installed)}")
         lines += dict.fromkeys(f"CPU shim: {shim}" for each in declarations for shim in each.shims)
-        lines += [f"workload: {note}" for note in (ours.fitted.notes if ours.fitted else ())]
+        if ours.fitted:
+            lines += [f"workload: {note}" for note in ours.fitted.notes]
         for name, each in ours.declarations.items():
             lines += [f"{name}: {note}" for note in each.notes]
             lines += [f"{name}: leaves out {counted(len(left), 'case')}: {why}" for why, left in each.refusals.items()]
-            lines += [] if each.cases else [f"{name}: has no case in this precision"]
+            if not each.cases:
+                lines.append(f"{name}: has no case in this precision")
         return lines
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -61,17 +64,20 @@ class Summary:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._report and self._outcomes:
             terminalreporter.section("halfcheck")
-            closing = terminal.Closing(self._report, terminalreporter._tw.fullwidth, self._config.option.verbose > 0)
-            for line in closing.lines():
+            summary = terminal.TerminalSummary(
+                self._report, terminalreporter._tw.fullwidth, self._config.option.verbose > 0
+            )
+            for line in summary.lines():
                 terminalreporter.line(line, yellow=line.startswith("Affected by"))
             for warning in matching.warnings(self._ours.own_issues, self._report["known_issues"], self._ours.versions):
-                for line in closing.wrap(warning):
+                for line in summary.wrap(warning):
                     terminalreporter.line(line, yellow=True)
         if self._written:
             terminalreporter.line(self._written)
 
     def _finish(self, session: pytest.Session) -> None:
-        ours, folder = self._ours, self._config.option.report
+        ours = self._ours
+        folder = self._config.option.report
         if not session.exitstatus and {outcome["status"] for outcome in self._outcomes} == {"skipped"}:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
         environment = {
@@ -88,7 +94,8 @@ class Summary:
         strategies = {name: each.for_report() for name, each in ours.declarations.items()}
         self._report = document.build(environment, strategies, self._outcomes, ours.issues, int(session.exitstatus))
         try:
-            self._written = folder and f"report: {files.write(folder, self._report)}"
+            if folder:
+                self._written = f"report: {files.write(folder, self._report)}"
         except OSError as error:
             self._written = f"ERROR: the report could not be written to {folder}: {error.strerror}"
             session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from halfcheck.processes.messages import Event, Exited, Finished, Located, Printed, Raised
+from halfcheck.processes.messages import Exited, Finished, Located, Printed, Raised, RankEvent
 
 KEPT_OUTPUT = 8000  # characters for each rank
 # How gloo words a message of the wrong size. It aborts the receiver, who need not be at fault.
@@ -14,15 +14,15 @@ class RunFailed(Exception):
     def __init__(self, kind: str, ranks: list[int], summary: str, details: str = "") -> None:
         super().__init__(f"{summary}\n{details}".strip())
         self.kind = kind
-        """"raised", "died", "hung" or "mismatch"."""
+        """One of "raised", "died", "hung" and "mismatch"."""
         self.ranks = ranks
         self.summary = summary
         self.details = details
 
 
 @dataclass
-class Log:
-    """All that is known about the ranks of one run."""
+class RunLog:
+    """The events of one run, collected by rank."""
 
     world_size: int
     output: dict[int, str] = field(default_factory=lambda: defaultdict(str))
@@ -31,7 +31,7 @@ class Log:
     died: dict[int, str] = field(default_factory=dict)
     located: dict[int, Located] = field(default_factory=dict)
 
-    def note(self, event: Event) -> None:
+    def note(self, event: RankEvent) -> None:
         match event:
             case Printed(rank, text):
                 self.output[rank] = (self.output[rank] + text)[-KEPT_OUTPUT:]
@@ -77,7 +77,7 @@ class Log:
         return self._failed("hung", running, f"hung: the case did not end within {timeout:g} s", everyone)
 
     def _mismatch(self) -> RunFailed:
-        """The odd one out made a call that it never made before, or else one that most ranks did not make."""
+        """Blame the ranks whose collective most others did not call, or else those that never made it before."""
         everyone = list(range(self.world_size))
         calls = {rank: at.collective for rank, at in sorted(self.located.items()) if at.collective}
         votes = Counter(calls.values())
@@ -97,5 +97,6 @@ class Log:
                 text += self.raised[rank].traceback
             elif rank in self.located and self.located[rank].stack:
                 text += f"It is at:\n{self.located[rank].stack}"
-            parts += [f"--- output of rank {rank} ---\n{text.strip()}"] if text.strip() else []
+            if text.strip():
+                parts.append(f"--- output of rank {rank} ---\n{text.strip()}")
         return RunFailed(kind, ranks, f"{who} {what}".strip(), "\n".join(parts))

@@ -1,4 +1,4 @@
-"""All that differs between CPU and CUDA."""
+"""Holds everything that differs between running on the CPU and on CUDA."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from halfcheck.cache import cache_folder
 from halfcheck.errors import BadInput
-from halfcheck.processes.messages import Seat
+from halfcheck.processes.messages import RankPosition
 
 # Asks the driver's management library instead of CUDA, which cannot be used again after a fork.
 NO_CUDA_INIT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -24,12 +24,12 @@ def gpu_count() -> int:
 
 
 def is_emulated(device: str) -> bool:
-    """Tell whether this is CUDA in a build of torch that has none, as under ci/emulate-cuda."""
+    """Tell whether the device is CUDA in a build of torch that has none, as under ci/emulate-cuda."""
     return device == "cuda" and not (torch.version.cuda or torch.version.hip)
 
 
 def not_tested(device: str) -> list[str]:
-    return ["a real GPU: CUDA was emulated on the CPU"] * is_emulated(device)
+    return ["a real GPU: CUDA was emulated on the CPU"] if is_emulated(device) else []
 
 
 def choose(device: str | None) -> str:
@@ -50,22 +50,26 @@ def share(device: str, ranks: int, worker: int) -> list[str]:
     return gpus[first : first + ranks]
 
 
-def seated(seat: Seat, gpus: list[str]) -> Seat:
-    """Return the seat as it is, unless there are more ranks than GPUs.
+def with_gpu(position: RankPosition, gpus: list[str]) -> RankPosition:
+    """Return the position as it is, unless there are more ranks than GPUs.
 
     Frameworks take the local rank for the index of the GPU. So each rank then becomes a node with a single GPU.
     """
-    if not 0 < len(gpus) < seat.local_size:
-        return seat
-    return Seat(seat.rank, 0, 1, node=seat.rank, gpu=gpus[seat.local_rank % len(gpus)].strip())
+    if not 0 < len(gpus) < position.local_size:
+        return position
+    return RankPosition(position.rank, 0, 1, node=position.rank, gpu=gpus[position.local_rank % len(gpus)].strip())
 
 
 def backend(device: str, sharing: bool) -> str:
-    """NCCL takes one rank from each GPU. Beside a plain "gloo", FSDP2 would make an NCCL group of its own."""
-    return "gloo" if device == "cpu" else "cpu:gloo,cuda:gloo" if sharing else "nccl"
+    """Return the backend of the process group. Ranks that share a GPU need gloo, since NCCL takes one from each."""
+    if device == "cpu":
+        return "gloo"
+    if sharing:
+        return "cpu:gloo,cuda:gloo"  # beside a plain "gloo", FSDP2 would make an NCCL group of its own
+    return "nccl"
 
 
-def turn(gpus: list[str]) -> AbstractContextManager[object]:
+def gpu_lock(gpus: list[str]) -> AbstractContextManager[object]:
     """Return the lock to hold during a case, so that workers with the same GPUs take turns."""
     if not gpus:
         return nullcontext()
@@ -104,7 +108,9 @@ def describe(device: str, sharing: bool = False) -> str:
         return device
     names = " and ".join(dict.fromkeys(torch.cuda.get_device_name(index) for index in range(gpu_count())))
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else "missing"
-    link = f"NCCL {nccl}" + "; the ranks share GPUs, and so talk through gloo" * sharing
+    link = f"NCCL {nccl}"
+    if sharing:
+        link += "; the ranks share GPUs, and so talk through gloo"
     parts = ["emulated on the CPU"] if is_emulated(device) else [f"driver {_driver()}", f"CUDA {torch.version.cuda}"]
     return f"cuda ({', '.join([names, *parts, link])})"
 

@@ -1,4 +1,4 @@
-"""The ranks that run on this machine."""
+"""Starts, watches and stops the ranks that run on this machine."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from halfcheck.processes import devices
 from halfcheck.processes.forker import kill_group
-from halfcheck.processes.messages import Event, Exited, Order, Printed, Seat
+from halfcheck.processes.messages import Exited, Printed, RankEvent, RankPosition, RunRequest
 from halfcheck.processes.rank import STACK_SIGNAL
 from halfcheck.processes.template import Template, TemplateLost, describe_exit
 from halfcheck.processes.templates import Call, Templates
@@ -29,14 +29,14 @@ def rank_threads() -> int:
 
 
 class Host(Protocol):
-    """Some of the ranks of a case, here or under another supervisor."""
+    """A handle on some of the ranks of a case, which run here or under another supervisor."""
 
     def call(self, key: str, call: Call, doing: str) -> Any: ...
-    def start(self, key: str, order: Order) -> None: ...
+    def start(self, key: str, request: RunRequest) -> None: ...
     def waitables(self) -> list[Any]: ...
-    def poll(self, ready: list[Any]) -> list[Event]: ...
+    def poll(self, ready: list[Any]) -> list[RankEvent]: ...
     def locate(self, force: bool) -> None: ...
-    def stop(self) -> list[Event]: ...
+    def stop(self) -> list[RankEvent]: ...
 
 
 @dataclass
@@ -46,14 +46,14 @@ class Child:
     channel: Connection
     output: int | None
 
-    def receive(self) -> list[Event]:
+    def receive(self) -> list[RankEvent]:
         try:
             return [self.channel.recv()]
         except (EOFError, OSError):
             self.channel.close()
             return []
 
-    def read_output(self) -> list[Event]:
+    def read_output(self) -> list[RankEvent]:
         if self.output is None:
             return []
         try:
@@ -72,10 +72,11 @@ class Child:
 
 class LocalHost:
     def __init__(
-        self, seats: list[Seat], device: str, gpus: list[str], spawn: bool, progress: Callable[[str], None]
+        self, positions: list[RankPosition], device: str, gpus: list[str], spawn: bool, progress: Callable[[str], None]
     ) -> None:
-        self._seats = seats
-        self._device, self._gpus = device, gpus
+        self._positions = positions
+        self._device = device
+        self._gpus = gpus
         self._folder = tempfile.mkdtemp(prefix="halfcheck-")
         self.templates = Templates(spawn, devices.environment(device, gpus) | {"TMPDIR": self._folder}, progress)
         self._template: Template | None = None
@@ -84,15 +85,17 @@ class LocalHost:
     def call(self, key: str, call: Call, doing: str) -> Any:
         return self.templates.call(key, call, doing)
 
-    def start(self, key: str, order: Order) -> None:
+    def start(self, key: str, request: RunRequest) -> None:
         self._template = self.templates.get(key)
-        seats = [seat for seat in self._seats if seat.rank < order.world_size]
-        seats = [replace(seat, local_size=min(seat.local_size, order.world_size)) for seat in seats]
-        seats = [devices.seated(seat, self._gpus) for seat in seats]
-        for seat in seats:
+        positions = [position for position in self._positions if position.rank < request.world_size]
+        positions = [
+            replace(position, local_size=min(position.local_size, request.world_size)) for position in positions
+        ]
+        positions = [devices.with_gpu(position, self._gpus) for position in positions]
+        for position in positions:
             ours, theirs = socket.socketpair()
             # A rank that stalls in the middle of a message must not block the supervisor for good.
-            limit = struct.pack("ll", int(order.timeout) + 1, 0)
+            limit = struct.pack("ll", int(request.timeout) + 1, 0)
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
             output, their_output = os.pipe()
@@ -102,22 +105,26 @@ class LocalHost:
             finally:
                 theirs.close()
                 os.close(their_output)
-            self._children.append(Child(seat.rank, pid, Connection(ours.detach()), output))
-        for seat, child in zip(seats, self._children, strict=True):
+            self._children.append(Child(position.rank, pid, Connection(ours.detach()), output))
+        for position, child in zip(positions, self._children, strict=True):
             with suppress(OSError):  # it is dead already, which the template will report
-                child.channel.send((seat, self._device, f"{self._folder}/case/{seat.rank}", rank_threads()))
-                child.channel.send(order)
+                child.channel.send((position, self._device, f"{self._folder}/case/{position.rank}", rank_threads()))
+                child.channel.send(request)
 
     def waitables(self) -> list[Any]:
         found: list[Any] = [child.channel for child in self._children if not child.channel.closed]
         found += [child.output for child in self._children if child.output is not None]
-        return found + ([self._template.control] if self._template else [])
+        if self._template:
+            found.append(self._template.control)
+        return found
 
-    def poll(self, ready: list[Any]) -> list[Event]:
-        events: list[Event] = []
+    def poll(self, ready: list[Any]) -> list[RankEvent]:
+        events: list[RankEvent] = []
         for child in self._children:
-            events += child.receive() if child.channel in ready else []
-            events += child.read_output() if child.output in ready else []
+            if child.channel in ready:
+                events += child.receive()
+            if child.output in ready:
+                events += child.read_output()
         if not self._template:
             return events
         try:
@@ -137,9 +144,12 @@ class LocalHost:
         """Ask each rank where it is. `force` is for one that cannot answer: it prints its stack, and may crash."""
         for child in self._children:
             with suppress(OSError):
-                os.kill(child.pid, STACK_SIGNAL) if force else child.channel.send(True)
+                if force:
+                    os.kill(child.pid, STACK_SIGNAL)
+                else:
+                    child.channel.send(True)
 
-    def stop(self) -> list[Event]:
+    def stop(self) -> list[RankEvent]:
         """End the ranks and all that they started. Return their last output."""
         for child in self._children:
             kill_group(child.pid)
@@ -158,7 +168,7 @@ class LocalHost:
         shutil.rmtree(f"{self._folder}/case", ignore_errors=True)
         return events
 
-    def _release(self, child: Child) -> list[Event]:
+    def _release(self, child: Child) -> list[RankEvent]:
         self._children.remove(child)
         child.channel.close()
         events = child.read_output()

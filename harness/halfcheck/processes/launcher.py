@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from halfcheck.processes import devices, rank
-from halfcheck.processes.blame import Log, RunFailed
+from halfcheck.processes.blame import RunFailed, RunLog
 from halfcheck.processes.host import Host, LocalHost
-from halfcheck.processes.messages import Event, Order, Printed, Rank, Seat, Sent
+from halfcheck.processes.messages import Printed, RankContext, RankEvent, RankPosition, RunRequest, Sent
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.templates import Call
 
@@ -59,15 +59,15 @@ class Launcher:
         except TemplateLost as error:
             raise RunFailed("died", [], str(error)) from None
 
-    def run(self, key: str, work: Callable[[Rank], None], timeout: float, ranks: int | None = None) -> Messages:
+    def run(self, key: str, work: Callable[[RankContext], None], timeout: float, ranks: int | None = None) -> Messages:
         """Run on all ranks, or on the first `ranks`. Only time spent waiting for them counts towards `timeout`."""
         ranks = ranks or self._world_size
-        log = Log(ranks)
-        with devices.turn(self._gpus):
+        log = RunLog(ranks)
+        with devices.gpu_lock(self._gpus):
             store = open_store(self._address)
             try:
                 for host in self._hosts:
-                    host.start(key, Order(work, ranks, (self._address, store.port), timeout))
+                    host.start(key, RunRequest(work, ranks, (self._address, store.port), timeout))
                 yield from self._listen(log, timeout, lambda: log.broken or log.complete)
                 if log.complete:
                     return
@@ -89,13 +89,13 @@ class Launcher:
                 del store
         raise log.failure(timeout)
 
-    def _listen(self, log: Log, seconds: float, over: Callable[[], bool]) -> Messages:
+    def _listen(self, log: RunLog, seconds: float, over: Callable[[], bool]) -> Messages:
         for event in self._events(seconds, over):
             log.note(event)
             if isinstance(event, Sent):
                 yield event.rank, event.value
 
-    def _events(self, seconds: float, over: Callable[[], bool]) -> Iterator[Event]:
+    def _events(self, seconds: float, over: Callable[[], bool]) -> Iterator[RankEvent]:
         while seconds > 0 and not over():
             start = time.monotonic()
             ready = wait([each for host in self._hosts for each in host.waitables()], min(seconds, 1))
@@ -108,7 +108,7 @@ class Launcher:
 
 
 class InProcess:
-    """One rank in this very process, for a debugger. Nothing is isolated, and nothing times out."""
+    """A launcher that runs one rank in this process, for a debugger. Nothing is isolated, and nothing times out."""
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -122,14 +122,14 @@ class InProcess:
     def prepare(self, key: str, call: Call, doing: str) -> None:
         call()
 
-    def run(self, key: str, work: Callable[[Rank], None], timeout: float, ranks: int | None = None) -> Messages:
+    def run(self, key: str, work: Callable[[RankContext], None], timeout: float, ranks: int | None = None) -> Messages:
         store = open_store(LOOPBACK)
         sent: list[Any] = []
         failure = None
         try:
             with tempfile.TemporaryDirectory(prefix="halfcheck-") as folder, chdir("."):
-                order = Order(work, 1, (LOOPBACK, store.port), timeout)
-                rank.work(order, Seat(0, 0, 1), self._device, folder, sent.append)
+                request = RunRequest(work, 1, (LOOPBACK, store.port), timeout)
+                rank.work(request, RankPosition(0, 0, 1), self._device, folder, sent.append)
         except (Exception, SystemExit) as error:
             failure = RunFailed("raised", [0], f"rank 0 raised {type(error).__name__}: {error}", traceback.format_exc())
         finally:
@@ -141,5 +141,7 @@ class InProcess:
 
     def close(self) -> None:
         for key, value in self._before.items():
-            os.environ.pop(key, None)
-            os.environ.update({} if value is None else {key: value})
+            if value is None:
+                os.environ.pop(key, None)
+            else:
+                os.environ[key] = value

@@ -1,4 +1,4 @@
-"""What passes between the supervisor and its ranks."""
+"""The messages that pass between the supervisor and its ranks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 
 
 @dataclass(frozen=True)
-class Rank:
-    """What the callable is given."""
+class RankContext:
+    """The argument of the function that runs on each rank."""
 
     index: int
     device: torch.device
@@ -19,15 +19,17 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Order:
-    work: Callable[[Rank], None]
+class RunRequest:
+    """The supervisor's request to run a function on all ranks."""
+
+    work: Callable[[RankContext], None]
     world_size: int
     store: tuple[str, int]
     timeout: float
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankPosition:
     """One rank's place on its machine."""
 
     rank: int
@@ -39,43 +41,45 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Event:
+class RankEvent:
+    """Something that a rank did, as the supervisor learns of it."""
+
     rank: int
 
 
 @dataclass(frozen=True)
-class Sent(Event):
+class Sent(RankEvent):
     value: Any
 
 
 @dataclass(frozen=True)
-class Printed(Event):
+class Printed(RankEvent):
     text: str
 
 
 @dataclass(frozen=True)
-class Raised(Event):
+class Raised(RankEvent):
     summary: str
     traceback: str
 
 
 @dataclass(frozen=True)
-class Finished(Event):
-    """The callable returned. An exit code of 0 does not show that."""
+class Finished(RankEvent):
+    """The rank's function returned, which an exit code of 0 would not prove."""
 
 
 @dataclass(frozen=True)
-class Exited(Event):
+class Exited(RankEvent):
     how: str
 
 
 @dataclass(frozen=True)
-class Located(Event):
+class Located(RankEvent):
     """A rank's answer to "where are you?"."""
 
     collective: str | None
-    """The oldest collective that it has not completed, or else its latest."""
+    """The oldest collective that the rank has not completed, or else its latest."""
     routine: bool
-    """It has made the same call before."""
+    """Whether the rank has made the same call before."""
     waiting: bool = True
     stack: str = ""

@@ -1,4 +1,4 @@
-"""The life of one rank, in its own process."""
+"""The main program of a rank's process, which runs the supervisor's request and reports back."""
 
 import faulthandler
 import os
@@ -19,32 +19,41 @@ from torch.distributed import distributed_c10d
 
 from halfcheck import torch_internals
 from halfcheck.processes import devices, system
-from halfcheck.processes.messages import Event, Finished, Located, Order, Raised, Rank, Seat, Sent
+from halfcheck.processes.messages import (
+    Finished,
+    Located,
+    Raised,
+    RankContext,
+    RankEvent,
+    RankPosition,
+    RunRequest,
+    Sent,
+)
 
 STACK_SIGNAL = signal.SIGUSR1
 # The supervisor ends hangs. A rank may rightly wait long: while the judge is busy, nobody reads the trace.
 NEVER = timedelta(days=1)
 
 
-def work(order: Order, seat: Seat, device: str, folder: str, send: Callable[[Any], None]) -> None:
-    """Join the process group as a launcher would have us do, and run the order."""
-    host, port = order.store
+def work(request: RunRequest, position: RankPosition, device: str, folder: str, send: Callable[[Any], None]) -> None:
+    """Join the process group with the variables that a launcher would set, and run the request."""
+    host, port = request.store
     os.environ.update(
-        RANK=str(seat.rank),
-        WORLD_SIZE=str(order.world_size),
-        LOCAL_RANK=str(seat.local_rank),
-        LOCAL_WORLD_SIZE=str(seat.local_size),
-        GROUP_RANK=str(seat.node),
+        RANK=str(position.rank),
+        WORLD_SIZE=str(request.world_size),
+        LOCAL_RANK=str(position.local_rank),
+        LOCAL_WORLD_SIZE=str(position.local_size),
+        GROUP_RANK=str(position.node),
         MASTER_ADDR=host,
         MASTER_PORT=str(port),
     )
-    own_device = devices.enter(device, seat.local_rank, seat.gpu)
+    own_device = devices.enter(device, position.local_rank, position.gpu)
     # Groups that a framework makes later, as DeepSpeed does, take torch's defaults.
     distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = NEVER
     store = dist.TCPStore(host, port, timeout=NEVER)
-    backend = devices.backend(device, sharing=seat.gpu is not None)
-    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=order.world_size, timeout=NEVER)
-    order.work(Rank(seat.rank, own_device, folder, send))
+    backend = devices.backend(device, sharing=position.gpu is not None)
+    dist.init_process_group(backend, store=store, rank=position.rank, world_size=request.world_size, timeout=NEVER)
+    request.work(RankContext(position.rank, own_device, folder, send))
 
 
 def main(descriptor: int) -> NoReturn:
@@ -53,32 +62,32 @@ def main(descriptor: int) -> NoReturn:
     faulthandler.register(STACK_SIGNAL, all_threads=True)
     system.never_preempt()
     channel = Connection(descriptor)
-    seat, device, folder, threads = channel.recv()
+    position, device, folder, threads = channel.recv()
     lock = threading.Lock()
 
-    def report(event: Event) -> None:
+    def report(event: RankEvent) -> None:
         with lock:
             channel.send_bytes(pickle.dumps(event))
 
     try:
-        order = channel.recv()
-        threading.Thread(target=_answer, args=(channel, seat.rank, report), daemon=True).start()
+        request = channel.recv()
+        threading.Thread(target=_answer, args=(channel, position.rank, report), daemon=True).start()
         os.makedirs(folder)
         os.environ["TMPDIR"] = tempfile.tempdir = folder
         if threads > 1:
             torch.set_num_threads(threads)
-        work(order, seat, device, folder, lambda value: report(Sent(seat.rank, value)))
-        last: Event = Finished(seat.rank)
+        work(request, position, device, folder, lambda value: report(Sent(position.rank, value)))
+        last: RankEvent = Finished(position.rank)
     except BaseException as error:
         summary = f"{type(error).__name__}: {error}".strip()
-        last = Raised(seat.rank, summary, traceback.format_exc())
+        last = Raised(position.rank, summary, traceback.format_exc())
     report(last)
     # Stay until killed: leaving would break the connections of the others, and make them look guilty.
     while True:
         signal.pause()
 
 
-def _answer(channel: Connection, rank: int, report: Callable[[Event], None]) -> None:
+def _answer(channel: Connection, rank: int, report: Callable[[RankEvent], None]) -> None:
     try:
         while channel.recv():
             report(_locate(rank))

@@ -1,4 +1,4 @@
-"""The calls that only Linux has. Elsewhere they do nothing, and ranks are spawned instead of forked."""
+"""System calls that only Linux has. Elsewhere they do nothing, and ranks are spawned instead of forked."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""The supervisor's handle on one template process."""
+"""The supervisor's handle on one template: a process that has done the imports, and from which ranks are forked."""
 
 import os
 import signal
@@ -7,11 +7,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
-
-import psutil
 
 from halfcheck.processes.forker import kill_session
 
@@ -23,13 +20,16 @@ KEPT_OUTPUT = 8000  # characters
 
 
 class TemplateLost(Exception):
-    pass
+    """A template process died, or stopped answering."""
 
 
 def describe_exit(code: int) -> str:
-    if code < 0:
-        return f"was killed by {signal.Signals(-code).name if -code in signal.Signals.__members__.values() else -code}"
-    return f"exited with code {code} before it had finished"
+    if code >= 0:
+        return f"exited with code {code} before it had finished"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:  # a real-time signal has no name
+        return f"was killed by {-code}"
 
 
 class Template:
@@ -63,10 +63,11 @@ class Template:
             raise self.lost() from None
 
     def result(self, timeout: float, waiting: Callable[[float], None]) -> Any:
-        """Wait for the submitted call. It may have returned an exception."""
+        """Wait for the result of the submitted call, which may be an exception."""
         assert self._process.stdout
         output = self._process.stdout.fileno()
-        start, next_note = time.monotonic(), PATIENCE
+        start = time.monotonic()
+        next_note = PATIENCE
         while True:
             ready = wait([self.control, output], PATIENCE / 4)
             elapsed = time.monotonic() - start
@@ -123,15 +124,6 @@ class Template:
         self.close()
         how = how or describe_exit(self._process.returncode)
         return TemplateLost(f"{self._name} {how}\n{self._output}".strip())
-
-    def kill(self) -> None:
-        """Kill it, and the templates that it has started. One that is still importing would not notice."""
-        if self.alive:
-            with suppress(psutil.Error):
-                (process := psutil.Process(self._process.pid)).suspend()
-                for child in process.children():
-                    kill_session(child.pid)
-        self._process.kill()
 
     def close(self) -> None:
         if self.control.closed:

@@ -1,4 +1,4 @@
-"""The warm templates of one machine, by key."""
+"""Keeps one template process for each key on this machine, and restarts any that has died."""
 
 import os
 import sys
@@ -50,7 +50,7 @@ class Templates:
         return self._spawn or key in self._unforkable
 
     def warm(self, calls: dict[str, Call], doing: str, meanwhile: Call = lambda: None) -> dict[str, Any]:
-        """Run one call in each template, side by side. It is run again in any that replaces it."""
+        """Run one call in each template, side by side. A template that is restarted repeats its calls."""
         for key, call in calls.items():
             self.get(key).submit(call)
         meanwhile()
@@ -68,9 +68,12 @@ class Templates:
             self._live.pop(key).close()
         if key not in self._live:
             self._live[key] = Template(self._environment)
-            for call in [] if self.spawns(key) else self._warm_ups[key]:
-                self.call(key, call, "restarting the template")
-        return self._live[key] if key in self._live else self.get(key)
+            if not self.spawns(key):
+                for call in self._warm_ups[key]:
+                    self.call(key, call, "restarting the template")
+        if key not in self._live:  # a warm-up made it unsafe to fork, and so it was closed
+            return self.get(key)
+        return self._live[key]
 
     def _result(self, key: str, doing: str) -> Any:
         template = self._live[key]

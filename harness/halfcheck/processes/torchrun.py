@@ -18,7 +18,7 @@ import torch.distributed as dist
 from halfcheck.errors import BadInput
 from halfcheck.processes.host import EXIT_WAIT, LocalHost
 from halfcheck.processes.launcher import LOOPBACK, listen
-from halfcheck.processes.messages import Event, Exited, Order, Printed, Seat
+from halfcheck.processes.messages import Exited, Printed, RankEvent, RankPosition, RunRequest
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.templates import CALL_TIMEOUT, Call
 
@@ -26,24 +26,22 @@ JOIN_WAIT = 300.0  # seconds for every rank's pytest to start
 TOKEN_BYTES = 32
 
 
-def seat() -> Seat | None:
+def position() -> RankPosition | None:
     """Return this process's place, if torchrun started it."""
     if not dist.is_torchelastic_launched():
         return None
     rank, local, size, node = (int(os.environ[key]) for key in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"))
-    return Seat(rank, local, size, node)
+    return RankPosition(rank, local, size, node)
 
 
 def join(rank: int, world_size: int) -> dict[int, Connection]:
-    """Link the leader with every other rank. Returns this process's links, by the rank at their far end."""
+    """Link the leader with every other rank. Return this process's links, by the rank at their far end."""
     try:
         agent_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_WAIT)))
         store = dist.PrefixStore(f"halfcheck/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", agent_store)
-        return (
-            {other: _accept(store, other) for other in range(1, world_size)}
-            if rank == 0
-            else {0: _connect(store, rank)}
-        )
+        if rank == 0:
+            return {other: _accept(store, other) for other in range(1, world_size)}
+        return {0: _connect(store, rank)}
     except (OSError, RuntimeError) as error:
         raise BadInput(f"rank {rank} could not reach the other ranks within {JOIN_WAIT:.0f} s: {error}") from None
 
@@ -129,13 +127,13 @@ class RemoteHost:
     def call(self, key: str, call: Call, doing: str) -> Any:
         return self._ask("call", (key, call, doing), CALL_TIMEOUT)
 
-    def start(self, key: str, order: Order) -> None:
-        self._ask("start", (key, order), CALL_TIMEOUT)
+    def start(self, key: str, request: RunRequest) -> None:
+        self._ask("start", (key, request), CALL_TIMEOUT)
 
     def waitables(self) -> list[Any]:
         return [] if self._link.closed else [self._link]
 
-    def poll(self, ready: list[Any]) -> list[Event]:
+    def poll(self, ready: list[Any]) -> list[RankEvent]:
         try:
             return self._link.recv()[1] if self._link in ready else []
         except (EOFError, OSError):
@@ -146,14 +144,14 @@ class RemoteHost:
         with suppress(OSError):
             self._link.send(("locate", (force,)))
 
-    def stop(self) -> list[Event]:
-        late: list[Event] = []
+    def stop(self) -> list[RankEvent]:
+        late: list[RankEvent] = []
         with suppress(TemplateLost):
             last = self._ask("stop", (), 2 * EXIT_WAIT, late)
             late += last
         return [event for event in late if isinstance(event, Printed)]
 
-    def _ask(self, method: str, arguments: Any, timeout: float, late: list[Event] | None = None) -> Any:
+    def _ask(self, method: str, arguments: Any, timeout: float, late: list[RankEvent] | None = None) -> Any:
         try:
             self._link.send((method, arguments))
             while (reply := _receive(self._link, timeout))[0] == "events":
@@ -168,7 +166,7 @@ class RemoteHost:
 
 
 def follow(link: Connection, host: LocalHost) -> int | None:
-    """Do as the leader says. Returns its exit code, or None if it vanished."""
+    """Serve the leader's requests. Return its exit code, or None if it vanished."""
     try:
         while True:
             ready = wait([link, *host.waitables()], 1)
@@ -190,6 +188,7 @@ def follow(link: Connection, host: LocalHost) -> int | None:
 
 
 def dismiss(links: dict[int, Connection], code: int) -> None:
+    """Tell the followers to exit with this code."""
     for link in links.values():
         with suppress(OSError):
             link.send(("exit", code))

@@ -16,12 +16,12 @@ from halfcheck.processes.template import Template
 from halfcheck.processes.templates import CALL_TIMEOUT, child_environment
 
 T = TypeVar("T")
-_residents: dict[int, Any] = {}  # in the worker
+_remote_objects: dict[int, Any] = {}  # in the worker
 _numbers = itertools.count()
 _last_result: list[Any] = []  # it may be pickled by reference to files, which the caller has yet to open
 
 
-class Resident:
+class RemoteObject:
     """An object of this class stays in the worker. The caller gets a proxy, through which it can call methods."""
 
 
@@ -31,34 +31,27 @@ class _Handle:
 
 
 class Worker:
-    """The process starts with the first call, and again after a call that it did not survive."""
+    """A process that runs calls. It starts with the first, and again after one that it did not survive."""
 
-    def __init__(
-        self,
-        environment: dict[str, str],
-        progress: Callable[[str], None],
-        name: str = "the workload's process",
-        timeout: float = CALL_TIMEOUT,
-    ) -> None:
-        self._environment, self._progress, self._name, self._timeout = environment, progress, name, timeout
+    def __init__(self, environment: dict[str, str], progress: Callable[[str], None]) -> None:
+        self._environment = environment
+        self._progress = progress
         self._process: Template | None = None
         self._released: list[int] = []
-
-    @property
-    def alive(self) -> bool:
-        return bool(self._process and self._process.alive)
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Return what the function returns there, or raise its `BadInput` or `NoReference`, or `TemplateLost`."""
         if not (self._process and self._process.alive):
             self.close()
-            self._process, self._released = Template(child_environment(self._environment), self._name), []
-        released, self._released[:] = list(self._released), []
+            self._process = Template(child_environment(self._environment), "the workload's process")
+            self._released = []
+        released = list(self._released)
+        self._released.clear()  # in place, since the proxies' finalizers append to this very list
         # Pickled here, since a connection would pass tensors through shared memory.
         request = pickle.dumps(partial(function, *args, **kwargs), pickle.HIGHEST_PROTOCOL)
         self._process.submit(partial(_serve, request, released, torch.get_num_threads()))
         del request
-        result = pickle.loads(self._process.result(self._timeout, self._waiting))
+        result = pickle.loads(self._process.result(CALL_TIMEOUT, self._waiting))
         if isinstance(result, Exception):
             raise result
         if isinstance(result, _Handle):
@@ -70,18 +63,13 @@ class Worker:
     def _waiting(self, seconds: float) -> None:
         self._progress(f"running the workload in plain PyTorch ({seconds:.0f} s)")
 
-    def kill(self) -> None:
-        """End a call that another thread is waiting for."""
-        if self._process:
-            self._process.kill()
-
     def close(self) -> None:
         if self._process:
             self._process.close()
 
 
 class NoWorker:
-    """Makes the calls in this very process."""
+    """A stand-in for a worker, which makes the calls in this process."""
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         return function(*args, **kwargs)
@@ -92,7 +80,8 @@ class NoWorker:
 
 class _Proxy:
     def __init__(self, worker: Worker, number: int) -> None:
-        self._worker, self._number = worker, number
+        self._worker = worker
+        self._number = number
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         # A closure over the proxy, so that the object outlives the call.
@@ -100,7 +89,7 @@ class _Proxy:
 
 
 def _call_method(number: int, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(_residents[number], method)(*args, **kwargs)
+    return getattr(_remote_objects[number], method)(*args, **kwargs)
 
 
 def _serve(request: bytes, released: list[int], threads: int) -> bytes:
@@ -109,7 +98,7 @@ def _serve(request: bytes, released: list[int], threads: int) -> bytes:
     torch.set_num_threads(threads)
     _last_result.clear()
     for number in released:
-        del _residents[number]
+        del _remote_objects[number]
     try:
         call = pickle.loads(request)
         if call.func is not _call_method:  # something new begins, so let go of the last model's cycles
@@ -117,8 +106,9 @@ def _serve(request: bytes, released: list[int], threads: int) -> bytes:
         result = call()
     except (BadInput, NoReference) as error:
         result = error
-    if isinstance(result, Resident):
-        _residents[number := next(_numbers)] = result
+    if isinstance(result, RemoteObject):
+        number = next(_numbers)
+        _remote_objects[number] = result
         result = _Handle(number)
     _last_result.append(result)
     return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)

@@ -1,4 +1,4 @@
-"""What differs between two reports."""
+"""Finds what differs between two reports: in their cases, and in their setup."""
 
 import json
 from collections import defaultdict
@@ -18,7 +18,7 @@ SETTINGS = ("device", "hardware", "ranks", "seed", "workload")
 class Changes:
     broke: list[Fault] = field(default_factory=list)
     fixed: list[Fault] = field(default_factory=list)
-    """As the old report has them."""
+    """The faults that are gone, as the old report has them."""
     still_failing: list[Fault] = field(default_factory=list)
     gone: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The cases that no longer ran, by cause."""
@@ -38,7 +38,7 @@ def cases(old: Report, new: Report) -> Changes:
         if name not in after:
             changes.gone[_why_missing(was, new)].append(name)
         elif after[name]["status"] == "skipped":
-            changes.gone[f"skipped: {faults.gist(after[name]['reason'] or '')}"].append(name)
+            changes.gone[f"skipped: {faults.short_reason(after[name]['reason'] or '')}"].append(name)
     for name, now in after.items():
         if now["status"] == "skipped":
             continue
@@ -55,7 +55,8 @@ def cases(old: Report, new: Report) -> Changes:
 
 
 def _broke(was: Outcome, now: Outcome) -> list[Fault]:
-    found, earlier = faults.of(now), faults.of(was)
+    found = faults.of(now)
+    earlier = faults.of(was)
     unlisted = [fault for fault in earlier if not fault.known]
 
     def is_new(fault: Fault) -> bool:
@@ -66,12 +67,13 @@ def _broke(was: Outcome, now: Outcome) -> list[Fault]:
         return bool(fault.known.keys() - was["known"].keys()) or all(each.check != fault.check for each in earlier)
 
     new = [fault for fault in found if is_new(fault)]
-    # Under --runxfail a case fails with no new fault.
-    return new or (found if now["status"] == "failed" and was["status"] != "failed" else [])
+    if not new and now["status"] == "failed" and was["status"] != "failed":
+        return found  # under --runxfail a case fails with no new fault
+    return new
 
 
 def _fixed(was: Outcome, now: Outcome) -> list[Fault]:
-    """A fault that is hidden by a crash or by another failure of its check is not fixed."""
+    """Return the faults that are gone. One that a crash or another failure of its check hides does not count."""
     results = overview.checks(now)
     if results.get("run", "passed") != "passed":
         return []
@@ -105,7 +107,7 @@ def setup(old: Report, new: Report) -> Iterator[str]:
     """Yield the versions, settings and declared policies that differ, each as `name: old -> new`."""
     before, after = old["environment"], new["environment"]
     yield from _differences("", before["versions"], after["versions"])
-    yield from _differences("", *({key: each[key] for key in SETTINGS} for each in (before, after)))
+    yield from _differences("", {key: before[key] for key in SETTINGS}, {key: after[key] for key in SETTINGS})
     for name in sorted(old["strategies"].keys() & new["strategies"].keys()):
         was, now = old["strategies"][name]["policies"], new["strategies"][name]["policies"]
         for precision in sorted(was.keys() & now.keys()):
@@ -122,4 +124,6 @@ def _differences(prefix: str, old: dict[str, Any], new: dict[str, Any]) -> Itera
 
 
 def _shown(value: Any) -> str:
-    return "none" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""`halfcheck compare OLD NEW`."""
+"""The command `halfcheck compare OLD NEW`, which prints what changed between two reports."""
 
 import argparse
 import sys
@@ -32,8 +32,12 @@ def main(arguments: list[str]) -> int:
 def _lines(old: Report, new: Report, found: changes.Changes, shown: int | None) -> Iterator[str]:
     yield f"old: {overview.headline(old)[1]}"
     yield f"new: {overview.headline(new)[1]}"
-    setup = [f"  {line}" for line in changes.setup(old, new)]
-    yield from (("", "Changed setup", *setup) if setup else ("", "Versions, settings and policies are the same"))
+    yield ""
+    if setup := list(changes.setup(old, new)):
+        yield "Changed setup"
+        yield from (f"  {line}" for line in setup)
+    else:
+        yield "Versions, settings and policies are the same"
     sections = [
         ("broke", _count(found.broke), _faults(found.broke, shown)),
         ("no longer ran", sum(map(len, found.gone.values())), _names(found.gone, shown)),
@@ -46,10 +50,11 @@ def _lines(old: Report, new: Report, found: changes.Changes, shown: int | None) 
             yield from ("", f"{title.capitalize()}: {_cases(count)}", *lines)
     yield ""
     for name, report in (("old", old), ("new", new)):
-        if why := overview.doubt(report):
+        if why := overview.why_incomplete(report):
             yield f"warning: the {name} report is incomplete: {why}"
     tally = ", ".join(f"{count:,} {title}" for title, count, _ in sections if count)
-    yield f"{'REGRESSION' if found.regressed else 'No regression'}{': ' if tally else ''}{tally}"
+    verdict = "REGRESSION" if found.regressed else "No regression"
+    yield f"{verdict}: {tally}" if tally else verdict
 
 
 def _faults(found: list[Fault], shown: int | None) -> Iterator[str]:

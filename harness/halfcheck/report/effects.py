@@ -1,4 +1,4 @@
-"""What each known issue did to a run, and what to do about it. It is told once, however often the issue showed."""
+"""Describes what each known issue did to a run, and what to do about it, once for all of its findings."""
 
 from typing import TypedDict
 
@@ -43,11 +43,13 @@ def _effect(report: Report, name: str) -> Effect:
         "Where": some(sorted({case["strategy"] for case in cases}), 4),
         "How often": f"in {len(cases):,} of {counted(tried, 'case')}{_steps(cases, name)}",
     }
-    if ratios := [ratio for _, each in alone if each.get("parameter") and (ratio := each.get("ratio")) is not None]:
+    ratios = [ratio for _, each in alone if each.get("parameter") and (ratio := each.get("ratio")) is not None]
+    if ratios:
         ends = " to ".join(dict.fromkeys(f"{ratio:.2g}" for ratio in (min(ratios), max(ratios))))
         joint = "" if len(set(alone[0][1]["known"])) == 1 else ", together with another known issue"
         facts["How much"] = f"{ends} {'times' if max(ratios) > 1 else 'of'} the true gradient is applied{joint}"
-    for case, finding in alone[:1]:
+    if alone:
+        case, finding = alone[0]
         facts["Example" if ratios else "How much"] = f"{line(finding['text'].splitlines()[0])}, in {case}"
     advice = report.get("known_issues", {}).get(name, {})
     facts["Workaround"] = advice.get("workaround") or "none is recorded"
@@ -64,8 +66,10 @@ def _steps(cases: list[Outcome], name: str) -> str:
     """Say on how many of the steps of these cases the issue showed."""
     hit = {(case["id"], finding.get("step")) for case in cases for finding in _findings(case, name)}
     steps = {(case, step) for case, step in hit if step}
-    if not steps or any(step == 0 for _, step in hit):
-        return ", from the start" if any(step == 0 for _, step in hit) else ", where it ends the run" * bool(hit)
+    if any(step == 0 for _, step in hit):
+        return ", from the start"
+    if not steps:
+        return ", where it ends the run" if hit else ""
     judged = 0
     for series in (case["series"] for case in cases):
         points = zip(series.get("budget_used", ()), series.get("skipped", ()), strict=False)

@@ -20,7 +20,7 @@ class Fault:
 
     @property
     def kind(self) -> tuple[str, ...]:
-        """Equal for two sightings of one fault. Crashes all share a signature, so their words count too."""
+        """A key that all occurrences of one fault share. Crashes have one signature, so their words count too."""
         words = "".join(letter for letter in self.text if not letter.isdigit()) if self.check == "run" else ""
         return (self.check, words, *self.signature)
 
@@ -28,7 +28,7 @@ class Fault:
 def of(case: Outcome) -> list[Fault]:
     found = []
     if case["status"] == "failed" and (case["reason"] or not case["findings"]):
-        found.append(Fault(case["id"], "run", (), gist(case["reason"] or "failed, with no reason given")))
+        found.append(Fault(case["id"], "run", (), short_reason(case["reason"] or "failed, with no reason given")))
     for each in case["findings"]:
         known = {name: case["known"].get(name, "") for name in each["known"]}
         text = line(each["text"].partition("\n")[0])
@@ -37,7 +37,7 @@ def of(case: Outcome) -> list[Fault]:
 
 
 def grouped(faults: Iterable[Fault]) -> list[list[Fault]]:
-    """A group has one sighting for each case. Unknown faults lead, then those with the fewest causes."""
+    """Group the faults by kind, with one for each case. Unknown faults lead, then those with the fewest causes."""
     groups: dict[tuple[str, ...], dict[str, Fault]] = {}
     for fault in faults:
         groups.setdefault((*fault.kind, *fault.known), {}).setdefault(fault.case, fault)
@@ -45,8 +45,8 @@ def grouped(faults: Iterable[Fault]) -> list[list[Fault]]:
     return sorted(found, key=lambda group: (bool(group[0].known), len(group[0].signature), -len(group)))
 
 
-def gist(reason: str) -> str:
-    """A reason can be one of pytest's tracebacks, which mark the exception with an E."""
+def short_reason(reason: str) -> str:
+    """Return a reason's first line or, if it is one of pytest's tracebacks, the line with the exception."""
     lines = reason.strip().splitlines() or [""]
     return line(next((each[1:].strip() for each in lines if each.startswith("E  ")), lines[0]))
 
@@ -58,10 +58,14 @@ def line(text: str, longest: int = LONGEST) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def percent(share: float | None) -> str:
     if share is None:
         return "-"
-    return f"{100 * share:.2g}%" if share < 0.99 else f"{100 * share:.3g}%" if share < 1 else f"{share:.0%}"
+    if share < 0.99:
+        return f"{100 * share:.2g}%"
+    if share < 1:
+        return f"{100 * share:.3g}%"
+    return f"{share:.0%}"

@@ -26,7 +26,7 @@ def require_writable(folder: str) -> None:
 
 
 def write(folder: str | Path, report: Report) -> Path:
-    """Both files are whole on the disk before either replaces an earlier one."""
+    """Write the JSON and the page, and return the page's path. Both are whole before either replaces an old file."""
     folder = Path(folder)
     texts = {JSON: json.dumps(report, allow_nan=False, separators=(",", ":")), HTML: page.render(report)}
     # Not from tempfile, whose files only their owner can read.
@@ -62,8 +62,8 @@ def read(path: str | Path) -> Report:
         raise BadInput(
             f"{path} has report format {version}, and this halfcheck reads up to {VERSION}; upgrade halfcheck"
         )
-    if flaw := shape.flaw(report):
-        raise BadInput(f"{path} is malformed: {flaw}; {AGAIN}")
+    if problem := shape.first_problem(report):
+        raise BadInput(f"{path} is malformed: {problem}; {AGAIN}")
     return report
 
 

@@ -1,10 +1,10 @@
-"""What a run did not test, so that its verdict is not taken for more than it is."""
+"""Lists what a run did not test, so that its verdict is not taken for more than it is."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from halfcheck.report.document import Report
-from halfcheck.report.faults import counted, gist
+from halfcheck.report.faults import counted, short_reason
 from halfcheck.spec.policy import FEATURES, PRACTICES, SCALER_FEATURES
 from halfcheck.words import some
 
@@ -29,7 +29,7 @@ def of(report: Report) -> list[str]:
     where = defaultdict(list)
     for case in cases:
         if case["status"] == "skipped":
-            where[f"Skipped: {gist(case['reason'] or '')}"].append(case["id"])
+            where[f"Skipped: {short_reason(case['reason'] or '')}"].append(case["id"])
         for what in case.get("not_tested", ()):
             where[what].append(case["id"])
     found += [f"{what} ({counted(len(ids), 'case')}: {some(ids, 2)})" for what, ids in where.items()]

@@ -42,7 +42,10 @@ def summary(reports: Iterable[tuple[str, Report | BadInput]]) -> str:
         headlines.append(f"- {escape(name)}: **{overview.headline(report)[1]}**")
         details += ["", f"### {escape(name)}", *_details(report)]
     text = "\n".join([*headlines, *details, ""])
-    return text if len(text) <= MOST_BYTES else text[: text.rindex("\n", 0, MOST_BYTES - len(CUT)) + 1] + CUT
+    if len(text) <= MOST_BYTES:
+        return text
+    last_break = text.rindex("\n", 0, MOST_BYTES - len(CUT))
+    return text[: last_break + 1] + CUT
 
 
 def escape(text: str, longest: int = faults.LONGEST) -> str:
@@ -59,14 +62,16 @@ def _details(report: Report) -> Iterator[str]:
     groups = faults.grouped(fault for case in cases if case["status"] == "failed" for fault in faults.of(case))
     yield from _list("Failures", [_counted(f"{each[0].case}: {each[0].text}", len(each)) for each in groups])
     known = effects.of(report)
-    yield from ("", "**Affected by known issues**") if known else ()
+    if known:
+        yield from ("", "**Affected by known issues**")
     for effect in known[:SHOWN]:
         yield from ("", f"- **{escape(effect['id'])}**: {escape(effect['description'])}")
         yield from (f"  - {label}: {escape(text)}" for label, text in effect["facts"].items())
-    yield from ("", f"And {len(known) - SHOWN:,} more.") if len(known) > SHOWN else ()
+    if len(known) > SHOWN:
+        yield from ("", f"And {len(known) - SHOWN:,} more.")
     yield from _table(report)
     yield from _list("Known issues that look fixed", [*map(escape, effects.looking_fixed(report))])
-    yield from _list("Lost to rounding", [*map(escape, overview.swallowed(report))])
+    yield from _list("Lost to rounding", [*map(escape, overview.lost_to_rounding(report))])
     yield from _list("Not tested", [escape(gap, 2 * faults.LONGEST) for gap in gaps.of(report)])
 
 
@@ -85,7 +90,9 @@ def _table(report: Report) -> Iterator[str]:
     clean = [row for row in table["rows"] if set(row["checks"].values()) == {"passed"}]
     if clean:
         names = ", ".join(escape(f"{row['strategy']} {row['precision']}") for row in clean[:MOST_ROWS])
-        yield from ("", f"No finding in: {names}{', ...' * (len(clean) > MOST_ROWS)}")
+        if len(clean) > MOST_ROWS:
+            names += ", ..."
+        yield from ("", f"No finding in: {names}")
 
 
 def _counted(text: str, count: int) -> str:

@@ -1,4 +1,4 @@
-"""A report at a glance, as the page and the Markdown summary both show it."""
+"""Sums up a report in a headline and a table, for the terminal, the page and the Markdown summary."""
 
 from collections import Counter, defaultdict
 from statistics import median_low
@@ -19,7 +19,7 @@ ENDINGS = {
 }
 
 
-def doubt(report: Report) -> str | None:
+def why_incomplete(report: Report) -> str | None:
     """Say why the cases of this report do not tell the whole story, if they do not."""
     code, statuses = report["exit_code"], {case["status"] for case in report["cases"]}
     if statuses == {"skipped"} and code in (0, 5):
@@ -37,22 +37,28 @@ def headline(report: Report) -> tuple[str, str]:
     """Return one of "passed", "affected", "failed" and "incomplete", and a sentence."""
     counts = Counter(case["status"] for case in report["cases"])
     tally = ", ".join(f"{counts[status]:,} {words}" for status, words in COUNTED.items() if counts[status])
-    if why := doubt(report):
-        return "incomplete", f"Incomplete: {why}{'; ' if tally else ''}{tally}"
-    state = "failed" if counts["failed"] else "affected" if counts["known"] else "passed"
+    if why := why_incomplete(report):
+        return "incomplete", f"Incomplete: {why}; {tally}" if tally else f"Incomplete: {why}"
+    if counts["failed"]:
+        state = "failed"
+    elif counts["known"]:
+        state = "affected"
+    else:
+        state = "passed"
     return state, f"{state.capitalize()}: {tally}"
 
 
 def checks(case: Outcome) -> dict[str, str]:
-    """A failure that no check found counts against `run`, as in the terminal's table."""
+    """Return the result of each check in a case. A failure that no check found counts against `run`."""
     return case["checks"] | ({"run": "failed"} if case["status"] == "failed" and case["reason"] else {})
 
 
 def table(report: Report) -> dict[str, Any]:
-    """Return, for each strategy and precision, the worst result of each check and the bluntest sensitivity."""
+    """Return, for each strategy and precision, the worst result of each check and the worst sensitivity."""
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for case in report["cases"]:
-        strategy, precision = key = case["strategy"], case["precision"]
+        strategy, precision = case["strategy"], case["precision"]
+        key = (strategy, precision)
         row = rows.setdefault(key, {"strategy": strategy, "precision": precision, "checks": {}, "sensitivity": None})
         for check, result in checks(case).items():
             row["checks"][check] = max(row["checks"].get(check, result), result, key=RESULTS.index)
@@ -66,7 +72,7 @@ def table(report: Report) -> dict[str, Any]:
     return {"columns": list(columns), "rows": [rows[key] for key in sorted(rows)]}
 
 
-def swallowed(report: Report) -> list[str]:
+def lost_to_rounding(report: Report) -> list[str]:
     """Return a sentence for each strategy and precision without masters, on the updates that rounding lost."""
     shares = defaultdict(list)
     for case in report["cases"]:

@@ -1,4 +1,4 @@
-"""report.html: the report, and the script that draws it, in one file."""
+"""Renders report.html, which holds the report and the script that draws it."""
 
 import base64
 import gzip
@@ -19,7 +19,7 @@ def render(report: Report) -> str:
     digest = {
         "table": overview.table(report),
         "effects": effects.of(report),
-        "swallowed": overview.swallowed(report),
+        "swallowed": overview.lost_to_rounding(report),
         "gaps": gaps.of(report),
     }
     data = json.dumps(report | {"cases": cases} | digest, allow_nan=False, separators=(",", ":"))

@@ -5,45 +5,45 @@ from collections.abc import Iterator, Sequence
 from halfcheck.report.document import Report
 from halfcheck.report.faults import counted, line, percent
 from halfcheck.report.outcome import Outcome, StoredFinding
-from halfcheck.report.terminal import Closing
+from halfcheck.report.terminal import TerminalSummary
 from halfcheck.words import some
 
 
 def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ()) -> Iterator[str]:
     """Yield all that is printed about a script. `ending` is a sentence on how the script ended."""
-    closing = Closing(report, width, False)
+    summary = TerminalSummary(report, width, False)
     (case,) = report["cases"]
     if notes := report["environment"]["notes"]:
         yield from ("", "What halfcheck saw:")
     for label, _, text in (note.partition(": ") for note in notes):
-        yield from closing.wrap(text, f"  {label:14}")
-    yield from closing.listed("Stated, and no fault", case["notes"])
-    yield from closing.listed("Not judged", not_judged(case))
+        yield from summary.wrap(text, f"  {label:14}")
+    yield from summary.listed("Stated, and no fault", case["notes"])
+    yield from summary.listed("Not judged", not_judged(case))
     kinds: dict[tuple[object, ...], list[StoredFinding]] = {}
     for finding in case["findings"]:
         kinds.setdefault((finding["check"], *finding["signature"], finding.get("accepted")), []).append(finding)
     for sightings in kinds.values():
         yield ""
-        yield from _fault(closing, report, sightings)
+        yield from _fault(summary, report, sightings)
     for paragraph in (*warnings, ending):
-        yield from ("", *closing.wrap(paragraph))
+        yield from ("", *summary.wrap(paragraph))
     accepted = sum(bool(sightings[0].get("accepted")) for sightings in kinds.values())
     verdict, _, details = _verdict(case, len(kinds) - accepted, accepted).partition("\n")
-    yield from (*map(line, details.splitlines()), *closing.wrap(verdict))
+    yield from (*map(line, details.splitlines()), *summary.wrap(verdict))
 
 
-def _fault(closing: Closing, report: Report, sightings: list[StoredFinding]) -> Iterator[str]:
+def _fault(summary: TerminalSummary, report: Report, sightings: list[StoredFinding]) -> Iterator[str]:
     first, *again = sightings
     text = first["text"].partition("\n")[0]
     if again:
         text += f" Again on {counted(len(again), 'later step')}."
     label = "ACCEPTED " if first.get("accepted") else "FAULT "
-    yield from closing.wrap(text, label)
+    yield from summary.wrap(text, label)
     indent = " " * len(label)
     for name in dict.fromkeys(first["known"]):
-        yield from closing.wrap(f"This is the known issue {name}. {report['cases'][0]['known'][name]}", indent)
+        yield from summary.wrap(f"This is the known issue {name}. {report['cases'][0]['known'][name]}", indent)
         if workaround := report["known_issues"][name]["workaround"]:
-            yield from closing.wrap(f"Workaround: {workaround}", indent)
+            yield from summary.wrap(f"Workaround: {workaround}", indent)
 
 
 def not_judged(case: Outcome) -> list[str]:

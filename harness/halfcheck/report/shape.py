@@ -1,4 +1,4 @@
-"""What a report must hold for its readers to work. Other keys are let through: a release may add some."""
+"""The schema that a report must match to be read. Other keys are let through, since a release may add some."""
 
 from collections import Counter
 from typing import Literal, NotRequired, TypedDict
@@ -21,7 +21,7 @@ class Environment(TypedDict):
     versions: dict[str, str]
 
 
-class Policy(TypedDict, total=False):
+class StoredPolicy(TypedDict, total=False):
     features: list[str]
 
 
@@ -31,8 +31,8 @@ class Advice(TypedDict):
     free_in: list[str]
 
 
-class Strategy(TypedDict):
-    policies: dict[str, Policy]
+class StoredStrategy(TypedDict):
+    policies: dict[str, StoredPolicy]
     shims: list[str]
     notes: list[str]
     refusals: dict[str, list[str]]
@@ -42,12 +42,12 @@ class Format1(TypedDict):
     version: Literal[1]
     exit_code: int
     environment: Environment
-    strategies: dict[str, Strategy]
+    strategies: dict[str, StoredStrategy]
     known_issues: NotRequired[dict[str, Advice]]
     cases: list[Outcome]
 
 
-def flaw(report: Report) -> str | None:
+def first_problem(report: Report) -> str | None:
     """Return the first thing that is wrong with the report, if anything is."""
     try:
         msgspec.convert(report, Format1)

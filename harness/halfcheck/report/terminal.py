@@ -1,4 +1,4 @@
-"""How outcomes read in a terminal. The closing summary is laid out for 80 columns."""
+"""Formats outcomes for a terminal. The closing summary is laid out for 80 columns."""
 
 import textwrap
 from collections.abc import Iterator
@@ -18,7 +18,8 @@ LABEL = 6  # columns in front of a table, for the precision
 
 def failure(outcome: Outcome) -> str:
     findings = [finding["text"] for finding in outcome["findings"] if not finding["known"]]
-    lines = [*filter(None, [outcome["reason"]]), *findings[:SHOWN]]
+    lines = [outcome["reason"]] if outcome["reason"] else []
+    lines += findings[:SHOWN]
     if len(findings) > SHOWN:
         lines.append(f"and {len(findings) - SHOWN} more findings")
     firsts = {", ".join(dict.fromkeys(each["known"])): each["text"] for each in reversed(outcome["findings"])}
@@ -28,19 +29,22 @@ def failure(outcome: Outcome) -> str:
     return "\n".join([*lines, *outcome["notes"][:SHOWN], case, f"reproduce: {outcome['command']}"])
 
 
-class Closing:
+class TerminalSummary:
     """The closing summary of a report, for a terminal of some width."""
 
     def __init__(self, report: Report, width: int, verbose: bool) -> None:
         self._report, self._width, self._verbose = report, width, verbose
 
     def lines(self) -> Iterator[str]:
-        report, table = self._report, overview.table(self._report)
+        report = self._report
+        table = overview.table(report)
         rows = [row for row in table["rows"] if row["checks"]]
-        yield from self._checks(table["columns"], rows) if rows else ()
+        if rows:
+            yield from self._checks(table["columns"], rows)
         yield from self._sensitivities([row for row in rows if "gradient" in row["checks"]])
-        yield from self._workload() if report["environment"]["workload"] else ()
-        yield from self.listed("Lost to rounding", overview.swallowed(report))
+        if report["environment"]["workload"]:
+            yield from self._workload()
+        yield from self.listed("Lost to rounding", overview.lost_to_rounding(report))
         yield from self.listed("Not tested", gaps.of(report))
         for effect in effects.of(report):
             yield from ("", f"Affected by known issue {line(effect['id'])}", *self.wrap(effect["description"], "  "))
@@ -61,11 +65,13 @@ class Closing:
         )
 
     def listed(self, title: str, items: list[str]) -> Iterator[str]:
-        yield from ("", f"{title}:") if items else ()
-        yield from (each for item in items for each in self.wrap(item, "- "))
+        if items:
+            yield from ("", f"{title}:")
+        for item in items:
+            yield from self.wrap(item, "- ")
 
     def _checks(self, columns: list[str], rows: list[dict[str, Any]]) -> Iterator[str]:
-        """Cells are centred, so that a long one can reach under the long name beside its own."""
+        """Yield the table of checks. Cells are centred, so that a long one can reach under a neighbouring heading."""
         yield " " * LABEL + " ".join(columns)
         starts = list(accumulate((len(name) + 1 for name in columns), initial=LABEL))
         for heading, row in _by_strategy(rows):
@@ -82,9 +88,10 @@ class Closing:
             yield f"{'':{LABEL}}all tensors  the worst tensor alone"
         for heading, row in _by_strategy(rows):
             unmeasured = "-" if row["checks"]["gradient"] == "passed" else "no gradient was right to measure it on"
-            worst, unjudged = row.get("worst_tensor"), len(row["not_judged"])
+            worst = row.get("worst_tensor")
             alone = f"{percent(worst['sensitivity'])}, {worst['name']} in {worst['scenario']}" if worst else unmeasured
-            alone += f"; {unjudged} more not judged" * bool(unjudged)
+            if row["not_judged"]:
+                alone += f"; {len(row['not_judged'])} more not judged"
             yield from (*heading, *self.wrap(alone, f"{row['precision']:{LABEL}}{percent(row['sensitivity']):13}"))
 
     def _workload(self) -> Iterator[str]:
@@ -111,8 +118,11 @@ class Closing:
 
 def _by_strategy(rows: list[dict[str, Any]]) -> Iterator[tuple[list[str], dict[str, Any]]]:
     """Yield each row, and with the first of each strategy a line that names it."""
-    for index, row in enumerate(rows):
-        yield [row["strategy"]] * (not index or rows[index - 1]["strategy"] != row["strategy"]), row
+    previous = None
+    for row in rows:
+        heading = [] if row["strategy"] == previous else [row["strategy"]]
+        yield heading, row
+        previous = row["strategy"]
 
 
 def _details(case: Outcome) -> Iterator[str]:

@@ -11,7 +11,6 @@ class Options:
     world_size: int | None = None
     device: str | None = None
     isolation: str = "fork"
-    jobs: int | None = None
     seed: int = 0
     case_timeout: float | None = None
     forbid_skips: bool = False

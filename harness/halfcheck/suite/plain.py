@@ -33,9 +33,11 @@ functions.look_up_apply_at_each_call()
 
 class PlainRun:
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.case, self.device = case, device
+        self.case = case
+        self.device = device
         task, self.data = workloads.build(case)
-        self.task, self.model = task.to(device), task.model
+        self.task = task.to(device)
+        self.model = task.model
         stored = (weight.dtype for weight in self.model.parameters() if weight.dtype in HALF)
         self._half = case.dtype if case.dtype in HALF else next(stored, None)
         self._autocast = case.dtype in HALF and case.policy.weights == "fp32"
@@ -53,13 +55,16 @@ class PlainRun:
                 raise NoReference(f"in plain PyTorch it raised {type(error).__name__}: {error}") from error
         # A model that mixes dtypes needs casts between its layers. Policies do not say where a stack puts those.
         self._autocast = True
-        for module in self.model.modules() if self.case.policy.weights == "half" else ():
-            module.register_forward_pre_hook(_cast_to_its_weights)
+        if self.case.policy.weights == "half":
+            for module in self.model.modules():
+                module.register_forward_pre_hook(_cast_to_its_weights)
         return self.tape(inputs)
 
     def fp32_step(self, inputs: Inputs) -> tuple[float, TensorStore]:
         """Return the loss and the gradient of one step by plain autograd, with no tape and no casts."""
-        loss, count, totals = 0.0, self.case.ranks * self.case.scenario.accumulation, Totals()
+        loss = 0.0
+        count = self.case.ranks * self.case.scenario.accumulation
+        totals = Totals()
 
         def take(name: str, weight: torch.Tensor) -> None:
             if weight.grad is not None:
@@ -108,7 +113,8 @@ class PlainRun:
         return tape
 
     def _record(self, batch: Any, rank: int, data: list[torch.Tensor]) -> Tape:
-        recorder, before = ModelRecorder(self.model, data), self._buffers() if rank == 0 else {}
+        recorder = ModelRecorder(self.model, data)
+        before = self._buffers() if rank == 0 else {}
         with torch.autocast(self.device.type, self._half, self._autocast), recorder.recording():
             loss = self.task(batch)
         tape = recorder.finish(loss)
@@ -135,10 +141,8 @@ class PlainRun:
             for name, value in inputs.buffers.items():
                 owner, _, key = name.rpartition(".")
                 direct_buffers(self.model.get_submodule(owner))[key] = value.to(self.device, copy=True)
-            yield (
-                rank,
-                tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self.data(inputs.step, rank)),
-            )
+            batches = self.data(inputs.step, rank)
+            yield rank, tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), batches)
             afterwards.append(self._attributes())
         self._later.setdefault(inputs.step + 1, afterwards)
         self._later.pop(inputs.step - 1, None)
@@ -156,7 +160,7 @@ class PlainRun:
 
 
 def _eagerly() -> AbstractContextManager[Any]:
-    """The reference of compiled code is its source. Dynamo is loaded by the time that anything is compiled."""
+    """Return a context in which compiled code runs eagerly. Nothing can be compiled before Dynamo is imported."""
     return torch.compiler.set_stance("force_eager") if dynamo_is_imported() else nullcontext()
 
 

@@ -12,7 +12,7 @@ from halfcheck.optimizers import rule_for
 from halfcheck.optimizers.rounding import Arithmetic
 from halfcheck.optimizers.twin import Twin, TwinWeight
 from halfcheck.processes import devices
-from halfcheck.processes.worker import Resident
+from halfcheck.processes.worker import RemoteObject
 from halfcheck.replay.interface import Tensors
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.step import TapedStep, Tapes
@@ -30,11 +30,11 @@ from halfcheck.tensors.store import TensorStore
 MATRIX_LAYERS = (nn.Linear, torch_internals.ConvolutionBase)
 
 
-class ResidentStep(TapedStep, Resident):
+class RemoteStep(TapedStep, RemoteObject):
     """Tapes hold the workload's own functions, so they stay in the process that made them."""
 
 
-class TapedReferences(Resident):
+class TapedReferences(RemoteObject):
     """The source of all fp32 references for one case."""
 
     def __init__(self, case: Case, device: str) -> None:
@@ -77,7 +77,7 @@ class TapedReferences(Resident):
 
         tapes = self._tape(inputs)
         may_choose_otherwise = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
-        return ResidentStep(
+        return RemoteStep(
             tapes,
             inputs.weights,
             set(self._trainable),
@@ -92,7 +92,7 @@ class TapedReferences(Resident):
         return self._twin.step({name: masters[name].to(self.plain.device) for name in self._trainable}, gradients, lrs)
 
     def _build_optimizer(self, parameters: Tensors) -> torch.optim.Optimizer:
-        return optimizers.build(self._case.scenario.optimizer, parameters, self.plain.task.brought_optimizer)
+        return optimizers.build(self._case.scenario.optimizer, parameters, self.plain.task.user_optimizer)
 
     def _tape(self, inputs: Inputs) -> Tapes:
         tapes = self.plain.tape(inputs)

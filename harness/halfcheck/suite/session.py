@@ -20,7 +20,7 @@ from halfcheck.judge.verdict import Verdict
 from halfcheck.processes import devices, system, torchrun
 from halfcheck.processes.host import Host, LocalHost
 from halfcheck.processes.launcher import InProcess, Launcher
-from halfcheck.processes.messages import Seat
+from halfcheck.processes.messages import RankPosition
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.worker import NoWorker, Worker
 from halfcheck.report import document, outcome
@@ -61,19 +61,19 @@ class Session:
         self._sources = self._select()
         self.own_issues = [issue for path in options.known_issues for issue in files.load(Path(path))]
         self.issues = self.own_issues + files.load(files.BUILT_IN)
-        seat = torchrun.seat()
-        self.device, self.ranks = self._size(seat)
-        here = seat.local_size if seat else self.ranks
+        position = torchrun.position()
+        self.device, self.ranks = self._size(position)
+        here = position.local_size if position else self.ranks
         gpus = devices.share(self.device, here, share)
         self.sharing_gpus = 0 < len(gpus) < here
         # Only a built-in workload on the CPU is sure to leave nothing behind in this process.
         apart = options.isolation != "none" and (options.workload or self.device != "cpu")
         self._worker = Worker(devices.environment(self.device, gpus), progress) if apart else NoWorker()
-        self.launcher = self._launcher(seat, links or {}, gpus)
+        self.launcher = self._launcher(position, links or {}, gpus)
         # transformers imports the frameworks, which must stay out of this process.
         self._hf_worker = Worker(devices.environment(self.device, gpus), progress)
         try:
-            self.fitted = fitted or self._fit_workload(seat)
+            self.fitted = fitted or self._fit_workload(position)
         except BaseException:
             self.close()
             raise
@@ -194,21 +194,21 @@ class Session:
             raise BadInput(f"--forbid-skips, and some strategies are not installed: pip install {' '.join(missing)}")
         return sources
 
-    def _size(self, seat: Seat | None) -> tuple[str, int]:
+    def _size(self, position: RankPosition | None) -> tuple[str, int]:
         options = self.options
         asked = options.world_size
         if options.isolation == "none":
-            if seat or asked not in (None, 1):
+            if position or asked not in (None, 1):
                 raise BadInput("--isolation none runs one rank in this process; drop --world-size and torchrun")
             asked = 1
-        if not seat:
+        if not position:
             return devices.choose(options.device), asked or devices.DEFAULT_RANKS
         world = int(os.environ["WORLD_SIZE"])
         if asked not in (None, world):
             raise BadInput(f"--world-size {asked} contradicts torchrun's {world} ranks; leave it out")
         return devices.choose(options.device), world
 
-    def _fit_workload(self, seat: Seat | None) -> trial.Fitted | None:
+    def _fit_workload(self, position: RankPosition | None) -> trial.Fitted | None:
         options = self.options
         if options.shrink and not (options.workload or "").startswith(hf.PREFIX):
             raise BadInput("--shrink builds a Hugging Face model from its config; give --workload hf:NAME_OR_FOLDER")
@@ -218,7 +218,7 @@ class Session:
             return None
         reference = user_scenarios.absolute(options.workload, options.shrink)
         self._progress(f"trying {options.workload} in fp32")
-        here = seat.local_size if seat else self.ranks
+        here = position.local_size if position else self.ranks
         in_memory = here if self.device == "cpu" else 0
         try:
             system.give_back_freed_memory()
@@ -229,14 +229,16 @@ class Session:
         except TemplateLost as error:
             raise BadInput(f"while trying {options.workload}, {error}") from None
 
-    def _launcher(self, seat: Seat | None, links: dict[int, Connection], gpus: list[str]) -> Launcher | InProcess:
+    def _launcher(
+        self, position: RankPosition | None, links: dict[int, Connection], gpus: list[str]
+    ) -> Launcher | InProcess:
         if self.options.isolation == "none":
             return InProcess(self.device)
-        seats = [seat] if seat else [Seat(rank, rank, self.ranks) for rank in range(self.ranks)]
-        local = LocalHost(seats, self.device, gpus, self.options.isolation == "spawn", self._progress)
+        positions = [position] if position else [RankPosition(rank, rank, self.ranks) for rank in range(self.ranks)]
+        local = LocalHost(positions, self.device, gpus, self.options.isolation == "spawn", self._progress)
         remote: list[Host] = [torchrun.RemoteHost(rank, link) for rank, link in links.items()]
         # Built-in models are so small that any number of sessions fit on one GPU.
-        in_turns = gpus if self.options.workload and not seat else []
+        in_turns = gpus if self.options.workload and not position else []
         return Launcher(local, self.ranks, remote, in_turns, torchrun.own_address(links.values()))
 
     def command(self, case: Case) -> str:

@@ -1,4 +1,4 @@
-"""The two calls that run on the far side of isolation: one in the template, one on each rank."""
+"""The two calls that run in other processes: `prepare` in the template, and `train` on each rank."""
 
 import copy
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from halfcheck.processes.messages import Rank
+from halfcheck.processes.messages import RankContext
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite.adapter.job import Job
@@ -22,7 +22,7 @@ def prepare(source: Source, scenario: Scenario, device: str) -> None:
     source.load().prepare(scenario, device)
 
 
-def train(source: Source, case: Case, checkpoint: Files | None, rank: Rank) -> None:
+def train(source: Source, case: Case, checkpoint: Files | None, rank: RankContext) -> None:
     strategy = copy.copy(source.load())
     saves = case.scenario.save_after is not None
     if saves:
@@ -34,7 +34,16 @@ def train(source: Source, case: Case, checkpoint: Files | None, rank: Rank) -> N
     if case.scenario.poison_memory:
         torch.use_deterministic_algorithms(True, warn_only=True)  # fills uninitialised tensors with NaN
     task, data = workloads.build(case)
-    resuming, construct = checkpoint is not None, partial(workloads.construct, case)
-    strategy.train(Job(case, rank.index, rank.device, rank.send, resuming, task, data, construct))
+    job = Job(
+        case,
+        rank=rank.index,
+        device=rank.device,
+        send=rank.send,
+        resuming=checkpoint is not None,
+        task=task,
+        data=data,
+        construct=partial(workloads.construct, case),
+    )
+    strategy.train(job)
     if saves and checkpoint is None:
         rank.send({path: path.read_bytes() for path in Job.checkpoint.rglob("*") if path.is_file()})

@@ -1,4 +1,4 @@
-"""Tries a user's workload in fp32, to reject it early or to fit scenarios to it. It runs in the workload's process."""
+"""Tries a user's workload in fp32, in the workload's process, to reject it early or to fit scenarios to it."""
 
 import gc
 import math
@@ -27,6 +27,8 @@ from halfcheck.torch_internals import tree_map_only
 
 @dataclass
 class Fitted:
+    """The scenarios that suit a user's workload, and what the trial found out about it."""
+
     scenarios: tuple[Scenario, ...]
     size: memory.Size
     notes: list[str]
@@ -35,16 +37,19 @@ class Fitted:
 
 def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int, steps: int | None) -> Fitted:
     name = reference.removeprefix(hf.PREFIX)
-    shrunk = name != reference and name.startswith(hf.SHRUNK)
-    if name != reference:
+    from_hf = reference.startswith(hf.PREFIX)
+    shrunk = from_hf and name.startswith(hf.SHRUNK)
+    if from_hf:
         outline = memory.Size.of(hf.on_meta(name))
         try:
             memory.require_room(outline, ranks_in_memory, can_shrink=not shrunk)
         except BadInput as error:
-            failed = "--shrink could not make this architecture small enough, so lower the sizes in its config.json: "
-            raise BadInput(f"{failed * shrunk}{error}") from None
+            if not shrunk:
+                raise
+            failed = "--shrink could not make this architecture small enough, so lower the sizes in its config.json"
+            raise BadInput(f"{failed}: {error}") from None
     optimizer, kind, size, notes, not_tested = _read(reference)
-    memory.require_room(size, ranks_in_memory, can_shrink=name != reference and not shrunk)
+    memory.require_room(size, ranks_in_memory, can_shrink=from_hf and not shrunk)
     if shrunk:
         notes.insert(0, hf.what_was_shrunk(name))
         not_tested.append("the model's own size and weights, and so the loss scales at which it overflows")
@@ -54,7 +59,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
     try:
         scenarios, uncalled = _try(plain, case, device)
     except NoReference as error:
-        moved = ", with its model and batches moved to the GPU (--device cpu leaves them)" * (device == "cuda")
+        moved = ", with its model and batches moved to the GPU (--device cpu leaves them)" if device == "cuda" else ""
         with loading.blaming(f"{reference}: one step in fp32{moved}"):
             raise error.__cause__ or BadInput(f"{reference} cannot be judged: {error}") from None
     summary = (
@@ -70,7 +75,8 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
 def _read(reference: str) -> tuple[Optim, str, memory.Size, list[str], list[str]]:
     """Return the workload's optimizer and its name, its size, notes, and what will not be tested."""
     workload = user.load(reference)
-    model, own = workload.model, workload.optimizer
+    model = workload.model
+    own = workload.optimizer
     if not any(value.requires_grad for value in model.parameters()):
         raise BadInput(f"{reference}: the model has no trainable parameter")
     optimizer = user_scenarios.DEFAULT_OPTIMIZER if own is None else user.read_optimizer(own, model)
@@ -86,7 +92,8 @@ def _read(reference: str) -> tuple[Optim, str, memory.Size, list[str], list[str]
     ]
     if reference.startswith(hf.PREFIX) and (stored := hf.stored_dtype(reference.removeprefix(hf.PREFIX))) in HALF:
         notes.append(f"the {name_of(stored)} checkpoint is loaded in fp32; a workload function can keep it as it is")
-    groups, not_tested = own.param_groups if own else [], []
+    groups = own.param_groups if own else []
+    not_tested = []
     if groups and (set_to := float(groups[0]["lr"])) != optimizer.lr:
         notes.append(f"its rate stands at {set_to:g}; the run uses {optimizer.lr:g}, which the optimizer was given")
     rates = optimizer.split([name for name, value in model.named_parameters() if value.requires_grad])
@@ -96,18 +103,14 @@ def _read(reference: str) -> tuple[Optim, str, memory.Size, list[str], list[str]
         not_tested.append("the workload's own scheduler: its rates are held fixed")
     if own and any(own.state.values()):
         not_tested.append("the state that the workload's optimizer arrives with: each case starts a new one")
-    return (
-        optimizer,
-        type(own).__name__ if optimizer.kind == "other" else optimizer.kind,
-        memory.Size.of(workload, has_twin=optimizer.kind == "other"),
-        notes,
-        not_tested,
-    )
+    kind = type(own).__name__ if optimizer.kind == "other" else optimizer.kind
+    size = memory.Size.of(workload, has_twin=optimizer.kind == "other")
+    return optimizer, kind, size, notes, not_tested
 
 
 def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...], set[str]]:
     """Return the scenarios that suit the workload, and the hooks of its model that its loss does not call."""
-    plainly = _by_autograd(case, device)
+    by_autograd = _by_autograd(case, device)
     gc.collect()  # so that two copies of the model are never held
     references, inputs = _build(case, device)
     with hooks.uncalled(references.plain.model) as uncalled:
@@ -119,7 +122,7 @@ def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...]
         raise BadInput(
             f"{plain.workload}: the gradient is not finite even in fp32, so there is nothing to compare with"
         )
-    _require_repeatable(plain.workload, plainly, step, first)
+    _require_repeatable(plain.workload, by_autograd, step, first)
     rooms = [layer.headroom_bits for layer in step.layers(1.0) if layer.headroom_bits is not None]
     scales = user_scenarios.Scales.of(replace(step.peaks(), forward=0).safe_scale(torch.float16), min(rooms, default=0))
     norm = math.hypot(*(gradient.norm().item() for gradient in first.gradients.values()))
@@ -134,7 +137,8 @@ def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...]
 
 def _with_model_loss(plain: Scenario, references: TapedReferences) -> Scenario:
     """Note if the loss is just what a model of transformers returns, so that a Trainer can be handed that model."""
-    task, batch = references.plain.task, references.plain.data(1, 0)[0]
+    task = references.plain.task
+    batch = references.plain.data(1, 0)[0]
     data = unpack(tree_map_only(torch.Tensor, lambda x: x.to(references.plain.device), batch["data"]))
     if not hf.computes_loss(task.model, data, task.loss_of):
         return plain
@@ -165,14 +169,14 @@ def _by_autograd(case: Case, device: str) -> tuple[float, TensorStore] | BadInpu
 
 
 def _require_repeatable(
-    name: str, plainly: tuple[float, TensorStore] | BadInput, step: TapedStep, replayed: Result
+    name: str, by_autograd: tuple[float, TensorStore] | BadInput, step: TapedStep, replayed: Result
 ) -> None:
-    """Hold the replay against plain autograd on another copy of the workload, which must agree in fp32."""
+    """Compare the replay with plain autograd on another copy of the workload, which must agree in fp32."""
     if any(each and each.dtype in HALF for operator in step.tapes[0][0].operators for each in operator.outputs):
         return  # the model casts to half itself, so it has no fp32 pass to compare with
-    if isinstance(plainly, BadInput):
-        raise plainly
-    loss, gradients = plainly
+    if isinstance(by_autograd, BadInput):
+        raise by_autograd
+    loss, gradients = by_autograd
     if not math.isclose(loss, replayed.loss, rel_tol=noise.unit(torch.float32), abs_tol=noise.unit(torch.float32) ** 2):
         raise BadInput(
             f"{name} gave the loss {replayed.loss:.9g}, then {loss:.9g} for the same step. Draw random numbers from "

@@ -56,7 +56,8 @@ def _with_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor], ar
 def _refilled(container: Any, inner: Callable[[Any], Any]) -> Any:
     if isinstance(container, MutableMapping | MutableSequence):
         filled = copy.copy(container)
-        for key in container if isinstance(container, MutableMapping) else range(len(container)):
+        keys = list(container) if isinstance(container, MutableMapping) else range(len(container))
+        for key in keys:
             filled[key] = inner(container[key])
         return filled
     names = [*getattr(container, "__dict__", ()), *getattr(container, "__dataclass_fields__", ())]

@@ -1,4 +1,4 @@
-"""One rank's view of a case: what to train, and where to report."""
+"""The job that a strategy is given on each rank, which says what to train and takes its reports."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -43,7 +43,8 @@ class Job:
         self.device = device
         self.resuming = resuming
         self._send = send
-        self._task, self._data = task, data
+        self._task = task
+        self._data = data
         self._construct = construct
         self._observer = Observer(task, task.model)
         self._first = (case.scenario.save_after or 0) if resuming else 0
@@ -55,7 +56,7 @@ class Job:
 
     def bare_model(self) -> nn.Module:
         """Return the workload's own model, where `scenario.model_loss` is set. Call it with `**keywords(batch)`."""
-        model = self._task.hand_over()
+        model = self._task.bare_model()
         self._observer.watch_passes(model)
         return model.to(self.device)
 
@@ -70,7 +71,7 @@ class Job:
 
     def create_model(self) -> nn.Module:
         """Construct the model anew, inside a framework's init context. Follow with `load_weights`."""
-        task = Task(self._construct(), self._task.brought)
+        task = Task(self._construct(), self._task.from_user)
         self._observer = Observer(task, task.model, created=True)
         return task
 
@@ -82,8 +83,8 @@ class Job:
         return {own_name(name): value for name, value in model.named_parameters() if value.requires_grad}
 
     def optimizer(self, parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
-        optimizer = optimizers.build(self.scenario.optimizer, parameters, self._task.brought_optimizer)
-        if self.scenario.optimizer.kind not in optimizers.READ_BACKWARDS:
+        optimizer = optimizers.build(self.scenario.optimizer, parameters, self._task.user_optimizer)
+        if self.scenario.optimizer.kind not in optimizers.STATE_SHOWS_GRADIENT:
             optimizers.keep_received(optimizer)
         return optimizer
 
@@ -111,7 +112,9 @@ class Job:
 
     def _batches(self, step: int) -> list[Any]:
         batches = tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self._data(step, self.rank))
-        return [each | {"without_side": True} for each in batches] if "side_loss" in self.scenario.needs else batches
+        if "side_loss" in self.scenario.needs:
+            return [each | {"without_side": True} for each in batches]
+        return batches
 
     def to_half(self, batch: Any) -> Any:
         """Return the batch with its floats cast, for frameworks that leave this to the user."""

@@ -11,25 +11,27 @@ from halfcheck import torch_internals
 from halfcheck.spec.scenario import Optim
 from halfcheck.suite.recording.records import RECEIVED
 
-READ_BACKWARDS = ("sgd", "adam", "adamw")  # the state of these shows the gradient that they applied
+STATE_SHOWS_GRADIENT = ("sgd", "adam", "adamw")  # the applied gradient can be read back from their state
 PLAIN = (bool, int, float, str)
 
 
-def build(settings: Optim, parameters: dict[str, torch.Tensor], brought: Optimizer | None) -> Optimizer:
-    """Return a new optimizer over these parameters. `brought` is the workload's own, if it has one."""
+def build(settings: Optim, parameters: dict[str, torch.Tensor], user_optimizer: Optimizer | None) -> Optimizer:
+    """Return a new optimizer over these parameters. `user_optimizer` is the workload's own, if it has one."""
     if settings.kind != "other":
         return settings.build(parameters)
-    assert brought
-    filled = [group for group in brought.param_groups if any(x.requires_grad for x in group["params"])]
+    assert user_optimizer
+    filled = [group for group in user_optimizer.param_groups if any(x.requires_grad for x in group["params"])]
     groups = [
         {key: value for key, value in theirs.items() if key != "initial_lr"}
         | {"params": [parameters[name] for name in names], "lr": own.lr}
         for theirs, (own, names) in zip(filled, settings.split(parameters), strict=True)
     ]
-    attributes = {key: value for key, value in vars(brought).items() if isinstance(value, PLAIN) and key[0] != "_"}
-    accepted = inspect.signature(type(brought)).parameters
-    arguments = {key: value for key, value in (attributes | brought.defaults).items() if key in accepted}
-    kind: Any = type(brought)
+    attributes = {
+        key: value for key, value in vars(user_optimizer).items() if isinstance(value, PLAIN) and key[0] != "_"
+    }
+    accepted = inspect.signature(type(user_optimizer)).parameters
+    arguments = {key: value for key, value in (attributes | user_optimizer.defaults).items() if key in accepted}
+    kind: Any = type(user_optimizer)
     optimizer = kind(groups, **arguments)
     vars(optimizer).update(attributes)
     return optimizer

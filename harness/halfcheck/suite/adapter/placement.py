@@ -16,11 +16,12 @@ NEED_THE_HOST = (torch.Tensor.numpy, torch.Tensor.__array__)
 @contextmanager
 def on_the_gpu() -> Iterator[None]:
     """Make new tensors on this process's GPU, and move there those that `model.to` cannot reach."""
-    with (gpu := torch.device("cuda", torch.cuda.current_device())), _Following(gpu):
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    with gpu, _MoveToGpu(gpu):
         yield
 
 
-class _Following(TorchFunctionMode):
+class _MoveToGpu(TorchFunctionMode):
     """Moves a tensor, such as a loss's class weights, when a call fails because it is not on the GPU."""
 
     def __init__(self, gpu: torch.device) -> None:
@@ -49,8 +50,9 @@ def _back_on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str,
         return (args[0].cpu(), *args[1:]), kwargs
     if function is pack_padded_sequence:
         return (args[0], args[1].cpu(), *args[2:]), kwargs
-    makes = not any(map(torch.is_tensor, args)) and kwargs.get("generator")
-    return args, {"device": kwargs["generator"].device} | kwargs if makes else kwargs
+    if kwargs.get("generator") and not any(map(torch.is_tensor, args)):  # a factory, such as torch.randn
+        return args, {"device": kwargs["generator"].device} | kwargs
+    return args, kwargs
 
 
 def use_true_fp32() -> None:

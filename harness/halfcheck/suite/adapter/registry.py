@@ -11,15 +11,15 @@ from pathlib import Path
 
 from halfcheck import loading
 from halfcheck.errors import BadInput
-from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.suite.adapter.strategy import Strategy
+from halfcheck.suite.old_transformers import hide_unsupported_kernels
 
 DEFAULTS = ("native_amp", "apex_o2", "deepspeed_zero2", "deepspeed_zero3", "lightning_amp")
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a strategy comes from."""
+    """A strategy's name, and how to import it."""
 
     name: str
     reference: str
@@ -27,11 +27,11 @@ class Source:
     """Packages to look for before importing it."""
     arguments: tuple[str, ...] = ()
     given: str | None = None
-    """What the user wrote, where that was not a registered name."""
+    """The text that the user gave, where that was not a registered name."""
 
     @property
     def template(self) -> str:
-        """Strategies from one module share a template."""
+        """The key of the template process, which strategies from one module share."""
         return self.reference.rpartition(":")[0]
 
     @property
@@ -98,4 +98,6 @@ def select(requests: Sequence[str]) -> tuple[list[Source], list[Source]]:
     for source in offered:
         if chosen.setdefault(source.name, source) != source:
             raise BadInput(f"two strategies are both named {source.name}; rename one of them")
-    return [each for each in chosen.values() if not each.missing], [each for each in chosen.values() if each.missing]
+    installed = [each for each in chosen.values() if not each.missing]
+    not_installed = [each for each in chosen.values() if each.missing]
+    return installed, not_installed

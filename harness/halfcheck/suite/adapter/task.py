@@ -17,12 +17,12 @@ from halfcheck.suite.adapter.placement import on_the_gpu
 from halfcheck.tape import randomness
 
 WRAPPERS = r"_(fsdp|checkpoint)_wrapped_module\."
-EXTRAS = "halfcheck"  # the keyword that carries a micro-batch's seed and gain to a model that was handed over
+EXTRAS = "halfcheck"  # the keyword that carries a micro-batch's seed and gain to a bare model
 
 
 @dataclass
 class Workload:
-    """What a `--workload` function returns."""
+    """A model with its data and its loss, as a `--workload` function returns them."""
 
     model: nn.Module
     batches: Iterable[Any]
@@ -41,24 +41,24 @@ class SplitWorkload(Workload):
 
 
 class Task(nn.Module):
-    """Model and loss as one module, so that every framework wraps the same thing."""
+    """A workload's model and loss as one module, so that every framework wraps the same thing."""
 
-    def __init__(self, workload: Workload, brought: bool = False) -> None:
-        """`brought` says that the workload is a user's, which may not have been written for a GPU."""
+    def __init__(self, workload: Workload, from_user: bool = False) -> None:
+        """`from_user` says that the workload is a user's, which may not have been written for a GPU."""
         super().__init__()
-        self.brought = brought
+        self.from_user = from_user
         self.workload_model = workload.model
         self._loss = workload.loss
         self._side = workload.side if isinstance(workload, SplitWorkload) else None
         self._generators = _own_generators(workload)
-        self.brought_optimizer = workload.optimizer
+        self.user_optimizer = workload.optimizer
 
     @property
     def model(self) -> nn.Module:
         return self.workload_model
 
     def loss_of(self, data: Any) -> torch.Tensor:
-        on_gpu = self.brought and any(weight.is_cuda for weight in self.parameters())
+        on_gpu = self.from_user and any(weight.is_cuda for weight in self.parameters())
         with on_the_gpu() if on_gpu else nullcontext():
             return self._loss(self.workload_model, unpack(data))
 
@@ -70,15 +70,18 @@ class Task(nn.Module):
             got = f"a tensor of shape {[*loss.shape]}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise BadInput(f"loss(model, batch) gave {got}; it must give a scalar tensor with a gradient")
         loss = loss.float().squeeze() * batch["gain"]
-        return loss + self.side_loss(batch) if self._side and not batch.get("without_side") else loss
+        if self._side and not batch.get("without_side"):
+            return loss + self.side_loss(batch)
+        return loss
 
     def side_loss(self, batch: dict[str, Any]) -> torch.Tensor:
         assert self._side
         return self._side(self.workload_model, batch["data"]) * batch["gain"]
 
-    def hand_over(self) -> nn.Module:
+    def bare_model(self) -> nn.Module:
         """Return the model alone, with hooks that seed its passes and multiply its loss as `forward` would."""
-        stack, extras = ExitStack(), {}
+        stack = ExitStack()
+        extras: dict[str, Any] = {}
 
         def before(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             extras.update(kwargs[EXTRAS])

@@ -36,10 +36,15 @@ class Size:
     @classmethod
     def of(cls, workload: Workload, has_twin: bool = False) -> "Size":
         weights = list(workload.model.parameters())
-        trainable, frozen = ([x for x in weights if x.requires_grad == wanted] for wanted in (True, False))
-        counts = sum(x.numel() for x in trainable), sum(x.numel() for x in frozen)
-        largest = max((x.numel() for x in weights), default=0)
-        return cls(*counts, sum(x.nbytes for x in frozen), largest, _activations(workload), has_twin)
+        frozen = [x for x in weights if not x.requires_grad]
+        return cls(
+            trainable=sum(x.numel() for x in weights if x.requires_grad),
+            frozen=sum(x.numel() for x in frozen),
+            frozen_bytes=sum(x.nbytes for x in frozen),
+            largest=max((x.numel() for x in weights), default=0),
+            activations=_activations(workload),
+            has_twin=has_twin,
+        )
 
     @property
     def files(self) -> int:
@@ -47,22 +52,26 @@ class Size:
 
     def memory(self, ranks: int) -> int:
         """Return the bytes that a case needs. `ranks` counts those that keep their state in this machine's memory."""
-        weights = self.trainable * (JUDGE_BYTES + TWIN_BYTES * self.has_twin + RANK_BYTES * ranks)
+        twin_bytes = TWIN_BYTES if self.has_twin else 0
+        weights = self.trainable * (JUDGE_BYTES + twin_bytes + RANK_BYTES * ranks)
         copies = FP32_BYTES * self.frozen + self.frozen_bytes * ranks + LARGEST_BYTES * self.largest * (ranks + 1)
         files = self.files if files_take_memory() else 0
         return weights + copies + self.held_activations(ranks) + PROCESS_BYTES * (ranks + 3) + files
 
     def held_activations(self, ranks: int) -> int:
-        """Each rank holds its own, and the replay holds them with its tapes. On GPUs, none is in this memory."""
+        """Return the bytes of activations in host memory: those of each rank, of the replay and of its tapes."""
         return self.activations * (ranks + 2) if ranks else 0
 
 
 def require_room(size: Size, ranks: int, can_shrink: bool = False) -> None:
     """Refuse a model that will not fit, and say what would."""
-    needed, free, room = size.memory(ranks), free_memory(), free_room()
+    needed = size.memory(ranks)
+    free = free_memory()
+    room = free_room()
     if needed <= free and size.files <= room:
         return
-    fixed, millions = PROCESS_BYTES * (ranks + 3), (size.trainable + size.frozen) / 1e6
+    fixed = PROCESS_BYTES * (ranks + 3)
+    millions = (size.trainable + size.frozen) / 1e6
     share = max(0, min((free - fixed) / (needed - fixed), room / size.files))
     fewer = next((count for count in range(ranks - 1, 0, -1) if size.memory(count) <= free), None)
     activations = size.held_activations(ranks)
@@ -81,7 +90,7 @@ def require_room(size: Size, ranks: int, can_shrink: bool = False) -> None:
     )
 
 
-class _Results(Mode):
+class _ActivationCounter(Mode):
     size = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,10 +103,10 @@ class _Results(Mode):
 
 
 def _activations(workload: Workload) -> int:
-    """Count them in a pass without gradients, which keeps none. If it raises, the trial that follows says why."""
-    results = _Results()
+    """Count the bytes of activations in a pass without gradients. If that raises, the trial that follows says why."""
+    counter = _ActivationCounter()
     with suppress(Exception), torch.no_grad():
         batch = next(iter(workload.batches))
-        with results:
+        with counter:
             workload.loss(workload.model, batch)
-    return results.size
+    return counter.size

@@ -16,7 +16,8 @@ GROWING = Scaling(interval=2)
 DECAY = tuple(1 / (1 + position) for position in range(64))
 SCALER: dict[str, Any] = {"requires": ("scaler",)}
 ACCUMULATES: dict[str, Any] = {"subject": "accumulation"}
-# The ledger's gradient has a norm between 0.15 and 0.35 times the odd part of the ranks, and elements up to 1/16.
+# The default workload's gradient has elements up to 1/16, and a norm between 0.15 and 0.35 times the odd part
+# of the ranks.
 TIGHT, LOOSE, TIGHT_VALUE = 2**-5, 2.0**4, 2**-5
 
 

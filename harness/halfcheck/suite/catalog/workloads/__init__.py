@@ -31,7 +31,8 @@ class Data:
         """Return the micro-batches of one rank in one step."""
         scenario, ranks = self.case.scenario, self.case.ranks
         found = []
-        for micro in range(window := scenario.window(step)):
+        window = scenario.window(step)
+        for micro in range(window):
             gain = scenario.gain
             for event in (each for each in scenario.events if each.step == step):
                 if event.kind in ("inf", "nan") and (event.micro % window, event.rank % ranks) == (micro, rank):
@@ -78,4 +79,4 @@ def build(case: Case) -> tuple[Task, Data]:
             parameter.copy_(parameter.to(case.dtype))
     wanted = scenario.steps * scenario.accumulation * case.ranks
     batches = islice(workload.batches, wanted if is_built_in(scenario) else min(wanted, MOST_USER_BATCHES))
-    return Task(workload, brought=not is_built_in(scenario)), Data(case, [pack(batch) for batch in batches])
+    return Task(workload, from_user=not is_built_in(scenario)), Data(case, [pack(batch) for batch in batches])

@@ -19,8 +19,8 @@ from halfcheck.suite.adapter.task import Workload
 from halfcheck.suite.catalog.workloads.models import HIDDEN, INPUTS, OUTPUTS, regression
 
 
-class Block(nn.Module):
-    """It holds its weights itself, since the hooks that watch a sublayer would break the graph."""
+class CompiledBlock(nn.Module):
+    """A gated layer with no sublayer, since the hooks that watch one would break the graph."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,4 +52,4 @@ def _around(block: Callable[[], Any]) -> Callable[[Case], Workload]:
     return regression(lambda: nn.Sequential(nn.Linear(INPUTS, HIDDEN), block(), nn.Linear(HIDDEN, OUTPUTS)))
 
 
-WORKLOADS = {"compiled": _around(Block), "compiled_wrapper": _around(lambda: torch.compile(Block()))}
+WORKLOADS = {"compiled": _around(CompiledBlock), "compiled_wrapper": _around(lambda: torch.compile(CompiledBlock()))}

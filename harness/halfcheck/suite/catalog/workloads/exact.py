@@ -21,7 +21,7 @@ SLOPE = 2.0**-4  # of the loss in each output: leaves room for the scale to grow
 INPUT_FACTORS = {"huge": 2.0**15, "tiny": 2.0**-18, "zero": 0.0}
 
 
-class Ledger(nn.Module):
+class ParallelLinears(nn.Module):
     """Linear layers side by side, on slices of the input."""
 
     def __init__(self, *layers: nn.Linear) -> None:
@@ -36,13 +36,13 @@ class Ledger(nn.Module):
 
 def ledger(case: Case) -> Workload:
     # 37 parameters, which no usual number of ranks divides. A column of the first or last layer is one element.
-    return _linear(case, Ledger(nn.Linear(7, 1), nn.Linear(5, 3), nn.Linear(11, 1, bias=False)))
+    return _linear(case, ParallelLinears(nn.Linear(7, 1), nn.Linear(5, 3), nn.Linear(11, 1, bias=False)))
 
 
 def one_weight(case: Case) -> Workload:
     layer = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(layer.weight)  # from zero, even a tiny first update shows in fp32
-    return _linear(case, Ledger(layer))
+    return _linear(case, ParallelLinears(layer))
 
 
 class Branches(nn.Module):
@@ -52,7 +52,7 @@ class Branches(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.main = Ledger(nn.Linear(7, 1), nn.Linear(5, 3))
+        self.main = ParallelLinears(nn.Linear(7, 1), nn.Linear(5, 3))
         self.branch = nn.Linear(self.WIDTH, 3)
 
     def forward(self, x: torch.Tensor, with_branch: bool = False) -> torch.Tensor:
@@ -101,7 +101,7 @@ def _odd_part(number: int) -> int:
     return number // (number & -number)
 
 
-def _linear(case: Case, model: Ledger) -> Workload:
+def _linear(case: Case, model: ParallelLinears) -> Workload:
     return Workload(model, _inputs(case, sum(model.widths)), lambda model, x: _loss(case, model(x)))
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from halfcheck.errors import BadInput
-from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.suite.adapter.task import Workload
 from halfcheck.suite.catalog.workloads import hf_config, shrink
+from halfcheck.suite.old_transformers import hide_unsupported_kernels
 from halfcheck.tape import randomness
 
 PREFIX = "hf:"
@@ -60,7 +60,8 @@ def on_meta(name: str) -> Workload:
 def what_was_shrunk(name: str) -> str:
     with _loading(name) as transformers:
         config = _text_config(transformers, name.removeprefix(SHRUNK))
-        count, changes = _on_meta(transformers, config).num_parameters(), shrink.changes(config, _config(name))
+        count = _on_meta(transformers, config).num_parameters()
+        changes = shrink.changes(config, _config(name))
     if not changes:
         return f"{config.model_type}, with random weights: it was small already"
     return f"{config.model_type}, shrunk from {count:,} parameters and with random weights: {', '.join(changes)}"
@@ -82,7 +83,7 @@ def _config(name: str) -> Any:
 
 
 def _text_config(transformers: Any, name: str) -> Any:
-    """Of a model that also takes images or sound, only the language model is trained."""
+    """Return the config of the language model alone, also where the whole model takes images or sound."""
     return hf_config.read(transformers, name).get_text_config()
 
 
@@ -99,7 +100,9 @@ def stored_dtype(name: str) -> torch.dtype | None:
 
 def listed_for_fp32(model: torch.nn.Module, half: torch.dtype) -> frozenset[str]:
     """Return the weights that the model asks to have in fp32 beside those in `half`, in transformers' two lists."""
-    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (half == torch.float16)]
+    lists = ["_keep_in_fp32_modules_strict"]
+    if half == torch.float16:
+        lists.append("_keep_in_fp32_modules")
     return frozenset(
         name
         for prefix, module in model.named_modules()
@@ -152,7 +155,8 @@ def _loading(name: str) -> Iterator[Any]:
 
 
 def absolute(reference: str, shrunk: bool) -> str:
-    return f"{PREFIX}{SHRUNK * shrunk}{hf_config.locate(reference.removeprefix(PREFIX))}"
+    prefix = PREFIX + SHRUNK if shrunk else PREFIX
+    return prefix + hf_config.locate(reference.removeprefix(PREFIX))
 
 
 def _tokens(transformers: Any, name: str) -> torch.Tensor:

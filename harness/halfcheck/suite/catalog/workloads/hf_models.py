@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from halfcheck.errors import Unavailable
-from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.spec.case import Case
 from halfcheck.suite.adapter.task import Workload
 from halfcheck.suite.catalog.workloads.language import IGNORED, uneven_lengths
+from halfcheck.suite.old_transformers import hide_unsupported_kernels
 
 Batch = dict[str, torch.Tensor]
 VOCABULARY, ROWS, LENGTH, CLASSES = 37, 2, 12, 2
@@ -48,7 +48,7 @@ def _text(*shape: int) -> torch.Tensor:
 
 
 def _padded(length: int) -> Batch:
-    """The first token is a prompt, so that it is no target before or after the loss shifts them."""
+    """Return a padded batch. Its first token is no target, so that shifting the labels keeps their count."""
     tokens, mask = _text(), (torch.arange(LENGTH) < length).repeat(ROWS, 1)
     labels = tokens.masked_fill(~mask, IGNORED)
     labels[:, 0] = IGNORED
@@ -83,7 +83,7 @@ def _freeze_embedding(model: Any, _: Case) -> Any:
 
 
 def _balance_experts(model: Any, _: Case) -> Any:
-    """While every token goes to every expert, the balancing loss is a constant."""
+    """Turn on the balancing loss, and add an expert: that loss is constant while every token goes to all."""
     model.config.update({"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5})
     return type(model)(model.config)
 
@@ -100,9 +100,11 @@ def _add_lora(model: Any, case: Case) -> Any:
 
 @dataclass(frozen=True)
 class Tiny:
+    """The recipe for a workload with a tiny model of transformers."""
+
     family: str
     head: str
-    """What follows AutoModelFor in the name of its class."""
+    """The part of its class's name that follows AutoModelFor."""
     batch: Callable[[int], Batch]
     """Makes a micro-batch, with this many tokens in a row if it pads."""
     change: Callable[[Any, Case], Any] = lambda model, _: model

@@ -105,7 +105,7 @@ class Experts(nn.Module):
         return mixed.view_as(x)
 
 
-class Block(nn.Module):
+class DecoderBlock(nn.Module):
     def __init__(self, mlp: nn.Module) -> None:
         super().__init__()
         self.attention_norm, self.attention = RmsNorm(), Attention()
@@ -119,13 +119,13 @@ class Block(nn.Module):
 class Llama(nn.Module):
     """A decoder in the style of Llama. With `Experts` as its MLP, it is a mixture of experts."""
 
-    _no_split_modules = ("Block",)
+    _no_split_modules = ("DecoderBlock",)
 
     def __init__(self, mlp: Callable[[], nn.Module], layers: int, recomputes: bool = False) -> None:
         super().__init__()
         self.recomputes = recomputes
         self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.blocks = nn.ModuleList(Block(mlp()) for _ in range(layers))
+        self.blocks = nn.ModuleList(DecoderBlock(mlp()) for _ in range(layers))
         self.norm = RmsNorm()
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
 

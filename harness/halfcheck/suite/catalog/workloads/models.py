@@ -21,7 +21,7 @@ def _mlp(activation: Callable[[], nn.Module], hidden: int = HIDDEN) -> nn.Sequen
 
 
 class Reused(nn.Module):
-    """One layer runs twice, optionally under activation checkpointing."""
+    """A model in which one layer runs twice, optionally under activation checkpointing."""
 
     def __init__(self, reentrant: bool | None = None, passes: int = 2) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class Reused(nn.Module):
 
 
 class Idle(nn.Module):
-    """Has parameters that get no gradient: frozen ones, or ones that are never used."""
+    """A model with parameters that get no gradient: frozen ones, or ones that are never used."""
 
     def __init__(self, frozen: bool) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Buffered(nn.Module):
 
 
 class Waves(nn.Module):
-    """Multiplies its input by waves whose angles are large, so that they need every bit of their frequencies."""
+    """A model that multiplies its input by waves with large angles, which need every bit of their frequencies."""
 
     frequencies: torch.Tensor
 

@@ -24,11 +24,11 @@ LAYER_NUMBERS = re.compile(r"(layers|layer_indices|layer_ids|_idxs)$")
 
 def shrunk(config: Any, on_meta: Callable[[Any], nn.Module], narrow: bool) -> Any:
     """Return a config with few layers and a small vocabulary. If `narrow`, the hidden size and the heads shrink too."""
-    own = _flat(whole := config.to_dict())
-    names = {
-        key: config.attribute_map.get(key, key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
-    }
-    layers, hidden, heads = names.values()
+    whole = config.to_dict()
+    own = _flat(whole)
+    layers = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    hidden = config.attribute_map.get("hidden_size", "hidden_size")
+    heads = config.attribute_map.get("num_attention_heads", "num_attention_heads")
     small = own | _vocabulary(own) | _fewer_layers(own, layers, on_meta(config))
     if narrow:
         small |= _fewer_heads(own, hidden, heads)
@@ -62,7 +62,9 @@ def _vocabulary(own: Settings) -> Settings:
     sizes = {key: min(x, VOCABULARY) for key, x in own.items() if "vocab_size" in key and type(x) is int}
 
     def within(token: Any) -> Any:
-        return [*map(within, token)] if isinstance(token, list) else token and min(token, VOCABULARY - 1)
+        if isinstance(token, list):
+            return [within(each) for each in token]
+        return min(token, VOCABULARY - 1) if token else token
 
     return sizes | {key: within(x) for key, x in own.items() if key.endswith("_token_id")}
 
@@ -84,7 +86,9 @@ def _fewer_layers(own: Settings, key: str, model: nn.Module) -> Settings:
     small |= {name: [at for at in x if at < kept] for name, x in numbers.items()}
     if own.get("per_layer_config"):
         small["per_layer_config"] = {at: x for at, x in own["per_layer_config"].items() if int(at) < kept}
-    return small | ({key: kept} if key in own else {})
+    if key in own:
+        small[key] = kept
+    return small
 
 
 def _parts(layer: nn.Module) -> list[tuple[str, str]]:
@@ -107,7 +111,8 @@ def _fewer_heads(own: Settings, hidden: str, heads: str) -> Settings:
     share = 8 * max(1, WIDTH // 8 // count) if own.get("head_dim") or own.get("qk_rope_head_dim") else head
     small = {heads: count, hidden: min(own[hidden], count * share)}
     small |= dict.fromkeys(shared, count // group)
-    small |= {"head_dim": head} if own.get("head_dim") else {}
+    if own.get("head_dim"):
+        small["head_dim"] = head
     small |= {key: own[key] * head // old_head for key in ("rotary_dim", "query_pre_attn_scalar") if own.get(key)}
     scans = [key for key in SCAN_HEADS if own.get(key)]
     small |= {key: 1 for key in ("n_groups", "mamba_n_groups") if scans and key in own}
@@ -125,8 +130,6 @@ def _rotary_allows(own: Settings, head: int) -> bool:
 def _scaled(width: Any, factor: float) -> Any:
     if isinstance(width, list):
         return [_scaled(each, factor) for each in width]
-    return (
-        min(width, max(1, math.ceil(width * factor / NARROWEST)) * NARROWEST)
-        if type(width) is int and width > 0
-        else width
-    )
+    if type(width) is not int or width <= 0:
+        return width
+    return min(width, max(1, math.ceil(width * factor / NARROWEST)) * NARROWEST)

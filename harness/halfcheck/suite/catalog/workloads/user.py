@@ -1,6 +1,7 @@
 """The user's own workload: a function of theirs, or a Hugging Face model."""
 
 import glob
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from torch import nn
 
 from halfcheck import loading, torch_internals
 from halfcheck.errors import BadInput
-from halfcheck.old_transformers import hide_unsupported_kernels
 from halfcheck.spec.scenario import Group, Optim
 from halfcheck.suite.adapter.task import Workload
 from halfcheck.suite.catalog.workloads import hf
+from halfcheck.suite.old_transformers import hide_unsupported_kernels
 
 SHAPE = "halfcheck.Workload(model, batches, loss, optimizer=None)"
 
@@ -32,10 +33,12 @@ def load(reference: str) -> Workload:
     function = loading.load(reference)
     with loading.blaming(f"calling {reference}"):
         made = function()
-    try:
-        workload = Workload(**made) if isinstance(made, dict) else Workload(*made) if type(made) is tuple else made
-    except TypeError:
-        workload = None
+    workload = made
+    with suppress(TypeError):  # the fields are not those of a Workload, which is reported below
+        if isinstance(made, dict):
+            workload = Workload(**made)
+        elif type(made) is tuple:
+            workload = Workload(*made)
     if not isinstance(workload, Workload):
         raise BadInput(f"{reference} returned a {type(made).__name__}; it must return {SHAPE}")
     if not isinstance(workload.model, nn.Module):
@@ -65,15 +68,15 @@ def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
         raise BadInput(f"the workload's optimizer lacks {left[0]}: add it, or set requires_grad=False on it")
 
     # One group at 0 is frozen on purpose. All of them at 0 wait for a warm-up that was written by hand.
-    stalled = 0.0 if any(map(_meant_rate, optimizer.param_groups)) else float(optimizer.defaults.get("lr") or 0)
+    stalled = 0.0 if any(map(_peak_rate, optimizer.param_groups)) else float(optimizer.defaults.get("lr") or 0)
 
     def settings(group: dict[str, Any]) -> dict[str, Any]:
         if type(optimizer) not in kinds:
-            return {"kind": "other", "lr": _meant_rate(group) or stalled}
+            return {"kind": "other", "lr": _peak_rate(group) or stalled}
         found = {key: value for key, value in group.items() if key in Optim.__dataclass_fields__}
         found["kind"] = "adamw" if group.get("decoupled_weight_decay") else kinds[type(optimizer)]
-        found["kernel"] = "fused" if group.get("fused") else "foreach" if group.get("foreach") else "default"
-        return found | {"lr": _meant_rate(group) or stalled}
+        found["kernel"] = _kernel(group)
+        return found | {"lr": _peak_rate(group) or stalled}
 
     if not any(settings(group)["lr"] for group in optimizer.param_groups):
         raise BadInput(
@@ -87,6 +90,12 @@ def read_optimizer(optimizer: Any, model: nn.Module) -> Optim:
     return Optim(**settings(optimizer.param_groups[0]), groups=groups if len(groups) > 1 else ())
 
 
-def _meant_rate(group: dict[str, Any]) -> float:
-    """A scheduler keeps the rate that it was given, or its peak, beside the one that it has set."""
+def _kernel(group: dict[str, Any]) -> str:
+    if group.get("fused"):
+        return "fused"
+    return "foreach" if group.get("foreach") else "default"
+
+
+def _peak_rate(group: dict[str, Any]) -> float:
+    """Return a group's highest rate. A scheduler keeps the initial one, or its peak, beside the one that it sets."""
     return max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr"))
