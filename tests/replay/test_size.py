@@ -25,7 +25,7 @@ from halfcheck.tape.model_recorder import ModelRecorder
 from halfcheck.tensors import store
 from halfcheck.tensors.store import FileTensor, TensorFile, TensorStore
 from halfcheck.tensors.values import digest
-from halfcheck_strategies import gathering
+from halfcheck_strategies.common import gathering
 
 SHAPE = (1100, 1000)  # more than one part, and more than one block of a sketch
 

@@ -11,10 +11,10 @@ from halfcheck import BadInput, Optim, Policy, ScalerPolicy, Scaling, Scenario
 from halfcheck.spec.policy import FEATURES
 from halfcheck.spec.scenario import Group
 from halfcheck.suite.catalog.scenarios import SCENARIOS
-from halfcheck_strategies.deepspeed_config import filling, fitting
-from halfcheck_strategies.deepspeed_config.changes import Changes
-from halfcheck_strategies.deepspeed_config.reading import nest, read
-from halfcheck_strategies.deepspeed_config.settings import Settings
+from halfcheck_strategies.deepspeed.config import filling, fitting
+from halfcheck_strategies.deepspeed.config.changes import Changes
+from halfcheck_strategies.deepspeed.config.reading import nest, read
+from halfcheck_strategies.deepspeed.config.settings import Settings
 
 BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
 POLICY = Policy(scaler=ScalerPolicy(), skips_without_scaler=True, features=frozenset(FEATURES))

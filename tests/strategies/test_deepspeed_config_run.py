@@ -9,7 +9,7 @@ import pytest
 REFUSALS = """
 import sys
 from halfcheck import BadInput
-from halfcheck_strategies.deepspeed_config import FromFile
+from halfcheck_strategies.deepspeed.config.strategy import FromFile
 
 for path in sys.argv[1:]:
     try:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from halfcheck.suite.catalog.workloads.language import Experts, Llama
-from halfcheck_strategies import fsdp_units
+from halfcheck_strategies.fsdp import units as fsdp_units
 
 
 def units(model):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import conftest  # noqa: F401  # the seeded profile
 from halfcheck import Scaling
 from halfcheck.spec.scaler import ScalerModel
-from halfcheck_strategies import deepspeed, deepspeed_setup
+from halfcheck_strategies.deepspeed import adapters, startup
 
 
 @given(
@@ -20,7 +20,7 @@ from halfcheck_strategies import deepspeed, deepspeed_setup
 def matches_deepspeed(power, interval, hysteresis, refill, overflows):
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
-    policy = deepspeed.zero2.policy("fp16").scaler
+    policy = adapters.zero2.policy("fp16").scaler
     settings = Scaling(
         initial=2.0**power, interval=interval, hysteresis=hysteresis, refill_hysteresis=refill, floor=1.0
     )
@@ -39,7 +39,7 @@ def matches_deepspeed(power, interval, hysteresis, refill, overflows):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    deepspeed_setup.shim("cpu")
-    deepspeed_setup.deepspeed.init_distributed("gloo")
+    startup.shim("cpu")
+    startup.deepspeed.init_distributed("gloo")
     matches_deepspeed()
     print("the state machine matches")

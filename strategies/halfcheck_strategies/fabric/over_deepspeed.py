@@ -1,0 +1,95 @@
+"""Lightning Fabric over DeepSpeed, which clips as its config says."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from lightning.fabric.accelerators import CPUAccelerator
+from lightning.fabric.plugins import DeepSpeedPrecision
+from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy
+
+from halfcheck import Job, Policy, Scenario, State
+from halfcheck_strategies.common import offers
+from halfcheck_strategies.deepspeed import adapters as deepspeed_adapters
+from halfcheck_strategies.deepspeed import scenarios as deepspeed_scenarios
+from halfcheck_strategies.deepspeed import startup as deepspeed_startup
+from halfcheck_strategies.deepspeed.state import read_state
+from halfcheck_strategies.fabric import adapters, startup
+
+BY_HAND = (("calling", "accumulate_by_hand"),)
+
+
+class FabricCpus(CPUAccelerator):
+    get_parallel_devices = staticmethod(startup.numbered_cpus)  # type: ignore[assignment]
+
+
+class FabricCpuStrategy(DeepSpeedStrategy):
+    setup_environment = DDPStrategy.setup_environment
+
+
+class FabricOverDeepSpeed(adapters.Amp):
+    packages = ("lightning", "deepspeed")
+    cpu_shims = (*deepspeed_startup.CPU_SHIMS, startup.DEEPSPEED_SHIM)
+    scaler = None
+
+    def __init__(self, engine: deepspeed_adapters.DeepSpeed) -> None:
+        self.engine = engine
+
+    def policy(self, precision: str) -> Policy:
+        policy = self.engine.engine_policy(precision)
+        features = policy.features | {"half_init"}
+        policy = replace(policy, created_in_half=False, scheduler_on_skip="advances", features=features)
+        return offers.practices(self, policy, "load_weights", "export")
+
+    def policy_in(self, scenario: Scenario, precision: str) -> Policy:
+        return deepspeed_adapters.keeping_buffers(self.policy(precision), scenario)
+
+    def adapt(self, scenario: Scenario, precision: str, ranks: int) -> Scenario | None:
+        """Released scenarios keep their way to accumulate. Later ones take the documented loop."""
+        later = scenario.needs or scenario.workload in ("padded", "idle_steps", "slivers")
+        return replace(scenario, options=BY_HAND) if later else scenario
+
+    def scenarios(self) -> Sequence[Scenario]:
+        plain = Scenario("accumulate_by_hand", "Fabric's documented loop", offers.SGD, accumulation=4, options=BY_HAND)
+        clipped = replace(plain, name="accumulate_by_hand_clipped", workload="mlp", clip_norm=2**-5)
+        return offers.scenarios(self, plain, clipped)
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        return None  # DeepSpeed does the clipping
+
+    def warm_up(self, device: str) -> None:
+        deepspeed_startup.warm_up(device)
+
+    def stack(self, job: Job) -> dict[str, Any]:
+        deepspeed_startup.shim(job.device.type)
+        on_cpu = job.device.type == "cpu"
+        config = deepspeed_scenarios.with_own(job.scenario, self.engine.config(job))
+        kind = FabricCpuStrategy if on_cpu else DeepSpeedStrategy
+        return {
+            "accelerator": FabricCpus() if on_cpu else "cuda",
+            "strategy": kind(config=config, **startup.launched()),
+            "plugins": [DeepSpeedPrecision(startup.PRECISIONS[job.precision])],  # type: ignore[arg-type]
+        }
+
+    def step(self, batches: list[Any]) -> None:
+        by_hand = self.job.scenario.options == BY_HAND
+        for index, batch in enumerate(batches, 1):
+            accumulating = by_hand and index < len(batches)
+            with self.fabric.no_backward_sync(self.model, enabled=accumulating) if by_hand else nullcontext():
+                self.fabric.backward(self.model(self.job.to_half(batch)) / (len(batches) if by_hand else 1))
+            if not accumulating:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+        if self.scheduler:
+            self.scheduler.step()
+
+    def evaluate(self, batch: Any) -> None:
+        super().evaluate(self.job.to_half(batch))
+
+    def state(self) -> State:
+        engine: Any = self.fabric.strategy.model  # type: ignore[attr-defined]
+        return deepspeed_adapters.with_export(read_state(engine, self.parameters, engine.optimizer.overflow), self.job)
+
+
+zero2 = FabricOverDeepSpeed(deepspeed_adapters.zero2)

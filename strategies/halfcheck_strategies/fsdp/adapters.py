@@ -1,0 +1,155 @@
+"""PyTorch's two FSDPs: fp32 shards, gathered in half precision for each layer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.fsdp.wrap import CustomPolicy
+
+from halfcheck import Job, Policy, Scenario, State
+from halfcheck_strategies.common import offers
+from halfcheck_strategies.common.scaled import Scaled, scaler_settings
+from halfcheck_strategies.fsdp import units as fsdp_units
+from halfcheck_strategies.fsdp.state import fsdp1_state, fsdp2_state
+
+WHOLE = states.StateDictOptions(full_state_dict=True)
+FSDP1_SETTINGS: dict[str, dict[str, Any]] = {
+    "shard_grad_op": {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP},
+    "no_shard": {"sharding_strategy": ShardingStrategy.NO_SHARD},
+    "forward_prefetch": {"forward_prefetch": True},
+    "no_backward_prefetch": {"backward_prefetch": None},
+}
+FSDP2_SETTINGS = {"no_reshard": {"reshard_after_forward": False}}
+SETTINGS: dict[str, dict[str, Any]] = {"reduce_fp32": {"reduce_dtype": torch.float32}, "no_sync": {"no_sync": True}}
+
+
+def wrap_policy(job: Job) -> Any:
+    units = fsdp_units.units_of_one_dtype(job)
+    return CustomPolicy(lambda module: module in units)
+
+
+def sharded_scaler(job: Job) -> ShardedGradScaler:
+    return ShardedGradScaler(job.device.type, **scaler_settings(job))
+
+
+def fsdp2_refuses(scenario: Scenario) -> str | None:
+    if torch.__version__ < "2.8" and not torch.cuda.device_count():
+        return "on a CPU, FSDP2 needs torch 2.8, whose gloo can average"
+    if scenario.optimizer.kind == "adafactor":
+        return "DTensor cannot square a sharded norm in place, as Adafactor does"
+    fused_sgd = (scenario.optimizer.kind, scenario.optimizer.kernel) == ("sgd", "fused")
+    return "DTensor has no sharding rule for fused SGD" if fused_sgd else None
+
+
+class Whole:
+    """The unsharded state of a model and its optimizer, as one part of a checkpoint."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.model, self.optimizer = model, optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        model, optimizer = states.get_state_dict(self.model, self.optimizer, options=WHOLE)
+        return {"model_state_dict": model, "optim_state_dict": optimizer}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        states.set_state_dict(self.model, self.optimizer, **state, options=WHOLE)
+
+
+class Fsdp(Scaled):
+    def policy(self, precision: str) -> Policy:
+        policy = replace(super().policy(precision), weights="half", fp32_layers=("BatchNorm",))
+        return offers.practices(self, policy, "epochs", "load_weights", "export", "other_ranks")
+
+    def load(self, folder: Path) -> None:
+        if self.job.scenario.load != "weights":
+            return super().load(folder)
+        saved = torch.load(folder / "state.pt", map_location="cpu", weights_only=False)["whole"]
+        states.set_model_state_dict(self.model, saved["model_state_dict"], options=WHOLE)
+
+    def reported(self) -> dict[str, Any]:
+        exported = states.get_model_state_dict(self.model, options=WHOLE) if self.job.should_export else None
+        return super().reported() | {"exported": exported}
+
+    def parts(self) -> dict[str, Any]:
+        return {
+            "whole": Whole(self.model, self.optimizer),
+            "scheduler": self.scheduler,
+            "scaler": self.scaler,
+        }
+
+
+def _reduce_dtype(job: Job) -> torch.dtype:
+    return offers.chosen(job.scenario).get("reduce_dtype", job.dtype)
+
+
+class Fsdp1(Fsdp):
+    def scenarios(self) -> Sequence[Scenario]:
+        return offers.scenarios(self, *offers.settings(FSDP1_SETTINGS, "fsdp"), *offers.settings(SETTINGS))
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return self.model.no_sync() if offers.chosen(self.job.scenario).get("no_sync") and not last else nullcontext()
+
+    def wrap(self, job: Job) -> nn.Module:
+        casts = fsdp_units.mixes_dtypes(job)  # a layer that feeds an adapter sees its fp32 shard, and casts to that
+        return FullyShardedDataParallel(
+            job.model(),
+            auto_wrap_policy=wrap_policy(job),
+            mixed_precision=MixedPrecision(job.dtype, _reduce_dtype(job), job.dtype, cast_forward_inputs=casts),
+            device_id=job.device,
+            use_orig_params=True,
+            **offers.chosen(job.scenario, "fsdp"),
+        )
+
+    def make_scaler(self, job: Job) -> torch.amp.GradScaler:
+        return sharded_scaler(job)
+
+    def clip_norm(self, limit: float) -> torch.Tensor:
+        return self.model.clip_grad_norm_(limit)
+
+    def state(self) -> State:
+        return fsdp1_state(self.job, self.model, self.optimizer, **self.reported())
+
+
+class Fsdp2(Fsdp):
+    def policy(self, precision: str) -> Policy:
+        return offers.practices(self, super().policy(precision), "shaped_optimizer")
+
+    def scenarios(self) -> Sequence[Scenario]:
+        return offers.scenarios(self, *offers.settings(FSDP2_SETTINGS, "fsdp"), *offers.settings(SETTINGS))
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        return fsdp2_refuses(scenario)
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        if offers.chosen(self.job.scenario).get("no_sync"):
+            self.model.set_requires_gradient_sync(last)
+        yield
+
+    def wrap(self, job: Job) -> nn.Module:
+        model = job.model()
+        mesh = init_device_mesh(job.device.type, (job.world_size,))
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):  # FSDP2 leaves its buffers in fp32
+                fully_shard(module, mesh=mesh)
+        precision = MixedPrecisionPolicy(job.dtype, _reduce_dtype(job))
+        for module in [*fsdp_units.units(job), model]:
+            fully_shard(module, mesh=mesh, mp_policy=precision, **offers.chosen(job.scenario, "fsdp"))
+        return model
+
+    def state(self) -> State:
+        return fsdp2_state(self.parameters, self.optimizer, **self.reported())

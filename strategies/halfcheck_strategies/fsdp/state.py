@@ -1,0 +1,111 @@
+"""Reads the state of PyTorch's two FSDPs.
+
+The watcher may start no collective in the user's process, so it asks where this rank's shards lie. The adapters want
+whole masters and moments, and have FSDP's public functions gather them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+
+from halfcheck import Job, Shard, State
+from halfcheck_strategies.common import gathering
+
+
+def gathered_shards(flat: Any) -> Iterator[Shard]:
+    """Yield where each weight lies in a flat parameter that has been gathered from all ranks."""
+    starts = zip(accumulate(flat._numels_with_padding, initial=0), flat._is_padding_mask, strict=False)
+    offsets = (start for start, is_padding in starts if not is_padding)
+    for (weight, shape), offset in zip(_weights(flat), offsets, strict=True):
+        yield Shard.whole(weight, shape, offset)
+
+
+def local_shards(flat: Any) -> Iterator[Shard]:
+    """Yield the part of each weight that lies in this rank's share of a flat parameter."""
+    for (weight, shape), info in zip(_weights(flat), flat._shard_param_infos, strict=True):
+        yield Shard(
+            weight,
+            shape,
+            start=info.intra_param_start_idx or 0,
+            offset=info.offset_in_shard or 0,
+            length=info.numel_in_shard or 0,
+        )
+
+
+def row_shard(tensor: DTensor, local_shape: Sequence[int], offsets: Sequence[int]) -> Shard | None:
+    """Return this rank's rows of one of FSDP2's weights, or None if the weight is split by more than its rows."""
+    has_partial_rows = local_shape[0] > 0 and tuple(local_shape[1:]) != tensor.shape[1:]
+    if has_partial_rows or sum(placement.is_shard() for placement in tensor.placements) > 1:
+        return None
+    start = offsets[0] * tensor.shape[1:].numel()
+    return Shard(tensor, tensor.shape, start=start, offset=0, length=torch.Size(local_shape).numel())
+
+
+def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **reported: Any) -> State:
+    """Join the shards here: `get_optimizer_state_dict` would take a step on an optimizer that has no state yet."""
+    shards, units = job.parameters(model), fsdp.FullyShardedDataParallel.fsdp_modules(model)
+    # Inner units come later, and so have the last word on a parameter.
+    owners: dict[torch.Tensor, nn.Module] = {weight: unit for unit in units for weight in unit.parameters()}
+    sizes = _from_all_ranks({name: shard.numel() for name, shard in shards.items()})
+    for root in units[:1]:  # the first unit to be summoned takes itself for the root
+        with fsdp.FullyShardedDataParallel.summon_full_params(root, recurse=False, writeback=False):
+            pass
+
+    def gather(names: list[str]) -> gathering.Gathered:
+        by_unit = defaultdict(list)
+        masters: dict[str, torch.Tensor] = {}
+        for name in names:
+            by_unit[owners[shards[name]]].append(name)
+        for unit, own in by_unit.items():
+            with fsdp.FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
+                whole = job.parameters(model)
+                masters |= {name: whole[name].detach().clone() for name in own}
+        everyone = _from_all_ranks({name: _numbers(optimizer.state.get(shards[name], {})) for name in names})
+        return {name: (x, _joined([each[name] for each in everyone], x, job.rank)) for name, x in masters.items()}
+
+    lrs = [group["lr"] for group in optimizer.param_groups]
+    return gathering.state({name: sum(each[name] for each in sizes) for name in shards}, gather, lrs=lrs, **reported)
+
+
+def fsdp2_state(parameters: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any) -> State:
+    shards = State.of(parameters, optimizer)
+
+    def whole(value: Any) -> Any:
+        return value.full_tensor() if isinstance(value, DTensor) else value
+
+    def gather(names: list[str]) -> gathering.Gathered:
+        return {x: (whole(parameters[x]), {key: whole(v) for key, v in shards.optimizer[x].items()}) for x in names}
+
+    return gathering.state({name: x.numel() for name, x in parameters.items()}, gather, lrs=shards.lrs, **reported)
+
+
+def _weights(flat: Any) -> Iterator[tuple[tuple[Any, str], torch.Size]]:
+    """Yield each weight in a flat parameter, as the pair of its module and its name, with its shape."""
+    return zip(((info.module, info.param_name) for info in flat._param_infos), flat._shapes, strict=True)
+
+
+def _from_all_ranks(own: Any) -> list[Any]:
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    return everyone
+
+
+def _numbers(slots: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {key: torch.as_tensor(x).cpu() for key, x in slots.items() if isinstance(x, torch.Tensor | int | float)}
+
+
+def _joined(ranks: list[dict[str, torch.Tensor]], master: torch.Tensor, rank: int) -> dict[str, Any]:
+    whole = {}
+    for key in {key for slots in ranks for key in slots}:
+        parts = [slots[key] for slots in ranks if key in slots]
+        if parts[0].dim() and sum(map(torch.numel, parts)) > master.numel():  # NO_SHARD: each has all of it
+            parts = [ranks[rank][key]]
+        whole[key] = torch.cat([part.flatten() for part in parts]).view_as(master) if parts[0].dim() else max(parts)
+    return whole

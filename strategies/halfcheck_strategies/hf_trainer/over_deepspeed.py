@@ -1,0 +1,50 @@
+"""Hugging Face's Trainer over DeepSpeed."""
+
+from dataclasses import replace
+from typing import Any
+
+from halfcheck import Job, Policy, Scenario, State
+from halfcheck_strategies.accelerate import startup as accelerate_startup
+from halfcheck_strategies.common import offers
+from halfcheck_strategies.deepspeed import adapters as deepspeed_adapters
+from halfcheck_strategies.deepspeed import startup as deepspeed_startup
+from halfcheck_strategies.deepspeed.state import read_state
+from halfcheck_strategies.hf_trainer import adapters, training
+
+# As its documentation advises, the Trainer fills these in from its arguments.
+AUTO = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto")
+
+
+class HfTrainerOverDeepSpeed(adapters.Ddp):
+    cpu_shims = (*deepspeed_startup.CPU_SHIMS, accelerate_startup.SHARDING_SHIM)
+
+    def __init__(self, engine: deepspeed_adapters.DeepSpeed) -> None:
+        self.engine = engine
+
+    @property
+    def packages(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*super().packages, "deepspeed")
+
+    def policy(self, precision: str) -> Policy:
+        policy = self.engine.engine_policy(precision)
+        policy = replace(policy, short_window="mean", features=policy.features - {"half_init"})
+        return offers.practices(self, policy, "epochs", "export")
+
+    def policy_in(self, scenario: Scenario, precision: str) -> Policy:
+        return deepspeed_adapters.keeping_buffers(super().policy_in(scenario, precision), scenario)
+
+    def warm_up(self, device: str) -> None:
+        deepspeed_startup.warm_up(device)
+
+    def make_trainer(self, job: Job) -> Any:
+        deepspeed_startup.start(job)
+        accelerate_startup.pretend_gpus(job)
+        return training.make_trainer(job, deepspeed=self.engine.config(job) | AUTO)
+
+    def state(self, job: Job, trainer: Any) -> State:
+        engine, skipped = trainer.model_wrapped, trainer.accelerator.optimizer_step_was_skipped
+        return deepspeed_adapters.with_export(read_state(engine, job.parameters(trainer.model), skipped), job)
+
+
+zero2 = HfTrainerOverDeepSpeed(deepspeed_adapters.zero2)
+zero3 = HfTrainerOverDeepSpeed(deepspeed_adapters.zero3)

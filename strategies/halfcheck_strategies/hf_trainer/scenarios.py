@@ -1,0 +1,66 @@
+"""The Trainer's own scenarios: models of transformers that compute their loss themselves, and its settings."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from halfcheck import Group, Optim, Scenario
+from halfcheck_strategies.common import offers
+from halfcheck_strategies.common.offers import SGD
+
+# The Trainer's own AdamW has the weights that decay in its first group.
+DECAYED = Group(("*proj.weight", "*embed_tokens.weight", "lm_head.weight"), (("weight_decay", 0.1),))
+ADAMW = Optim(kind="adamw", lr=2**-7, groups=(DECAYED,))
+CAUSAL = (
+    *("mistral", "qwen2", "gemma", "gemma2", "phi", "phi3", "starcoder2", "olmo", "granite", "mixtral"),
+    *("gpt_neox", "gpt2", "gptj", "bloom", "falcon", "opt"),
+)
+OTHER_HEADS = (
+    *("t5_seq2seq", "bart_seq2seq", "bert_masked"),
+    *("bert_classification", "llama_classification", "t5_classification", "vit_classification"),
+    *("bert_tagging", "llama_tagging", "bert_answering", "bert_choice"),
+)
+QUICK_HEADS = ("gpt_neox", "bert_classification")
+SETTINGS: dict[str, dict[str, Any]] = {
+    "tokens_across_devices": {"average_tokens_across_devices": True},
+    "tokens_by_device": {"average_tokens_across_devices": False},
+    "find_unused": {"ddp_find_unused_parameters": True},
+    "sync_each_batch": {"accelerator_config": "sync_each_batch"},
+    "tokens_seen": {"include_num_input_tokens_seen": True},
+}
+
+
+def _on(name: str, about: str, workload: str, optimizer: Optim = SGD, wide: bool = False, **options: Any) -> Scenario:
+    return Scenario(name, about, optimizer, f"hf_{workload}", 2, 4, model_loss=True, wide=wide,
+                    options=tuple(options.items()))  # fmt: skip
+
+
+def offered() -> Iterator[Scenario]:
+    padded = _on("trainer_tokens", "a Llama whose micro-batches have different numbers of targets", "padded")
+    yield padded
+    yield replace(padded, name="trainer_tokens_short_window", about="the same, with a short last window", epoch=6)
+    yield replace(padded, name="trainer_tokens_evaluation", about="the same, with evaluation", needs=("evaluation",),
+                  wide=True)  # fmt: skip
+    yield replace(padded, name="trainer_tokens_single", about="the same, without accumulation", accumulation=1)
+    yield _on("trainer_tokens_unmasked", "labels that are the inputs, so that the first is no target", "unmasked",
+              wide=True)  # fmt: skip
+    yield _on("trainer_own_loss", "a subclass whose compute_loss returns a mean", "llama", loss="subclass",
+              counts_targets=False)  # fmt: skip
+    yield _on("trainer_loss_function", "a compute_loss_func that divides by the count", "padded", loss="function")
+    yield _on("trainer_optimizer", "the Trainer's own AdamW, with its two groups", "padded", ADAMW, own_optimizer=True)
+    yield _on("trainer_frozen_embedding", "reentrant checkpointing behind a frozen embedding", "frozen_embedding",
+              reentrant=True)  # fmt: skip
+    balanced = _on("trainer_router_loss", "a Mixtral that adds its routers' balancing loss", "balanced")
+    yield replace(balanced, accumulation=2, unused_parameters=True)
+    adamw = replace(ADAMW, groups=())
+    yield _on("trainer_lora", "PEFT's LoRA on a frozen half model, with checkpointing", "lora", adamw, reentrant=False)
+    yield _on("trainer_lora_reentrant", "the same with reentrant checkpointing", "lora", adamw, True, reentrant=True)
+    for head in (*CAUSAL, *OTHER_HEADS):
+        about, wide = f"a tiny {head.replace('_', ' ')} model", head not in QUICK_HEADS
+        scenario = _on(f"head_{head}", about, head, wide=wide, non_causal=head in OTHER_HEADS)
+        yield replace(scenario, unused_parameters=True)
+    yield from offers.schedulers()
+    for name, row in SETTINGS.items():
+        yield _on(f"setting_{name}", str(row), "padded", wide=True, settings=tuple(row.items()))
+    smoothing = (("label_smoothing_factor", 0.25),)
+    yield _on("setting_label_smoothing", "label_smoothing_factor", "smoothed", wide=True, settings=smoothing)
