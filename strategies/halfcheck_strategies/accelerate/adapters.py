@@ -17,17 +17,25 @@ from halfcheck_strategies.accelerate.state import reported
 from halfcheck_strategies.common import offers, scaled
 from halfcheck_strategies.fsdp.state import fsdp2_state
 
-BY_HAND = Scenario("accumulate_by_hand", "several backward calls for one step, without `accumulate`", offers.SGD,
-                   steps=2, accumulation=3, options=(("calling", "accumulate_by_hand"),))  # fmt: skip
+BY_HAND = Scenario(
+    "accumulate_by_hand",
+    "several backward calls for one step, without `accumulate`",
+    offers.SGD,
+    steps=2,
+    accumulation=3,
+    options=(("calling", "accumulate_by_hand"),),
+)
 SETTINGS = {"sync_each_batch": {"sync_each_batch": True}, "no_dataloader_sync": {"sync_with_dataloader": False}}
 
 
 class Accelerate(StepStrategy):
+    """Accelerate runs its documented loop with `accumulate`, over DDP."""
+
     packages: tuple[str, ...] = ("accelerate",)
     cpu_shims: tuple[str, ...] = (startup.FP16_SHIM,)
     practices: tuple[str, ...] = (*scaled.UNDER_DDP, "two_optimizers")
     later_optimizers: Sequence[Any] = ()
-    turns: Iterator[Any] = repeat(None)
+    loader_turns: Iterator[Any] = repeat(None)  # one item is taken for each micro-batch
 
     def policy(self, precision: str) -> Policy:
         scaler = scaled.scaler_policy(precision)
@@ -46,7 +54,8 @@ class Accelerate(StepStrategy):
             DistributedDataParallelKwargs(**scaled.ddp_settings(job)),
         ]
         on_cpu = job.device.type == "cpu"
-        accelerator = accelerate.Accelerator(**{"cpu": on_cpu, "kwargs_handlers": handlers} | arguments)
+        arguments = {"cpu": on_cpu, "kwargs_handlers": handlers} | arguments
+        accelerator = accelerate.Accelerator(**arguments)
         if on_cpu:
             startup.give_scaler(accelerator, job)
         return accelerator
@@ -66,7 +75,7 @@ class Accelerate(StepStrategy):
         self.norm: float | None = None
         if scenario.epoch:  # Accelerate learns of an epoch's end from the loader that it has prepared
             rows: Any = range(scenario.epoch * job.world_size)
-            self.turns = chain.from_iterable(repeat(self.accelerator.prepare_data_loader(DataLoader(rows))))
+            self.loader_turns = chain.from_iterable(repeat(self.accelerator.prepare_data_loader(DataLoader(rows))))
 
     def forward(self, batch: Any) -> torch.Tensor:
         return self.model(batch)
@@ -76,14 +85,17 @@ class Accelerate(StepStrategy):
         if self.job.scenario.option("calling"):
             for batch in batches:
                 accelerator.backward(self.forward(batch) / len(batches))
-            return self.update()
-        for batch, _ in zip(batches, self.turns, strict=False):
+            self.update()
+            return
+        for batch, _ in zip(batches, self.loader_turns, strict=False):
             with accelerator.accumulate(self.model):
                 accelerator.backward(self.forward(batch))
                 self.update()
 
     def update(self) -> None:
-        accelerator, scenario = self.accelerator, self.job.scenario
+        """Clip and step. Inside `accumulate`, Accelerate passes over the step until the last micro-batch."""
+        accelerator = self.accelerator
+        scenario = self.job.scenario
         if accelerator.sync_gradients and scenario.clip_norm is not None:
             self.norm = accelerator.clip_grad_norm_(self.model.parameters(), scenario.clip_norm)
         if accelerator.sync_gradients and scenario.clip_value is not None:
@@ -110,6 +122,8 @@ class Accelerate(StepStrategy):
 
 
 class Fsdp2(Accelerate):
+    """Accelerate runs the same loop, and shards the model with FSDP2."""
+
     offers_all = True
     cpu_shims = (startup.FP16_SHIM, startup.SHARDING_SHIM)
     practices = ("epochs", "shaped_optimizer", "other_ranks")

@@ -16,6 +16,8 @@ from halfcheck_strategies.deepspeed.state import read_state
 
 
 class AccelerateOverDeepSpeed(adapters.Accelerate):
+    """Accelerate drives an engine that has the config of one of the DeepSpeed strategies."""
+
     offers_all = True
     packages = ("accelerate", "deepspeed")
     cpu_shims = (*deepspeed_startup.CPU_SHIMS, startup.SHARDING_SHIM)

@@ -1,4 +1,4 @@
-"""What the adapters for Accelerate and for Hugging Face's Trainer share."""
+"""Makes Accelerate ready to run, also on a CPU. The adapters for Hugging Face's Trainer use it too."""
 
 import os
 from typing import Any
@@ -18,21 +18,23 @@ SHARDING_SHIM = "Accelerate is told that its CPU ranks are GPUs, since it shards
 
 
 def name_the_cpu(job: Job) -> None:
-    """Accelerate would call it cpu:0, to which torch cannot load a checkpoint."""
+    """Have Accelerate call the CPU "cpu". It would choose "cpu:0", to which torch cannot load a checkpoint."""
     if job.device.type == "cpu":
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 
 
 def pretend_gpus(job: Job) -> None:
+    """Have Accelerate take CPU ranks for GPUs, since it shards only on those."""
     name_the_cpu(job)
     if job.device.type == "cpu":
         accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
 
 
 def give_scaler(accelerator: Any, job: Job) -> None:
-    """Call it before anything is prepared."""
+    """Give the accelerator the scenario's GradScaler under fp16. Call this before anything is prepared."""
     if job.precision == "fp16":
-        accelerator.native_amp, accelerator.scaler = True, scaled.grad_scaler(job)
+        accelerator.native_amp = True
+        accelerator.scaler = scaled.grad_scaler(job)
 
 
 def configure_fsdp2(job: Job) -> None:
@@ -49,13 +51,12 @@ def configure_fsdp2(job: Job) -> None:
         FSDP_RESHARD_AFTER_FORWARD="true",
         FSDP_STATE_DICT_TYPE="FULL_STATE_DICT",
         FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP" if blocks else "NO_WRAP",
-        **({"FSDP_TRANSFORMER_CLS_TO_WRAP": blocks} if blocks else {}),
     )
+    if blocks:
+        os.environ["FSDP_TRANSFORMER_CLS_TO_WRAP"] = blocks
 
 
 def fsdp2_refuses(scenario: Scenario) -> str | None:
-    return (
-        "FSDP2 needs Accelerate 1.6"
-        if Version(accelerate.__version__) < Version("1.6")
-        else fsdp_adapters.fsdp2_refuses(scenario)
-    )
+    if Version(accelerate.__version__) < Version("1.6"):
+        return "FSDP2 needs Accelerate 1.6"
+    return fsdp_adapters.fsdp2_refuses(scenario)

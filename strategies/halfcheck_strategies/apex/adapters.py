@@ -20,6 +20,8 @@ FEATURES = scaled.FEATURES | {"static_scale", "floor", "scaler_pickle"}
 
 @dataclass
 class ApexScaler:
+    """Apex's loss scale halves on an overflow, and doubles after an interval of clean steps."""
+
     settings: Scaling
     scale: float
     clean: int = 0
@@ -31,13 +33,15 @@ class ApexScaler:
         if overflow:
             self.scale = max(self.scale / 2, self.settings.floor or 0)
         elif self.clean == self.settings.interval:
-            self.scale, self.clean = min(self.scale * 2, CEILING), 0
+            self.scale = min(self.scale * 2, CEILING)
+            self.clean = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.scale, "clean": self.clean}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale, self.clean = state["scale"], state["clean"]
+        self.scale = state["scale"]
+        self.clean = state["clean"]
 
 
 class Apex(checkpoints.InOneFile):
@@ -101,7 +105,8 @@ class Apex(checkpoints.InOneFile):
         if self.job.scenario.unused_parameters:  # a layer may have been idle on some ranks only
             dist.all_reduce(used)
         for weight in compress(weights, used.tolist()):
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
             dist.all_reduce(weight.grad.div_(self.job.world_size))
 
     def unscale(self) -> None:
@@ -153,7 +158,7 @@ class Apex(checkpoints.InOneFile):
 
 
 class O1(Apex):
-    """fp32 weights, and torch's functions patched for the whole process."""
+    """O1 keeps fp32 weights, and patches torch's functions to cast their inputs in the whole process."""
 
     def convert(self, model: nn.Module) -> None:
         patches.install(self.job.dtype)
@@ -164,7 +169,7 @@ class O1(Apex):
 
 
 class O2(Apex):
-    """A half model with fp32 BatchNorm, and fp32 masters in the optimizer."""
+    """O2 has a half model with fp32 BatchNorm, and fp32 masters in the optimizer."""
 
     def policy(self, precision: str) -> Policy:
         return replace(super().policy(precision), weights="half", fp32_layers=("BatchNorm",))

@@ -1,4 +1,4 @@
-"""O1's casts. They replace torch's own functions for the rest of the process, as Apex's did."""
+"""Replaces torch's functions with ones that cast their inputs, for the rest of the process, as Apex's O1 did."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 PRODUCTS = "addmm addmv addr addbmm baddbmm bmm matmul mm mv"
-REDUCTIONS = "acos asin cosh erfinv exp expm1 log log10 log2 pow reciprocal rsqrt sinh tan cumprod cumsum mean norm prod std sum var"  # noqa: E501
+POINTWISE = "acos asin cosh erfinv exp expm1 log log10 log2 pow reciprocal rsqrt sinh tan"
+REDUCTIONS = "cumprod cumsum mean norm prod std sum var"
 LOSSES = "binary_cross_entropy_with_logits cross_entropy kl_div l1_loss mse_loss nll_loss smooth_l1_loss"
 TO_HALF = {
     F: f"linear prelu scaled_dot_product_attention {CONVOLUTIONS}",
@@ -20,8 +21,8 @@ TO_HALF = {
 }
 TO_FP32 = {
     F: f"softmax log_softmax softplus gelu layer_norm group_norm normalize cosine_similarity {LOSSES}",
-    torch: REDUCTIONS,
-    torch.Tensor: REDUCTIONS,
+    torch: f"{POINTWISE} {REDUCTIONS}",
+    torch.Tensor: f"{POINTWISE} {REDUCTIONS}",
 }
 
 _active = False

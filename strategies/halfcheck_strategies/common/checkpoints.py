@@ -1,4 +1,4 @@
-"""Checkpoints as plain PyTorch writes them."""
+"""Saves and loads checkpoints as plain PyTorch code does."""
 
 from abc import abstractmethod
 from pathlib import Path
@@ -10,6 +10,8 @@ from halfcheck import StepStrategy
 
 
 class InOneFile(StepStrategy):
+    """A base for strategies whose checkpoint is one file of state dicts, written by rank 0."""
+
     @abstractmethod
     def parts(self) -> dict[str, Any]:
         """Return the objects whose state dicts make up the checkpoint. None stands for one that this run lacks."""

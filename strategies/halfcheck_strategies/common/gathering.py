@@ -8,19 +8,25 @@ import torch
 from halfcheck import State
 
 Gathered = dict[str, tuple[torch.Tensor, dict[str, Any]]]  # each parameter's master and optimizer state
-MOST_ELEMENTS = 2**22  # that are gathered together, unless one parameter has more
+MOST_ELEMENTS = 2**22  # in one batch, unless a single parameter has more
 
 
 def state(sizes: dict[str, int], gather: Callable[[list[str]], Gathered], **reported: Any) -> State:
-    """`sizes` has the elements of each parameter. `gather` is a collective, which all ranks call in one order."""
-    batches = _Batches(sizes, gather)
-    masters, optimizer = _Column(batches, 0), _Column(batches, 1)
+    """Return a `State` whose tensors are gathered as they are read, or at once if the model is small.
+
+    `sizes` has each parameter's number of elements. `gather` is a collective, which all ranks call in the same order.
+    """
+    batches = _ParameterBatches(sizes, gather)
+    masters = _LazyMapping(batches, index=0)
+    optimizer = _LazyMapping(batches, index=1)
     if sum(sizes.values()) <= MOST_ELEMENTS:
         return State(masters=dict(masters), optimizer=dict(optimizer), **reported)
     return State(masters=masters, optimizer=optimizer, **reported)
 
 
-class _Batches:
+class _ParameterBatches:
+    """Groups the parameters into batches, and keeps only the batch that was gathered last."""
+
     def __init__(self, sizes: dict[str, int], gather: Callable[[list[str]], Gathered]) -> None:
         self.batch_of: dict[str, list[str]] = {}
         self._gather = gather
@@ -28,21 +34,26 @@ class _Batches:
         batch: list[str] = []
         total = 0
         for name, size in sizes.items():
-            if (total := total + size) > MOST_ELEMENTS:
-                batch, total = [], size
+            total += size
+            if total > MOST_ELEMENTS:
+                batch = []
+                total = size
             batch.append(name)
             self.batch_of[name] = batch
 
     def get(self, name: str) -> tuple[torch.Tensor, dict[str, Any]]:
         if name not in self._last:
-            names, self._last = self.batch_of[name], {}
-            self._last = self._gather(names)
+            self._last = {}  # frees the previous batch before the next is gathered
+            self._last = self._gather(self.batch_of[name])
         return self._last[name]
 
 
-class _Column(Mapping[str, Any]):
-    def __init__(self, batches: _Batches, index: int) -> None:
-        self._batches, self._index = batches, index
+class _LazyMapping(Mapping[str, Any]):
+    """Maps each parameter's name to its master (index 0) or its optimizer state (index 1)."""
+
+    def __init__(self, batches: _ParameterBatches, index: int) -> None:
+        self._batches = batches
+        self._index = index
 
     def __getitem__(self, name: str) -> Any:
         return self._batches.get(name)[self._index]

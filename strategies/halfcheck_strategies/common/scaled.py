@@ -16,6 +16,7 @@ from halfcheck_strategies.common.checkpoints import InOneFile
 
 FEATURES = frozenset({"clip_norm", "clip_value", "scheduler", "resume", "scaler_off"})
 UNDER_DDP = ("epochs", "idle_ranks", "shaped_optimizer", "other_ranks")
+LATE_IMPORTS = ("numpy.ctypeslib", "torch._dynamo", "torch._inductor.config", "torch.profiler._cupti_monitor")
 
 
 def scaler_policy(precision: str) -> ScalerPolicy | None:
@@ -23,6 +24,7 @@ def scaler_policy(precision: str) -> ScalerPolicy | None:
 
 
 def scaler_settings(job: Job) -> dict[str, Any]:
+    """Return the scenario's keyword arguments for a GradScaler."""
     scaling = job.scenario.scaling
     enabled = job.precision == "fp16" and scaling.mode != "off"
     return {"init_scale": scaling.initial, "growth_interval": scaling.interval, "enabled": enabled}
@@ -33,8 +35,11 @@ def grad_scaler(job: Job) -> torch.amp.GradScaler:
 
 
 def ddp_settings(job: Job) -> dict[str, Any]:
-    bucket = {"bucket_cap_mb": job.scenario.bucket * 4 / 2**20} if job.scenario.bucket else {}
-    return {"find_unused_parameters": job.scenario.unused_parameters, **bucket, **offers.chosen(job.scenario, "ddp")}
+    """Return the scenario's keyword arguments for DistributedDataParallel."""
+    settings: dict[str, Any] = {"find_unused_parameters": job.scenario.unused_parameters}
+    if job.scenario.bucket:
+        settings["bucket_cap_mb"] = job.scenario.bucket * 4 / 2**20  # the scenario counts fp32 elements
+    return settings | offers.chosen(job.scenario, "ddp")
 
 
 @contextmanager
@@ -47,18 +52,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def warm_up_torch(*more: str) -> None:
     """Import what optimizers and DDP would on first use, and `more`, as far as this release has them."""
-    for module in (
-        "numpy.ctypeslib",
-        "torch._dynamo",
-        "torch._inductor.config",
-        "torch.profiler._cupti_monitor",
-        *more,
-    ):
+    for module in (*LATE_IMPORTS, *more):
         with suppress(ImportError):
             importlib.import_module(module)
 
 
 class Scaled(InOneFile):
+    """A base for strategies that scale, unscale, clip and step as PyTorch's AMP recipe does."""
+
     model: Any
     scaler: torch.amp.GradScaler
     later_optimizers: Sequence[torch.optim.Optimizer] = ()
@@ -88,6 +89,7 @@ class Scaled(InOneFile):
         return self.model(batch)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Return the context for one micro-batch, in which a wrapper may put off its all-reduce until the last."""
         return nullcontext()
 
     def clip_norm(self, limit: float) -> torch.Tensor:
@@ -124,6 +126,7 @@ class Scaled(InOneFile):
             self.scaler = pickle.loads(pickle.dumps(self.scaler))
 
     def reported(self) -> dict[str, Any]:
+        """Return what the stack reports about the last step, as keyword arguments for `State`."""
         return {
             "scale": self.scaler.get_scale() if self.job.precision == "fp16" else None,
             "grad_norm": self.norm,

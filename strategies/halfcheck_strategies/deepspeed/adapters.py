@@ -20,6 +20,8 @@ BUCKET = 2**16  # elements; the default of 5e8 would have every rank allocate a 
 
 @dataclass
 class DeepSpeed(StepStrategy):
+    """Drives a DeepSpeed engine directly. The instances at the end of this module are the strategies."""
+
     stage: int
     offload: bool = False
     autocast: bool = False
@@ -56,9 +58,12 @@ class DeepSpeed(StepStrategy):
             scaler = ScalerPolicy() if precision == "fp16" else None
             return Policy(scaler=scaler, short_window="full", features=frozenset(features))
         features |= {"static_scale", "floor"}
-        features |= {"hysteresis"} if self.stage or Version("0.20.2") <= VERSION else set()
-        features |= {"half_init"} if self.stage == 3 else set()
-        features |= {"own_adam"} if self.offload or not self.stage else set()
+        if self.stage or Version("0.20.2") <= VERSION:
+            features.add("hysteresis")
+        if self.stage == 3:
+            features.add("half_init")
+        if self.offload or not self.stage:
+            features.add("own_adam")
         scaler = ScalerPolicy(
             grows_late=not self.stage or Version("0.17.1") <= VERSION,
             floor_error="already at minimum" if self.stage else None,
@@ -75,8 +80,9 @@ class DeepSpeed(StepStrategy):
         )
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
-        too_old = self.autocast and Version("0.17.2") > VERSION  # it would pass over the key, and train in fp32
-        return f"torch_autocast needs DeepSpeed 0.17.2, and this is {VERSION}" if too_old else None
+        if self.autocast and Version("0.17.2") > VERSION:  # such a release ignores the key, and trains in fp32
+            return f"torch_autocast needs DeepSpeed 0.17.2, and this is {VERSION}"
+        return None
 
     def warm_up(self, device: str) -> None:
         startup.warm_up(device)
@@ -86,7 +92,9 @@ class DeepSpeed(StepStrategy):
             startup.build("CPUAdamBuilder" if self.offload else "FusedAdamBuilder")
 
     def config(self, job: Job) -> dict[str, Any]:
-        scenario, scaling = job.scenario, job.scenario.scaling
+        """Return the DeepSpeed config for a job."""
+        scenario = job.scenario
+        scaling = scenario.scaling
         bucket = scenario.bucket or BUCKET
         zero: dict[str, Any] = {
             "stage": self.stage,
@@ -97,7 +105,8 @@ class DeepSpeed(StepStrategy):
             zero |= {"stage3_param_persistence_threshold": 4, "stage3_prefetch_bucket_size": bucket}
         if self.offload:
             zero["offload_optimizer"] = {"device": "cpu"}
-            zero |= {"offload_param": {"device": "cpu"}} if self.stage == 3 else {}
+            if self.stage == 3:
+                zero["offload_param"] = {"device": "cpu"}
         config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": scenario.accumulation,
@@ -133,7 +142,8 @@ class DeepSpeed(StepStrategy):
         if settings.kernel != "own":
             return job.optimizer(parameters)
         self.prepare(job.scenario, job.device.type)
-        groups, decoupled = settings.param_groups(parameters), settings.kind == "adamw"
+        groups = settings.param_groups(parameters)
+        decoupled = settings.kind == "adamw"
         if self.offload:
             return deepspeed.ops.adam.DeepSpeedCPUAdam(groups, adamw_mode=decoupled)
         return deepspeed.ops.adam.FusedAdam(groups, adam_w_mode=decoupled)
@@ -160,22 +170,25 @@ class DeepSpeed(StepStrategy):
         model = self.model(job, config)
         self.parameters = job.parameters(model)
         self.engine = self.initialize(job, model, config)
-        if scaler := grad_scaler(self.engine):  # it has no config keys
+        if scaler := grad_scaler(self.engine):  # the config has no keys for this scaler
             scaling = job.scenario.scaling
             scaler.load_state_dict(
                 scaler.state_dict() | {"scale": scaling.initial, "growth_interval": scaling.interval}
             )
 
     def forward(self, batch: Any) -> torch.Tensor:
-        job, batch = self.job, batch if self.autocast else self.job.to_half(batch)
+        job = self.job
+        if not self.autocast:
+            batch = job.to_half(batch)
         loss = self.engine(batch)
         if "side_loss" not in job.scenario.needs:
             return loss
-        with torch.autocast(job.device.type, job.dtype, self.autocast):
+        with torch.autocast(job.device.type, job.dtype, enabled=self.autocast):
             return loss + job.side_loss(batch)
 
     def step(self, batches: list[Any]) -> None:
-        engine, calling = self.engine, self.job.scenario.option("calling")
+        engine = self.engine
+        calling = self.job.scenario.option("calling")
         by_hand = calling in ("several_backwards", "accumulate_by_hand")
         for index, batch in enumerate(batches, 1):
             if calling == "accumulate_by_hand" or self.job.scenario.epoch:
@@ -214,11 +227,15 @@ class DeepSpeed(StepStrategy):
 
 
 def keeping_buffers(policy: Policy, scenario: Scenario) -> Policy:
-    """DeepSpeed leaves buffers in fp32. One scenario holds it to that, so that older releases fail only there."""
+    """Add to a policy DeepSpeed's promise to leave buffers in fp32.
+
+    Only one scenario is held to that promise, so that older releases, which break it, fail only there.
+    """
     return replace(policy, buffers="kept") if scenario.workload == "waves" else policy
 
 
 def with_export(state: State, job: Job) -> State:
+    """Add the fp32 model that zero_to_fp32 makes of the checkpoint, if the job asks for it now."""
     return replace(state, exported=checkpoints.exported(job.checkpoint)) if job.should_export else state
 
 

@@ -23,13 +23,16 @@ def exported(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def load_universal(engine: Any, folder: Path) -> None:
+    """Convert the checkpoint under this folder to a universal one, and load that."""
     from deepspeed.checkpoint import ds_to_universal
 
-    options = {"input_folder": _saved(folder), "output_folder": folder / UNIVERSAL}
-    words = [
-        f"--{key}={value}" for key, value in (options | {"num_extract_workers": 1, "num_merge_workers": 1}).items()
+    arguments = [
+        f"--input_folder={_saved(folder)}",
+        f"--output_folder={folder / UNIVERSAL}",
+        "--num_extract_workers=1",
+        "--num_merge_workers=1",
     ]
-    with mock.patch.object(sys, "argv", ["ds_to_universal", *words]):  # it has no other interface
+    with mock.patch.object(sys, "argv", ["ds_to_universal", *arguments]):  # the converter has no other interface
         ds_to_universal.main(ds_to_universal.parse_arguments())
     engine.load_checkpoint(str(folder), UNIVERSAL)
 

@@ -44,33 +44,53 @@ def offered(stage: int, has_muon: bool) -> Iterator[Scenario]:
     for name, about in CALLS.items():
         if name != "plain_backward" or (stage and Version("0.18.3") <= VERSION):
             yield Scenario(name, about, SGD, steps=2, accumulation=3, options=(("calling", name),))
-    yield Scenario("load_module", "new processes load with load_module_only", replace(TWO_GROUPS, groups=()), "mlp",
-                   save_after=2, load="weights", options=(("module_only", True),))  # fmt: skip
+    yield Scenario(
+        "load_module",
+        "new processes load with load_module_only",
+        replace(TWO_GROUPS, groups=()),
+        workload="mlp",
+        save_after=2,
+        load="weights",
+        options=(("module_only", True),),
+    )
     yield from offers.schedulers(lag=1)  # their first step takes them to position 0
     if has_muon and Version("0.18.9" if stage == 3 else "0.17.6") <= VERSION:
-        muon = Scenario("own_muon", "DeepSpeed's Muon", MUON, "matrices", 3, 2)
+        muon = Scenario("own_muon", "DeepSpeed's Muon", MUON, workload="matrices", steps=3, accumulation=2)
         yield muon
         yield replace(muon, name="own_muon_clip", about="the same, with a limit that no gradient reaches", clip_norm=1)
-    rows = {key.rpartition(".")[2]: {key: value} for key, (value, stages) in SETTINGS.items() if stage in stages}
-    rows |= {"overlap_comm": {f"{ZERO}.overlap_comm": False}} if stage == 3 else {}
-    rows["gradient_predivide_factor"] |= {f"{ZERO}.reduce_scatter": False} if stage > 1 else {}  # as it demands
-    for scenario in offers.settings(rows):  # on a GPU, overlap_comm is what puts a second stream to work
+    for scenario in offers.settings(_setting_rows(stage)):
+        # overlap_comm stays out of the wide grid, since on a GPU it is what puts a second stream to work.
         yield replace(scenario, wide=scenario.name != "setting_overlap_comm")
 
 
+def _setting_rows(stage: int) -> dict[str, dict[str, Any]]:
+    """Return, under a short name, the config keys to set for each setting that this stage reads."""
+    rows = {}
+    for key, (value, stages) in SETTINGS.items():
+        if stage in stages:
+            rows[key.rpartition(".")[2]] = {key: value}
+    if stage == 3:  # the only stage that overlaps by default
+        rows["overlap_comm"] = {f"{ZERO}.overlap_comm": False}
+    if stage > 1:  # DeepSpeed refuses to predivide together with reduce_scatter
+        rows["gradient_predivide_factor"][f"{ZERO}.reduce_scatter"] = False
+    return rows
+
+
 def with_own(scenario: Scenario, config: dict[str, Any]) -> dict[str, Any]:
-    """Return the config with what one of these scenarios sets in it."""
-    settings, optimizer = offers.chosen(scenario), scenario.optimizer
+    """Write into the config what one of DeepSpeed's own scenarios sets, and return the config."""
+    settings = offers.chosen(scenario)
+    optimizer = scenario.optimizer
     if scenario.option("calling") in ("several_backwards", "accumulate_by_hand"):
         settings["gradient_accumulation_steps"] = 1
-    if (optimizer.kind, optimizer.kernel) == ("muon", "own"):
+    if optimizer.kind == "muon" and optimizer.kernel == "own":
         settings["optimizer"] = {"type": "Muon", "params": {"lr": optimizer.lr, "momentum": optimizer.momentum}}
         settings[f"{ZERO}.reduce_scatter"] = False  # which its documentation asks for
     if kind := scenario.option("scheduler"):
         settings["scheduler"] = _scheduler(kind, optimizer)
     for key, value in settings.items():
         section, _, last = key.rpartition(".")
-        (config.setdefault(section, {}) if section else config)[last] = value
+        target = config.setdefault(section, {}) if section else config
+        target[last] = value
     return config
 
 
@@ -83,5 +103,5 @@ def _scheduler(kind: str, optimizer: Optim) -> dict[str, Any]:
 
 
 def _takes_the_optimizers_rates() -> bool:
-    """Older releases warm up to a fixed default."""
+    """Tell whether WarmupLR warms up to the optimizer's rates. Older releases warm up to a fixed default."""
     return inspect.signature(deepspeed.runtime.lr_schedules.WarmupLR).parameters["warmup_max_lr"].default is None

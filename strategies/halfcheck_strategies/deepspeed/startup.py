@@ -34,6 +34,7 @@ LATE_IMPORTS = (
 
 
 def shim(device: str) -> None:
+    """Apply `CPU_SHIMS` if the device is a CPU."""
     if device == "cpu":
         get_accelerator().is_fp16_supported = lambda: True
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
@@ -61,7 +62,8 @@ def _build(op: str, cuda_started: bool) -> None:
     if deepspeed.git_version_info.installed_ops.get(builder.name):
         return
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # where pip put ninja
-    on_gpu, tools = get_accelerator().device_name() == "cuda", [os.environ.get("CXX", "c++"), "ninja"]
+    on_gpu = get_accelerator().device_name() == "cuda"
+    tools = [os.environ.get("CXX", "c++"), "ninja"]
     if on_gpu and op == "FusedAdamBuilder":
         tools.append(_nvcc())
     if missing := [tool for tool in tools if not shutil.which(tool)]:
@@ -76,7 +78,7 @@ def _build(op: str, cuda_started: bool) -> None:
             stale.unlink()
         if cuda_started or not on_gpu:
             builder.load(verbose=False)
-        elif error := _compile_apart(op):
+        elif error := _compile_in_subprocess(op):
             raise Unavailable(f"DeepSpeed cannot compile its {builder.name} here: {error}")
 
 
@@ -87,8 +89,11 @@ def _nvcc() -> str:
 
 
 @functools.cache
-def _compile_apart(op: str) -> str | None:
+def _compile_in_subprocess(op: str) -> str | None:
     """Compile in a new process, and return its error if any. Compiling starts CUDA, after which nothing can fork."""
     code = f"from deepspeed.accelerator import get_accelerator; get_accelerator().create_op_builder({op!r}).load()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    return (done.stderr.splitlines() or [f"exit code {done.returncode}"])[-1] if done.returncode else None
+    if done.returncode == 0:
+        return None
+    lines = done.stderr.splitlines()
+    return lines[-1] if lines else f"exit code {done.returncode}"

@@ -22,7 +22,12 @@ class DeepSpeedWatcher(Framework):
     packages = ("deepspeed",)
     plumbing = (
         "deepspeed.utils",
-        *(f"deepspeed.runtime.{x}" for x in ("base_optimizer", "bf16_optimizer", "engine", "fp16", "utils", "zero")),
+        "deepspeed.runtime.base_optimizer",
+        "deepspeed.runtime.bf16_optimizer",
+        "deepspeed.runtime.engine",
+        "deepspeed.runtime.fp16",
+        "deepspeed.runtime.utils",
+        "deepspeed.runtime.zero",
     )
 
     def attach(self, watch: Watch, module: Any) -> None:
@@ -30,22 +35,22 @@ class DeepSpeedWatcher(Framework):
         self._engines: dict[Any, state.Fp16Scaler | None] = {}
         self._loaded: dict[Any, list[str]] = {}  # for each engine with a checkpoint, the weights that differ from it
         self._wrapped: set[type] = set()
-        self._peaks: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
+        self._peak_rates: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
 
         def backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
             divides = args[1] if len(args) > 1 else kwargs.get("scale_wrt_gas", True)
-            with watch.promising(_mean(engine) if divides else Promise(by="DeepSpeed", weight=1)):
+            with watch.promising(_promise_of_mean(engine) if divides else Promise(by="DeepSpeed", weight=1)):
                 return original(engine, loss, *args, **kwargs)
 
         def step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
             with watch.stepping(state.inner_optimizer(engine), lambda: not engine.was_step_applied()):
                 return original(engine, *args, **kwargs)
 
-        watch.wrap(module.DeepSpeedEngine, "load_checkpoint", self._load)
-        watch.wrap(module.DeepSpeedEngine, "__init__", self._start)
+        watch.wrap(module.DeepSpeedEngine, "load_checkpoint", self._load_checkpoint)
+        watch.wrap(module.DeepSpeedEngine, "__init__", self._init_engine)
         watch.wrap(module.DeepSpeedEngine, "backward", backward)
         watch.wrap(module.DeepSpeedEngine, "_take_model_step", step)
-        watch.wrap(WarmupLR, "__init__", self._schedule)
+        watch.wrap(WarmupLR, "__init__", self._init_warmup)
 
     def is_transient(self, weight: torch.Tensor) -> bool:
         return hasattr(weight, "ds_id")
@@ -55,17 +60,22 @@ class DeepSpeedWatcher(Framework):
         if engine is None:
             return None
         scaler = self._engines[engine]
+        clip_norm = engine.gradient_clipping() or None
+        if scaler and scaler.is_forcing_growth:
+            clip_norm = None
         return Engine(
             masters=state.masters(engine),
             promise=replace(
-                _mean(engine), hint="The backward pass was not started by engine.backward", tags=("direct_backward",)
+                _promise_of_mean(engine),
+                hint="The backward pass was not started by engine.backward",
+                tags=("direct_backward",),
             ),
             scaler=state.grad_scaler(engine) or scaler,
-            clip_norm=None if scaler and scaler.is_forcing_growth else engine.gradient_clipping() or None,
-            grad_norm=lambda: None if (norm := engine.get_global_grad_norm()) is None else float(norm),
+            clip_norm=clip_norm,
+            grad_norm=lambda: _grad_norm(engine),
             loaded=engine in self._loaded,
             not_loaded=self._loaded.get(engine, []),
-            peak_rates=self._peaks.get(optimizer, []),
+            peak_rates=self._peak_rates.get(optimizer, []),
         )
 
     def settings(self, optimizer: Any, group: dict[str, Any]) -> Optim | None:
@@ -83,13 +93,13 @@ class DeepSpeedWatcher(Framework):
     def orthogonalizes(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
         return type(optimizer).__module__.startswith("deepspeed.") and bool(group.get("use_muon"))
 
-    def _start(self, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
+    def _init_engine(self, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> None:
         watch = self._watch
         model = kwargs["model"] if "model" in kwargs else args[1]
         buffers = {name: x for name, x in model.named_buffers() if x.dtype == torch.float32}
         original(engine, *args, **kwargs)
         if engine.optimizer is None or not isinstance(state.inner_optimizer(engine), torch.optim.Optimizer):
-            return  # as for a frozen teacher
+            return  # the engine trains nothing, as with a frozen teacher model
         if beyond := next(_beyond_data_parallelism(engine), None):
             watch.cannot_follow(f"DeepSpeed is set up for {beyond}, and only plain ZeRO stages are followed")
         watch.saw(*_names(engine))
@@ -102,7 +112,7 @@ class DeepSpeedWatcher(Framework):
             self._wrapped.add(type(engine.optimizer))
             watch.wrap(type(engine.optimizer), "step", self._step_wrapper)
 
-    def _load(self, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    def _load_checkpoint(self, original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(engine, *args, **kwargs)
         path = result[0]
         if not path:  # there was no checkpoint, as on the first run of a script that resumes if it can
@@ -117,18 +127,23 @@ class DeepSpeedWatcher(Framework):
         with self._watch.stepping(wrapper.optimizer):
             return original(wrapper, *args, **kwargs)
 
-    def _schedule(
+    def _init_warmup(
         self, original: Callable[..., Any], scheduler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         rates = [group["lr"] for group in optimizer.param_groups]
         original(scheduler, optimizer, *args, **kwargs)
-        # Without a peak of its own, it is to take each group's rate from the optimizer. Older releases had a default.
+        # Given no peak, WarmupLR is to take each group's rate from the optimizer. Older releases had a default.
         given = len(args) > 1 or kwargs.get("warmup_max_lr") is not None
         if not given and not any(scheduler.min_lrs) and scheduler.max_lrs[0] == rates[0]:
-            self._peaks[scheduler.optimizer] = rates
+            self._peak_rates[scheduler.optimizer] = rates
 
 
-def _mean(engine: Any) -> Promise:
+def _grad_norm(engine: Any) -> float | None:
+    norm = engine.get_global_grad_norm()
+    return None if norm is None else float(norm)
+
+
+def _promise_of_mean(engine: Any) -> Promise:
     return Promise(by="DeepSpeed", weight=1 / engine.gradient_accumulation_steps())
 
 

@@ -14,6 +14,8 @@ from halfcheck_strategies.fabric import startup
 
 
 class Amp(StepStrategy):
+    """Fabric runs its documented loop with a mixed-precision plugin, over DDP."""
+
     packages: tuple[str, ...] = ("lightning",)
     cpu_shims: tuple[str, ...] = (startup.FP16_SHIM,)
     later_optimizers: Sequence[Any] = ()
@@ -30,6 +32,7 @@ class Amp(StepStrategy):
         scaled.warm_up_torch()
 
     def stack(self, job: Job) -> dict[str, Any]:
+        """Return Fabric's accelerator, strategy and precision."""
         self.scaler = scaled.grad_scaler(job) if job.precision == "fp16" else None
         return {
             "accelerator": job.device.type,
@@ -53,7 +56,8 @@ class Amp(StepStrategy):
         self.norm: Any = None
 
     def step(self, batches: list[Any]) -> None:
-        fabric, scenario = self.fabric, self.job.scenario
+        fabric = self.fabric
+        scenario = self.job.scenario
         for index, batch in enumerate(batches, 1):
             with fabric.no_backward_sync(self.model, enabled=index < len(batches)):
                 fabric.backward(self.model(batch) / len(batches))
@@ -78,7 +82,7 @@ class Amp(StepStrategy):
         return State.of(self.parameters, [self.inner, *self.later_optimizers], scale=scale, grad_norm=self.norm)
 
     def parts(self) -> dict[str, Any]:
-        """Fabric saves what it is handed, and no more."""
+        """Return the objects for the checkpoint. Fabric saves only what it is handed."""
         parts = {
             "model": self.model,
             "optimizer": self.optimizer,

@@ -1,7 +1,6 @@
 """Lightning Fabric over DeepSpeed, which clips as its config says."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,14 +20,20 @@ BY_HAND = (("calling", "accumulate_by_hand"),)
 
 
 class FabricCpus(CPUAccelerator):
+    """A CPU accelerator whose devices have an index, as GPUs do."""
+
     get_parallel_devices = staticmethod(startup.numbered_cpus)  # type: ignore[assignment]
 
 
 class FabricCpuStrategy(DeepSpeedStrategy):
+    """The DeepSpeed strategy, without its test for CUDA."""
+
     setup_environment = DDPStrategy.setup_environment
 
 
 class FabricOverDeepSpeed(adapters.Amp):
+    """Fabric drives an engine that has the config of one of the DeepSpeed strategies."""
+
     packages = ("lightning", "deepspeed")
     cpu_shims = (*deepspeed_startup.CPU_SHIMS, startup.DEEPSPEED_SHIM)
     scaler = None
@@ -46,9 +51,13 @@ class FabricOverDeepSpeed(adapters.Amp):
         return deepspeed_adapters.keeping_buffers(self.policy(precision), scenario)
 
     def adapt(self, scenario: Scenario, precision: str, ranks: int) -> Scenario | None:
-        """Released scenarios keep their way to accumulate. Later ones take the documented loop."""
-        later = scenario.needs or scenario.workload in ("padded", "idle_steps", "slivers")
-        return replace(scenario, options=BY_HAND) if later else scenario
+        """Choose how a scenario accumulates: by Fabric's documented loop, or else by DeepSpeed's config.
+
+        A known issue makes the second way raise, which would hide what the scenarios chosen here are about.
+        """
+        if scenario.needs or scenario.workload in ("padded", "idle_steps", "slivers"):
+            return replace(scenario, options=BY_HAND)
+        return scenario
 
     def scenarios(self) -> Sequence[Scenario]:
         plain = Scenario("accumulate_by_hand", "Fabric's documented loop", offers.SGD, accumulation=4, options=BY_HAND)
@@ -65,31 +74,37 @@ class FabricOverDeepSpeed(adapters.Amp):
         deepspeed_startup.shim(job.device.type)
         on_cpu = job.device.type == "cpu"
         config = deepspeed_scenarios.with_own(job.scenario, self.engine.config(job))
-        kind = FabricCpuStrategy if on_cpu else DeepSpeedStrategy
+        strategy_class = FabricCpuStrategy if on_cpu else DeepSpeedStrategy
         return {
             "accelerator": FabricCpus() if on_cpu else "cuda",
-            "strategy": kind(config=config, **startup.launched()),
+            "strategy": strategy_class(config=config, **startup.launched()),
             "plugins": [DeepSpeedPrecision(startup.PRECISIONS[job.precision])],  # type: ignore[arg-type]
         }
 
     def step(self, batches: list[Any]) -> None:
-        by_hand = self.job.scenario.options == BY_HAND
-        for index, batch in enumerate(batches, 1):
-            accumulating = by_hand and index < len(batches)
-            with self.fabric.no_backward_sync(self.model, enabled=accumulating) if by_hand else nullcontext():
-                self.fabric.backward(self.model(self.job.to_half(batch)) / (len(batches) if by_hand else 1))
-            if not accumulating:
-                self.optimizer.step()
-                self.optimizer.zero_grad()
+        if self.job.scenario.options == BY_HAND:
+            for index, batch in enumerate(batches, 1):
+                with self.fabric.no_backward_sync(self.model, enabled=index < len(batches)):
+                    self.fabric.backward(self.model(self.job.to_half(batch)) / len(batches))
+            self._step_optimizer()
+        else:  # DeepSpeed's config has the accumulation, so the optimizer is called after each micro-batch
+            for batch in batches:
+                self.fabric.backward(self.model(self.job.to_half(batch)))
+                self._step_optimizer()
         if self.scheduler:
             self.scheduler.step()
+
+    def _step_optimizer(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def evaluate(self, batch: Any) -> None:
         super().evaluate(self.job.to_half(batch))
 
     def state(self) -> State:
         engine: Any = self.fabric.strategy.model  # type: ignore[attr-defined]
-        return deepspeed_adapters.with_export(read_state(engine, self.parameters, engine.optimizer.overflow), self.job)
+        state = read_state(engine, self.parameters, skipped=engine.optimizer.overflow)
+        return deepspeed_adapters.with_export(state, self.job)
 
 
 zero2 = FabricOverDeepSpeed(deepspeed_adapters.zero2)

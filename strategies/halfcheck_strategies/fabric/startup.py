@@ -1,4 +1,4 @@
-"""What the Trainer and Fabric adapters share."""
+"""Arguments and CPU shims for starting Fabric, and Lightning's Trainer, which is built on it."""
 
 import os
 from typing import Any
@@ -14,6 +14,7 @@ DEEPSPEED_SHIM = "Lightning's DeepSpeed strategy skips its test for CUDA, and ge
 
 
 def layout(job: Job) -> dict[str, Any]:
+    """Return the numbers of devices and nodes, as keyword arguments."""
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     return {"devices": devices, "num_nodes": job.world_size // devices}
 
@@ -27,6 +28,7 @@ def launched() -> dict[str, Any]:
 
 
 def numbered_cpus(devices: int) -> list[torch.device]:
+    """Return CPU devices with an index, which Lightning's DeepSpeed strategy requires."""
     return [torch.device("cpu", index) for index in range(devices)]
 
 

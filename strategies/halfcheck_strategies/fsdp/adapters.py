@@ -47,19 +47,22 @@ def sharded_scaler(job: Job) -> ShardedGradScaler:
 
 
 def fsdp2_refuses(scenario: Scenario) -> str | None:
+    """Return why FSDP2 cannot run a scenario, or None if it can."""
     if torch.__version__ < "2.8" and not torch.cuda.device_count():
         return "on a CPU, FSDP2 needs torch 2.8, whose gloo can average"
     if scenario.optimizer.kind == "adafactor":
         return "DTensor cannot square a sharded norm in place, as Adafactor does"
-    fused_sgd = (scenario.optimizer.kind, scenario.optimizer.kernel) == ("sgd", "fused")
-    return "DTensor has no sharding rule for fused SGD" if fused_sgd else None
+    if scenario.optimizer.kind == "sgd" and scenario.optimizer.kernel == "fused":
+        return "DTensor has no sharding rule for fused SGD"
+    return None
 
 
-class Whole:
+class FullState:
     """The unsharded state of a model and its optimizer, as one part of a checkpoint."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.model, self.optimizer = model, optimizer
+        self.model = model
+        self.optimizer = optimizer
 
     def state_dict(self) -> dict[str, Any]:
         model, optimizer = states.get_state_dict(self.model, self.optimizer, options=WHOLE)
@@ -70,6 +73,8 @@ class Whole:
 
 
 class Fsdp(Scaled):
+    """A base for both FSDPs, which declare the same policy and save the same checkpoints."""
+
     def policy(self, precision: str) -> Policy:
         policy = replace(super().policy(precision), weights="half", fp32_layers=("BatchNorm",))
         return offers.practices(self, policy, "epochs", "load_weights", "export", "other_ranks")
@@ -86,7 +91,7 @@ class Fsdp(Scaled):
 
     def parts(self) -> dict[str, Any]:
         return {
-            "whole": Whole(self.model, self.optimizer),
+            "whole": FullState(self.model, self.optimizer),
             "scheduler": self.scheduler,
             "scaler": self.scaler,
         }
@@ -97,18 +102,27 @@ def _reduce_dtype(job: Job) -> torch.dtype:
 
 
 class Fsdp1(Fsdp):
+    """FSDP1 wraps each unit in a FullyShardedDataParallel, which flattens its weights into one tensor."""
+
     def scenarios(self) -> Sequence[Scenario]:
         return offers.scenarios(self, *offers.settings(FSDP1_SETTINGS, "fsdp"), *offers.settings(SETTINGS))
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        return self.model.no_sync() if offers.chosen(self.job.scenario).get("no_sync") and not last else nullcontext()
+        if offers.chosen(self.job.scenario).get("no_sync") and not last:
+            return self.model.no_sync()
+        return nullcontext()
 
     def wrap(self, job: Job) -> nn.Module:
         casts = fsdp_units.mixes_dtypes(job)  # a layer that feeds an adapter sees its fp32 shard, and casts to that
         return FullyShardedDataParallel(
             job.model(),
             auto_wrap_policy=wrap_policy(job),
-            mixed_precision=MixedPrecision(job.dtype, _reduce_dtype(job), job.dtype, cast_forward_inputs=casts),
+            mixed_precision=MixedPrecision(
+                param_dtype=job.dtype,
+                reduce_dtype=_reduce_dtype(job),
+                buffer_dtype=job.dtype,
+                cast_forward_inputs=casts,
+            ),
             device_id=job.device,
             use_orig_params=True,
             **offers.chosen(job.scenario, "fsdp"),
@@ -125,6 +139,8 @@ class Fsdp1(Fsdp):
 
 
 class Fsdp2(Fsdp):
+    """FSDP2 shards each weight by its rows, as a DTensor."""
+
     def policy(self, precision: str) -> Policy:
         return offers.practices(self, super().policy(precision), "shaped_optimizer")
 
@@ -146,7 +162,7 @@ class Fsdp2(Fsdp):
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):  # FSDP2 leaves its buffers in fp32
                 fully_shard(module, mesh=mesh)
-        precision = MixedPrecisionPolicy(job.dtype, _reduce_dtype(job))
+        precision = MixedPrecisionPolicy(param_dtype=job.dtype, reduce_dtype=_reduce_dtype(job))
         for module in [*fsdp_units.units(job), model]:
             fully_shard(module, mesh=mesh, mp_policy=precision, **offers.chosen(job.scenario, "fsdp"))
         return model

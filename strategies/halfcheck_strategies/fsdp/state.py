@@ -6,6 +6,7 @@ whole masters and moments, and have FSDP's public functions gather them.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import Any
 
@@ -49,13 +50,17 @@ def row_shard(tensor: DTensor, local_shape: Sequence[int], offsets: Sequence[int
 
 
 def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **reported: Any) -> State:
-    """Join the shards here: `get_optimizer_state_dict` would take a step on an optimizer that has no state yet."""
-    shards, units = job.parameters(model), fsdp.FullyShardedDataParallel.fsdp_modules(model)
+    """Return the whole state of a model under FSDP1 with `use_orig_params`. This is a collective.
+
+    The moments are joined here, since `get_optimizer_state_dict` would step an optimizer that has no state yet.
+    """
+    shards = job.parameters(model)
+    units = fsdp.FullyShardedDataParallel.fsdp_modules(model)
     # Inner units come later, and so have the last word on a parameter.
     owners: dict[torch.Tensor, nn.Module] = {weight: unit for unit in units for weight in unit.parameters()}
     sizes = _from_all_ranks({name: shard.numel() for name, shard in shards.items()})
-    for root in units[:1]:  # the first unit to be summoned takes itself for the root
-        with fsdp.FullyShardedDataParallel.summon_full_params(root, recurse=False, writeback=False):
+    if units:
+        with _summoned(units[0]):  # the first unit to be summoned takes itself for the root
             pass
 
     def gather(names: list[str]) -> gathering.Gathered:
@@ -64,24 +69,34 @@ def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **
         for name in names:
             by_unit[owners[shards[name]]].append(name)
         for unit, own in by_unit.items():
-            with fsdp.FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
+            with _summoned(unit):
                 whole = job.parameters(model)
                 masters |= {name: whole[name].detach().clone() for name in own}
-        everyone = _from_all_ranks({name: _numbers(optimizer.state.get(shards[name], {})) for name in names})
-        return {name: (x, _joined([each[name] for each in everyone], x, job.rank)) for name, x in masters.items()}
+        everyone = _from_all_ranks({name: _as_cpu_tensors(optimizer.state.get(shards[name], {})) for name in names})
+        gathered = {}
+        for name, master in masters.items():
+            states = [of_rank[name] for of_rank in everyone]
+            gathered[name] = (master, _joined(states, master, job.rank))
+        return gathered
 
     lrs = [group["lr"] for group in optimizer.param_groups]
-    return gathering.state({name: sum(each[name] for each in sizes) for name in shards}, gather, lrs=lrs, **reported)
+    whole_sizes = {name: sum(of_rank[name] for of_rank in sizes) for name in shards}
+    return gathering.state(whole_sizes, gather, lrs=lrs, **reported)
 
 
 def fsdp2_state(parameters: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any) -> State:
+    """Return the whole state of a model under FSDP2. This is a collective."""
     shards = State.of(parameters, optimizer)
 
     def whole(value: Any) -> Any:
         return value.full_tensor() if isinstance(value, DTensor) else value
 
     def gather(names: list[str]) -> gathering.Gathered:
-        return {x: (whole(parameters[x]), {key: whole(v) for key, v in shards.optimizer[x].items()}) for x in names}
+        gathered = {}
+        for name in names:
+            master = whole(parameters[name])
+            gathered[name] = (master, {key: whole(value) for key, value in shards.optimizer[name].items()})
+        return gathered
 
     return gathering.state({name: x.numel() for name, x in parameters.items()}, gather, lrs=shards.lrs, **reported)
 
@@ -91,21 +106,29 @@ def _weights(flat: Any) -> Iterator[tuple[tuple[Any, str], torch.Size]]:
     return zip(((info.module, info.param_name) for info in flat._param_infos), flat._shapes, strict=True)
 
 
+def _summoned(unit: nn.Module) -> AbstractContextManager[None]:
+    return fsdp.FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False)
+
+
 def _from_all_ranks(own: Any) -> list[Any]:
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, own)
     return everyone
 
 
-def _numbers(slots: dict[str, Any]) -> dict[str, torch.Tensor]:
-    return {key: torch.as_tensor(x).cpu() for key, x in slots.items() if isinstance(x, torch.Tensor | int | float)}
+def _as_cpu_tensors(state: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {key: torch.as_tensor(x).cpu() for key, x in state.items() if isinstance(x, torch.Tensor | int | float)}
 
 
 def _joined(ranks: list[dict[str, torch.Tensor]], master: torch.Tensor, rank: int) -> dict[str, Any]:
+    """Join the ranks' optimizer states for one weight into the state of the whole weight."""
     whole = {}
-    for key in {key for slots in ranks for key in slots}:
-        parts = [slots[key] for slots in ranks if key in slots]
-        if parts[0].dim() and sum(map(torch.numel, parts)) > master.numel():  # NO_SHARD: each has all of it
-            parts = [ranks[rank][key]]
-        whole[key] = torch.cat([part.flatten() for part in parts]).view_as(master) if parts[0].dim() else max(parts)
+    for key in {key for state in ranks for key in state}:
+        parts = [state[key] for state in ranks if key in state]
+        if parts[0].dim() == 0:  # a step count
+            whole[key] = max(parts)
+        elif sum(part.numel() for part in parts) > master.numel():  # under NO_SHARD, each rank has all of it
+            whole[key] = ranks[rank][key].flatten().view_as(master)
+        else:
+            whole[key] = torch.cat([part.flatten() for part in parts]).view_as(master)
     return whole

@@ -28,10 +28,12 @@ def units(job: Job) -> list[nn.Module]:
 
 
 def units_of_one_dtype(job: Job) -> set[nn.Module]:
-    """FSDP1 flattens each unit into one tensor. So, as PEFT does, wrap fp32 adapters apart from a half base."""
-    task, found = job.model(), set(units(job))
+    """Return units for FSDP1, which flattens each into one tensor. As in PEFT, fp32 adapters are wrapped apart."""
+    found = set(units(job))
     if mixes_dtypes(job):
-        found |= {each for each in task.modules() if any(x.requires_grad for x in each.parameters(recurse=False))}
+        for module in job.model().modules():
+            if any(weight.requires_grad for weight in module.parameters(recurse=False)):
+                found.add(module)
     return found
 
 
@@ -42,7 +44,11 @@ def mixes_dtypes(job: Job) -> bool:
 def _blocks(module: nn.Module, named: set[str]) -> Iterator[nn.Module]:
     """Yield the outermost blocks: the classes that the model names, or else the repeated layers that have a norm."""
     for child in module.children():
-        if type(child).__name__ in named if named else isinstance(module, CONTAINERS) and _looks_like_a_block(child):
+        if named:
+            is_block = type(child).__name__ in named
+        else:
+            is_block = isinstance(module, CONTAINERS) and _looks_like_a_block(child)
+        if is_block:
             yield child
         else:
             yield from _blocks(child, named)
@@ -55,6 +61,6 @@ def _looks_like_a_block(module: nn.Module) -> bool:
 
 
 def _is_a_norm(module: nn.Module) -> bool:
-    """A hand-written norm may have any name, but it is a layer whose weights are all vectors."""
+    """Tell whether a module is a norm, by its name or else by having only vectors for weights."""
     vectors = {weight.dim() for weight in module.parameters()} == {1} and not isinstance(module, nn.PReLU)
     return vectors or "Norm" in type(module).__name__

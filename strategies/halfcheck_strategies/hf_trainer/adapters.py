@@ -21,13 +21,17 @@ ARGUMENTS = TrainingArguments.__dataclass_fields__
 
 
 class Ddp(Strategy):
+    """The Trainer runs its own loop, over DDP."""
+
     offers_all = True
     cpu_shims: tuple[str, ...] = (accelerate_startup.FP16_SHIM,)
     practices: tuple[str, ...] = scaled.UNDER_DDP
 
     @property
     def packages(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("transformers", "accelerate", *(["peft"] if importlib.util.find_spec("peft") else []))
+        if importlib.util.find_spec("peft"):
+            return ("transformers", "accelerate", "peft")
+        return ("transformers", "accelerate")
 
     def policy(self, precision: str) -> Policy:
         policy = Policy(scaler=scaled.scaler_policy(precision), features=scaled.FEATURES - {"clip_value", "scaler_off"})
@@ -66,11 +70,13 @@ class Ddp(Strategy):
         # Older releases save NumPy's random state, which torch has since stopped loading. The checkpoint is our own.
         os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
         trainer = self.make_trainer(job)
-        trainer.add_callback(training.Recording(job, lambda: self.state(job, trainer)))
+        trainer.add_callback(training.RecordingCallback(job, lambda: self.state(job, trainer)))
         trainer.train(resume_from_checkpoint=job.resuming)
 
 
 class Fsdp2(Ddp):
+    """The Trainer runs its own loop, and has Accelerate shard the model with FSDP2."""
+
     cpu_shims = (accelerate_startup.FP16_SHIM, accelerate_startup.SHARDING_SHIM)
     practices = ("epochs", "shaped_optimizer", "other_ranks")
 

@@ -16,6 +16,8 @@ AUTO = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_s
 
 
 class HfTrainerOverDeepSpeed(adapters.Ddp):
+    """The Trainer drives an engine that has the config of one of the DeepSpeed strategies."""
+
     cpu_shims = (*deepspeed_startup.CPU_SHIMS, accelerate_startup.SHARDING_SHIM)
 
     def __init__(self, engine: deepspeed_adapters.DeepSpeed) -> None:
@@ -42,8 +44,9 @@ class HfTrainerOverDeepSpeed(adapters.Ddp):
         return training.make_trainer(job, deepspeed=self.engine.config(job) | AUTO)
 
     def state(self, job: Job, trainer: Any) -> State:
-        engine, skipped = trainer.model_wrapped, trainer.accelerator.optimizer_step_was_skipped
-        return deepspeed_adapters.with_export(read_state(engine, job.parameters(trainer.model), skipped), job)
+        skipped = trainer.accelerator.optimizer_step_was_skipped
+        state = read_state(trainer.model_wrapped, job.parameters(trainer.model), skipped)
+        return deepspeed_adapters.with_export(state, job)
 
 
 zero2 = HfTrainerOverDeepSpeed(deepspeed_adapters.zero2)

@@ -41,9 +41,15 @@ def promise_for(stock: Any, trainer: Any, inputs: Any, count: Any) -> Promise:
     return Promise(
         by="the Trainer",
         over_tokens=has_stock_loss and (hands_on_count or not counts_targets),
-        count=None if count is None else float(count.flatten()[0] if hasattr(count, "flatten") else count),
+        count=_as_number(count),
         rows=len(labels) if isinstance(labels, Sized) else 0,
         across_ranks=count is not None and counts_across_ranks(vars(trainer.args)),
         hint=hint,
         tags=tags,
     )
+
+
+def _as_number(count: Any) -> float | None:
+    if count is None:
+        return None
+    return float(count.flatten()[0] if hasattr(count, "flatten") else count)

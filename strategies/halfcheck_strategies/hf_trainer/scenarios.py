@@ -30,37 +30,95 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def _on(name: str, about: str, workload: str, optimizer: Optim = SGD, wide: bool = False, **options: Any) -> Scenario:
-    return Scenario(name, about, optimizer, f"hf_{workload}", 2, 4, model_loss=True, wide=wide,
-                    options=tuple(options.items()))  # fmt: skip
+def _scenario(
+    name: str, about: str, workload: str, *, optimizer: Optim = SGD, wide: bool = False, **options: Any
+) -> Scenario:
+    """Return a scenario of two steps on the workload `hf_<workload>`, whose model computes its own loss."""
+    return Scenario(
+        name,
+        about,
+        optimizer,
+        workload=f"hf_{workload}",
+        steps=2,
+        accumulation=4,
+        model_loss=True,
+        wide=wide,
+        options=tuple(options.items()),
+    )
 
 
 def offered() -> Iterator[Scenario]:
-    padded = _on("trainer_tokens", "a Llama whose micro-batches have different numbers of targets", "padded")
+    yield from _counting_targets()
+    yield from _practices()
+    yield from _heads()
+    yield from offers.schedulers()
+    yield from _settings()
+
+
+def _counting_targets() -> Iterator[Scenario]:
+    padded = _scenario("trainer_tokens", "a Llama whose micro-batches have different numbers of targets", "padded")
     yield padded
     yield replace(padded, name="trainer_tokens_short_window", about="the same, with a short last window", epoch=6)
-    yield replace(padded, name="trainer_tokens_evaluation", about="the same, with evaluation", needs=("evaluation",),
-                  wide=True)  # fmt: skip
+    yield replace(
+        padded, name="trainer_tokens_evaluation", about="the same, with evaluation", needs=("evaluation",), wide=True
+    )
     yield replace(padded, name="trainer_tokens_single", about="the same, without accumulation", accumulation=1)
-    yield _on("trainer_tokens_unmasked", "labels that are the inputs, so that the first is no target", "unmasked",
-              wide=True)  # fmt: skip
-    yield _on("trainer_own_loss", "a subclass whose compute_loss returns a mean", "llama", loss="subclass",
-              counts_targets=False)  # fmt: skip
-    yield _on("trainer_loss_function", "a compute_loss_func that divides by the count", "padded", loss="function")
-    yield _on("trainer_optimizer", "the Trainer's own AdamW, with its two groups", "padded", ADAMW, own_optimizer=True)
-    yield _on("trainer_frozen_embedding", "reentrant checkpointing behind a frozen embedding", "frozen_embedding",
-              reentrant=True)  # fmt: skip
-    balanced = _on("trainer_router_loss", "a Mixtral that adds its routers' balancing loss", "balanced")
+    yield _scenario(
+        "trainer_tokens_unmasked", "labels that are the inputs, so that the first is no target", "unmasked", wide=True
+    )
+    yield _scenario(
+        "trainer_own_loss",
+        "a subclass whose compute_loss returns a mean",
+        "llama",
+        loss="subclass",
+        counts_targets=False,
+    )
+    yield _scenario("trainer_loss_function", "a compute_loss_func that divides by the count", "padded", loss="function")
+
+
+def _practices() -> Iterator[Scenario]:
+    yield _scenario(
+        "trainer_optimizer",
+        "the Trainer's own AdamW, with its two groups",
+        "padded",
+        optimizer=ADAMW,
+        own_optimizer=True,
+    )
+    yield _scenario(
+        "trainer_frozen_embedding",
+        "reentrant checkpointing behind a frozen embedding",
+        "frozen_embedding",
+        reentrant=True,
+    )
+    balanced = _scenario("trainer_router_loss", "a Mixtral that adds its routers' balancing loss", "balanced")
     yield replace(balanced, accumulation=2, unused_parameters=True)
     adamw = replace(ADAMW, groups=())
-    yield _on("trainer_lora", "PEFT's LoRA on a frozen half model, with checkpointing", "lora", adamw, reentrant=False)
-    yield _on("trainer_lora_reentrant", "the same with reentrant checkpointing", "lora", adamw, True, reentrant=True)
+    yield _scenario(
+        "trainer_lora",
+        "PEFT's LoRA on a frozen half model, with checkpointing",
+        "lora",
+        optimizer=adamw,
+        reentrant=False,
+    )
+    yield _scenario(
+        "trainer_lora_reentrant",
+        "the same with reentrant checkpointing",
+        "lora",
+        optimizer=adamw,
+        wide=True,
+        reentrant=True,
+    )
+
+
+def _heads() -> Iterator[Scenario]:
     for head in (*CAUSAL, *OTHER_HEADS):
-        about, wide = f"a tiny {head.replace('_', ' ')} model", head not in QUICK_HEADS
-        scenario = _on(f"head_{head}", about, head, wide=wide, non_causal=head in OTHER_HEADS)
+        about = f"a tiny {head.replace('_', ' ')} model"
+        scenario = _scenario(f"head_{head}", about, head, wide=head not in QUICK_HEADS, non_causal=head in OTHER_HEADS)
         yield replace(scenario, unused_parameters=True)
-    yield from offers.schedulers()
+
+
+def _settings() -> Iterator[Scenario]:
     for name, row in SETTINGS.items():
-        yield _on(f"setting_{name}", str(row), "padded", wide=True, settings=tuple(row.items()))
+        yield _scenario(f"setting_{name}", str(row), "padded", wide=True, settings=tuple(row.items()))
     smoothing = (("label_smoothing_factor", 0.25),)
-    yield _on("setting_label_smoothing", "label_smoothing_factor", "smoothed", wide=True, settings=smoothing)
+    yield _scenario("setting_label_smoothing", "label_smoothing_factor", "smoothed", wide=True, settings=smoothing)

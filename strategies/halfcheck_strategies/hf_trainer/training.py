@@ -1,4 +1,4 @@
-"""One run of Hugging Face's Trainer. Its loss and its accumulation are left alone, unless a scenario is about that."""
+"""Builds Hugging Face's Trainer for a job. Its loss and accumulation stay as they are, unless the scenario says."""
 
 import tempfile
 from collections.abc import Callable
@@ -14,11 +14,13 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from halfcheck import Job, State
 from halfcheck_strategies.common import offers
 
-TRAINING, EVALUATION = "training", "evaluation"  # the rows of the two data sets
+# Every row of the two data sets is one of these words.
+TRAINING = "training"
+EVALUATION = "evaluation"
 
 
 class OwnModel(nn.Module):
-    """A model that is not one of transformers', as the Trainer's documentation allows: it returns its mean loss."""
+    """Wraps a model that is not one of transformers', so that it returns its mean loss as the Trainer expects."""
 
     def __init__(self, task: nn.Module) -> None:
         super().__init__()
@@ -28,9 +30,12 @@ class OwnModel(nn.Module):
         return {"loss": self.task(batch)}
 
 
-class Recording(TrainerCallback):
+class RecordingCallback(TrainerCallback):
+    """Records the state before training and after each step."""
+
     def __init__(self, job: Job, state: Callable[[], State]) -> None:
-        self._job, self._state = job, state
+        self._job = job
+        self._state = state
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._job.record(self._state)
@@ -41,7 +46,7 @@ class Recording(TrainerCallback):
 
 
 class WithOptimizer(Trainer):
-    """Overriding these two is the one documented way to bring an optimizer that also holds under DeepSpeed and FSDP."""
+    """Uses the job's optimizer and scheduler, in the one documented way that also holds under DeepSpeed and FSDP."""
 
     job: Job
     optimizer: Any
@@ -59,6 +64,8 @@ class WithOptimizer(Trainer):
 
 
 class WithOwnLoss(WithOptimizer):
+    """Overrides `compute_loss` as many users do: it returns a mean, and ignores the count of targets."""
+
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
@@ -68,26 +75,30 @@ class WithOwnLoss(WithOptimizer):
 def make_trainer(job: Job, **more: Any) -> Any:
     """Return a Trainer for the job. `more` is added to its TrainingArguments."""
     scenario = job.scenario
-    arguments = TrainingArguments(**_arguments(job) | more)
+    arguments = TrainingArguments(**(_arguments(job) | more))
     model: Any = job.bare_model() if scenario.model_loss else OwnModel(job.model())
     if (reentrant := scenario.option("reentrant")) is not None:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         if hasattr(model, "peft_config"):  # as PEFT's documentation asks
             model.enable_input_require_grads()
-    trainer = (WithOwnLoss if scenario.option("loss") == "subclass" else WithOptimizer)(
+    trainer_class = WithOwnLoss if scenario.option("loss") == "subclass" else WithOptimizer
+    loss_arguments = {"compute_loss_func": _summed_loss} if scenario.option("loss") == "function" else {}
+    batches_per_epoch = scenario.epoch or scenario.steps * scenario.accumulation
+    trainer = trainer_class(
         model=model,
         args=arguments,
         data_collator=_collator(job),
-        train_dataset=[TRAINING] * (scenario.epoch or scenario.steps * scenario.accumulation) * job.world_size,
+        train_dataset=[TRAINING] * batches_per_epoch * job.world_size,
         eval_dataset=[EVALUATION] * job.world_size,
-        **({"compute_loss_func": _summed_loss} if scenario.option("loss") == "function" else {}),
+        **loss_arguments,
     )
     trainer.job = job
     return trainer
 
 
 def _arguments(job: Job) -> dict[str, Any]:
-    scenario, settings = job.scenario, offers.chosen(job.scenario)
+    scenario = job.scenario
+    settings = offers.chosen(scenario)
     if "accelerator_config" in settings:
         settings["accelerator_config"] = {"gradient_accumulation_kwargs": {settings["accelerator_config"]: True}}
     if scenario.option("own_optimizer"):
@@ -120,7 +131,7 @@ def _arguments(job: Job) -> dict[str, Any]:
 
 
 def _collator(job: Job) -> Callable[[list[str]], dict[str, Any]]:
-    """The Trainer shuffles and shards rows that are all alike, and each stands for this rank's next micro-batch."""
+    """Return a collator that ignores the rows, which are all alike, and gives this rank's next micro-batch."""
     batches = cycle(chain.from_iterable(job.steps()))
 
     def collate(rows: list[str]) -> dict[str, Any]:
@@ -132,5 +143,6 @@ def _collator(job: Job) -> Callable[[list[str]], dict[str, Any]]:
 
 
 def _summed_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any) -> torch.Tensor:
-    logits, targets = outputs.logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten()
+    logits = outputs.logits[:, :-1].flatten(0, 1).float()
+    targets = labels[:, 1:].flatten()
     return F.cross_entropy(logits, targets, reduction="sum") / num_items_in_batch

@@ -17,8 +17,11 @@ from halfcheck_strategies.common import offers, scaled
 from halfcheck_strategies.fabric import startup as fabric_startup
 
 
-class Batches:
-    """An epoch. Without epochs it is as long as the run, so that after a resume the Trainer's count stays right."""
+class Epoch:
+    """Yields the next epoch's micro-batches on each iteration.
+
+    A scenario without epochs gets one as long as the run, so that the Trainer's count stays right after a resume.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -32,9 +35,12 @@ class Batches:
 
 
 class Module(LightningModule):
+    """Trains the job's model under automatic optimization, and records the state after each step."""
+
     def __init__(self, job: Job, adapter: "Amp") -> None:
         super().__init__()
-        self.job, self.adapter = job, adapter
+        self.job = job
+        self.adapter = adapter
         self.task: Any = None if job.scenario.half_init else job.model()
 
     def configure_model(self) -> None:
@@ -68,15 +74,19 @@ class Module(LightningModule):
 
 
 class ManualModule(Module):
+    """Trains the job's model under manual optimization, and so divides, clips and steps by itself."""
+
     def __init__(self, job: Job, adapter: "Amp") -> None:
         super().__init__(job, adapter)
         self.automatic_optimization = False
 
     def training_step(self, batch: Any, index: int) -> None:
         optimizers: Any = self.optimizers()
+        if not isinstance(optimizers, list):
+            optimizers = [optimizers]
         self.manual_backward(self.task(batch) / self.job.scenario.accumulation)
         if self.ends_step(index):
-            for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            for optimizer in optimizers:
                 if settings := clipping(self.job.scenario):
                     self.clip_gradients(optimizer, **settings)
                 optimizer.step()
@@ -86,6 +96,7 @@ class ManualModule(Module):
 
 
 def clipping(scenario: Scenario) -> dict[str, Any]:
+    """Return the scenario's clipping, as keyword arguments for the Trainer or for `clip_gradients`."""
     if limit := scenario.clip_norm or scenario.clip_value:
         return {
             "gradient_clip_val": limit,
@@ -95,6 +106,8 @@ def clipping(scenario: Scenario) -> dict[str, Any]:
 
 
 class Amp(Strategy):
+    """The Trainer runs with a mixed-precision plugin and automatic optimization, over DDP."""
+
     packages: tuple[str, ...] = ("lightning",)
     cpu_shims: tuple[str, ...] = (fabric_startup.FP16_SHIM,)
     module = Module
@@ -122,6 +135,7 @@ class Amp(Strategy):
         }
 
     def automatic(self, scenario: Scenario) -> dict[str, Any]:
+        """Return the Trainer's arguments that only automatic optimization accepts."""
         return {"accumulate_grad_batches": scenario.accumulation, **clipping(scenario)}
 
     def load_weights(self, job: Job, model: nn.Module) -> None:
@@ -131,7 +145,8 @@ class Amp(Strategy):
         return State.of(job.parameters(trainer.lightning_module), trainer.optimizers, scale=scale_of(trainer))
 
     def train(self, job: Job) -> None:
-        scenario, evaluates = job.scenario, "evaluation" in job.scenario.needs
+        scenario = job.scenario
+        evaluates = "evaluation" in scenario.needs
         trainer = Trainer(
             **self.stack(job),
             **fabric_startup.layout(job),
@@ -146,8 +161,11 @@ class Amp(Strategy):
             enable_model_summary=False,
         )
         checkpoint = job.checkpoint / "last.ckpt" if job.resuming else None
-        validation = DataLoader([job.evaluation_batch()], None, collate_fn=lambda batch: batch) if evaluates else None  # type: ignore[arg-type, var-annotated]
-        trainer.fit(self.module(job, self), Batches(job), validation, ckpt_path=checkpoint)
+        validation = None
+        if evaluates:
+            batches: Any = [job.evaluation_batch()]
+            validation = DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+        trainer.fit(self.module(job, self), Epoch(job), validation, ckpt_path=checkpoint)
 
 
 def scale_of(trainer: Trainer) -> float | None:
@@ -156,6 +174,8 @@ def scale_of(trainer: Trainer) -> float | None:
 
 
 class Manual(Amp):
+    """The Trainer runs with a mixed-precision plugin and manual optimization, over DDP."""
+
     module = ManualModule
     practices = (*scaled.UNDER_DDP, "two_optimizers")
 

@@ -19,14 +19,20 @@ from halfcheck_strategies.lightning import adapters
 
 
 class LightningCpus(CPUAccelerator):
+    """A CPU accelerator whose devices have an index, as GPUs do."""
+
     get_parallel_devices = staticmethod(fabric_startup.numbered_cpus)  # type: ignore[assignment]
 
 
 class LightningCpuStrategy(DeepSpeedStrategy):
+    """The DeepSpeed strategy, without its test for CUDA."""
+
     setup_environment = DDPStrategy.setup_environment
 
 
 class LightningOverDeepSpeed(adapters.Amp):
+    """The Trainer drives an engine that has the config of one of the DeepSpeed strategies."""
+
     packages = ("lightning", "deepspeed")
     cpu_shims = (*deepspeed_startup.CPU_SHIMS, fabric_startup.DEEPSPEED_SHIM)
 
@@ -56,11 +62,10 @@ class LightningOverDeepSpeed(adapters.Amp):
         for key in ("gradient_accumulation_steps", "gradient_clipping"):  # the Trainer writes these
             del config[key]
         on_cpu = job.device.type == "cpu"
+        strategy_class = LightningCpuStrategy if on_cpu else DeepSpeedStrategy
         return {
             "accelerator": LightningCpus() if on_cpu else "cuda",
-            "strategy": (LightningCpuStrategy if on_cpu else DeepSpeedStrategy)(
-                config=config, **fabric_startup.launched()
-            ),
+            "strategy": strategy_class(config=config, **fabric_startup.launched()),
             "plugins": [DeepSpeedPrecision(fabric_startup.PRECISIONS[job.precision])],  # type: ignore[arg-type]
         }
 

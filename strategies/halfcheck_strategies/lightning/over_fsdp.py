@@ -48,7 +48,10 @@ class CpuFsdpStrategy(FSDPStrategy):
 
 
 def whole_state_in_place(module: nn.Module, world_size: int, rank0_only: bool = True) -> Any:
-    """Lightning has FSDP copy the state to the CPU. If it is there already, FSDP keeps views of freed buffers."""
+    """Return a context in which FSDP gathers its state without offloading it.
+
+    Lightning has FSDP copy the state to the CPU. If the state is there already, FSDP keeps views of freed buffers.
+    """
     return FullyShardedDataParallel.state_dict_type(
         module,
         StateDictType.FULL_STATE_DICT,
@@ -58,6 +61,8 @@ def whole_state_in_place(module: nn.Module, world_size: int, rank0_only: bool = 
 
 
 class Fsdp(adapters.Amp):
+    """The Trainer shards the model with its FSDP strategy, which uses FSDP1."""
+
     practices = ("epochs", "other_ranks")
     cpu_shims = (
         "Lightning's FSDP strategy gets a CPU accelerator that passes its test for CUDA, and names the CPU to FSDP",
@@ -69,11 +74,9 @@ class Fsdp(adapters.Amp):
 
     def policy(self, precision: str) -> Policy:
         policy = super().policy(precision)
-        return (
-            replace(policy, weights="half", fp32_layers=("BatchNorm",))
-            if CASTS_PARAMETERS
-            else replace(policy, buffers="half")
-        )
+        if CASTS_PARAMETERS:
+            return replace(policy, weights="half", fp32_layers=("BatchNorm",))
+        return replace(policy, buffers="half")
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.clip_norm is not None:
@@ -84,13 +87,13 @@ class Fsdp(adapters.Amp):
         plugin = FSDPPrecision(fabric_startup.PRECISIONS[job.precision])  # type: ignore[arg-type]
         if job.precision == "fp16":
             plugin.scaler = fsdp_adapters.sharded_scaler(job)  # its constructor rejects every scaler
-        if on_cpu := job.device.type == "cpu":
+        on_cpu = job.device.type == "cpu"
+        if on_cpu:
             lightning_fsdp._get_full_state_dict_context = whole_state_in_place
             if not CASTS_PARAMETERS or fsdp_units.mixes_dtypes(job):
                 plugin.forward_context = lambda: torch.autocast("cpu", job.dtype)  # type: ignore[method-assign]
-        strategy = (CpuFsdpStrategy if on_cpu else FSDPStrategy)(
-            auto_wrap_policy=fsdp_adapters.wrap_policy(job), **fabric_startup.launched()
-        )
+        strategy_class = CpuFsdpStrategy if on_cpu else FSDPStrategy
+        strategy = strategy_class(auto_wrap_policy=fsdp_adapters.wrap_policy(job), **fabric_startup.launched())
         return {"accelerator": CpuAsCuda() if on_cpu else "cuda", "strategy": strategy, "plugins": [plugin]}
 
     def state(self, job: Job, trainer: Trainer) -> State:

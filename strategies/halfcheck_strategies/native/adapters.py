@@ -21,6 +21,8 @@ DDP_SETTINGS = {
 
 
 class Fp32(Scaled):
+    """The control trains in fp32 under DDP, so a fault that it shows has nothing to do with half precision."""
+
     precisions: tuple[str, ...] = ("fp32",)
 
     def policy(self, precision: str) -> Policy:
@@ -29,8 +31,10 @@ class Fp32(Scaled):
         )
 
     def scenarios(self) -> Sequence[Scenario]:
-        hook = offers.settings({"compress_hook": {"compress": True}} if "fp32" not in self.precisions else {})
-        return offers.scenarios(self, *offers.settings(DDP_SETTINGS, "ddp"), *hook)
+        offered = list(offers.settings(DDP_SETTINGS, "ddp"))
+        if "fp32" not in self.precisions:
+            offered += offers.settings({"compress_hook": {"compress": True}})
+        return offers.scenarios(self, *offered)
 
     def wrap(self, job: Job) -> nn.Module:
         model = DistributedDataParallel(job.model(), **ddp_settings(job))
@@ -43,7 +47,9 @@ class Fp32(Scaled):
 
     def forward(self, batch: Any) -> torch.Tensor:
         loss = self.model(batch)
-        return loss + self.job.side_loss(batch) if "side_loss" in self.job.scenario.needs else loss
+        if "side_loss" in self.job.scenario.needs:
+            return loss + self.job.side_loss(batch)
+        return loss
 
     def state(self) -> State:
         return State.of(self.parameters, [self.optimizer, *self.later_optimizers], **self.reported())
@@ -58,6 +64,8 @@ class Fp32(Scaled):
 
 
 class NativeAmp(Fp32):
+    """The forward pass runs under autocast, and fp16 has a GradScaler."""
+
     precisions = ("fp16", "bf16")
 
     def policy(self, precision: str) -> Policy:

@@ -9,10 +9,13 @@ from halfcheck_strategies.deepspeed.config.fitting import is_users
 from halfcheck_strategies.deepspeed.config.reading import Flat, show
 from halfcheck_strategies.deepspeed.config.settings import AUTO
 
-MOST_VALUES, MOST_NAMES = 6, 3
+MOST_VALUES = 6  # on one line; more numbers are shown as a range
+MOST_NAMES = 3  # of scenarios on one line
 
 
 class Changes:
+    """Collects, over all scenarios, the keys that were filled in or overridden."""
+
     def __init__(self, written: Flat) -> None:
         self._written = written
         self._filled: dict[str, list[Any]] = {}
@@ -22,20 +25,20 @@ class Changes:
         self._all: set[str] = set()
 
     def add(self, offered: Scenario, scenario: Scenario, config: Flat) -> None:
+        """Note how the config for a fitted scenario differs from the file. `offered` is the scenario before fitting."""
         name = scenario.name
         self._all.add(name)
         if extra := scenario.steps - offered.steps:
             self._longer[name] = max(extra, self._longer.get(name, 0))
         for key in self._written | config:
-            before, now = self._written.get(key), config.get(key)
-            if key.startswith("scheduler.") and not scenario.schedule:
+            before = self._written.get(key)
+            now = config.get(key)
+            if key.startswith("scheduler.") and not scenario.schedule:  # one line stands for the whole section
                 if key != "scheduler.type":
                     continue
                 now = "none"
             if before == AUTO and now != AUTO:
-                formula = key in BY_HIDDEN and now is not None and is_users(scenario)
-                value = BY_HIDDEN[key] if formula else "DeepSpeed's default" if now is None else now
-                self._filled.setdefault(key, []).append(value)
+                self._filled.setdefault(key, []).append(_filled_with(key, now, scenario))
             elif before != now:
                 self._overridden.setdefault(key, []).append(now)
                 self._where.setdefault(key, []).append(name)
@@ -56,8 +59,18 @@ class Changes:
         unique = list(dict.fromkeys(names))
         if len(unique) == len(self._all) > 1:
             return "every scenario"
+        shown = ", ".join(unique[:MOST_NAMES])
         more = len(unique) - MOST_NAMES
-        return ", ".join(unique[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+        return f"{shown} and {more} more" if more > 0 else shown
+
+
+def _filled_with(key: str, value: Any, scenario: Scenario) -> Any:
+    """Return what to show for a key that was "auto"."""
+    if value is None:
+        return "DeepSpeed's default"
+    if key in BY_HIDDEN and is_users(scenario):
+        return BY_HIDDEN[key]
+    return value
 
 
 def _values(values: list[Any]) -> str:
@@ -66,4 +79,5 @@ def _values(values: list[Any]) -> str:
     words = list(dict.fromkeys(value if isinstance(value, str) else show(value) for value in ordered))
     if numbers and len(words) > MOST_VALUES:
         return f"{words[0]} to {words[-1]}"
-    return " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+    *others, last = words
+    return f"{', '.join(others)} or {last}" if others else last

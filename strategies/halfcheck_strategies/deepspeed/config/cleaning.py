@@ -3,7 +3,6 @@
 import difflib
 import json
 from contextlib import suppress
-from functools import reduce
 from typing import Any
 
 from halfcheck import BadInput
@@ -24,7 +23,7 @@ OUTPUTS = (
     f"{ZERO}.offload_optimizer.nvme_path",
     f"{ZERO}.offload_param.nvme_path",
 )
-# These only work in a set-up that a case does not have. Neither bears on what a step computes.
+# Both keys work only in a set-up that a case does not have. Neither bears on what a step computes.
 OUT_OF_REACH = {
     "deterministic_mode": "it needs an NVIDIA GPU and a cuBLAS setting",
     "checkpoint.load_universal": "the resume scenarios load DeepSpeed's ordinary checkpoints",
@@ -43,7 +42,7 @@ SCALARS = (
     "communication_data_type",
 )
 LENIENT = ("fp16.", "bf16.", f"{ZERO}.")
-"""Sections in which DeepSpeed converts "16" and "true", and takes "auto" for its default."""
+"""In these sections DeepSpeed converts "16" and "true", and takes "auto" for its default."""
 
 
 def clean(flat: Flat) -> tuple[Flat, Flat, list[str]]:
@@ -55,27 +54,37 @@ def clean(flat: Flat) -> tuple[Flat, Flat, list[str]]:
     flat = {key: _unquote(value) if key.startswith(LENIENT) else value for key, value in flat.items()}
     off = [name for name in OUTPUTS if without(flat, name) != flat]
     untried = {key: why for key, why in OUT_OF_REACH.items() if flat.get(key)}
-    kept = reduce(without, [*off, *untried], flat)
-    notes = [f"older names: {', '.join(renamed)}"] if renamed else []
-    notes += [f"switched off, so that nothing is written there: {', '.join(off)}"] if off else []
+    kept = flat
+    for name in (*off, *untried):
+        kept = without(kept, name)
+    notes = []
+    if renamed:
+        notes.append(f"older names: {', '.join(renamed)}")
+    if off:
+        notes.append(f"switched off, so that nothing is written there: {', '.join(off)}")
     notes += [f"switched off, and so not tested: {key}, since {why}" for key, why in untried.items()]
-    return kept, {key: flat[key] for key in flat.keys() - kept.keys()}, notes + _misspelt(kept)
+    taken_out = {key: flat[key] for key in flat.keys() - kept.keys()}
+    return kept, taken_out, notes + _misspelt(kept)
 
 
 def _modernize(flat: Flat) -> tuple[Flat, list[str]]:
-    flat, renamed = dict(flat), []
+    """Return the config with older keys under their present names, and a line for each."""
+    flat = dict(flat)
+    renamed = []
     if old := section(flat, "bfloat16"):
         if section(flat, "bf16"):
             raise BadInput("bfloat16 is the older name of bf16, and both are there; keep bf16")
         flat = without(without(flat, "bfloat16"), "bf16") | {f"bf16.{key}": old[key] for key in old}
         renamed.append("bfloat16 is read as bf16")
     if isinstance(flat.get(ZERO), bool):
-        flat[f"{ZERO}.stage"] = stage = int(flat.pop(ZERO))
+        stage = int(flat.pop(ZERO))
+        flat[f"{ZERO}.stage"] = stage
         if stage and "allgather_size" in flat:
             flat[f"{ZERO}.allgather_bucket_size"] = flat.pop("allgather_size")
         renamed.append(f"{ZERO}: {show(bool(stage))} is read as stage {stage}")
     for key, new in OLD_OFFLOAD.items():
-        if (value := _unquote(flat.pop(f"{ZERO}.{key}", None))) is None:
+        value = _unquote(flat.pop(f"{ZERO}.{key}", None))
+        if value is None:
             continue
         if value not in (True, False):
             raise BadInput(f"{ZERO}.{key} is {show(value)}; it must be true or false")
@@ -88,6 +97,7 @@ def _modernize(flat: Flat) -> tuple[Flat, list[str]]:
 
 
 def _unquote(value: Any) -> Any:
+    """Turn a string such as "16" or "true" into its value, as DeepSpeed does."""
     if isinstance(value, str):
         with suppress(ValueError):
             parsed = json.loads(value.lower())
@@ -97,11 +107,11 @@ def _unquote(value: Any) -> Any:
 
 
 def _misspelt(flat: Flat) -> list[str]:
+    """Return a note for each unknown top-level key that is close to a known one."""
     known = (*SECTIONS, *SCALARS)
     names = dict.fromkeys(key.partition(".")[0] for key in flat)
-    return [
-        f'DeepSpeed ignores the key "{name}"; did you mean {near}?'
-        for name in names
-        if name not in known
-        for near in difflib.get_close_matches(name.lower(), known, 1, 0.85)
-    ]
+    notes = []
+    for name in names:
+        if name not in known and (near := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.85)):
+            notes.append(f'DeepSpeed ignores the key "{name}"; did you mean {near[0]}?')
+    return notes

@@ -20,6 +20,7 @@ CYCLES_MOMENTUM = ("OneCycle", "OneCycleLR", "CyclicLR")
 
 
 def hidden_size(scenario: Scenario, model: nn.Module) -> int:
+    """Return the hidden size from which the Trainer derives bucket sizes, or a guess for a model without one."""
     if not is_users(scenario):
         return BUILT_IN_HIDDEN
     outer = next((module.config for module in model.modules() if hasattr(module, "config")), None)
@@ -47,9 +48,9 @@ def fill(settings: Settings, scenario: Scenario, precision: str, ranks: int, hid
 
 
 def _trainer_values(settings: Settings, scenario: Scenario, precision: str, hidden: int) -> Flat:
+    """Return the value that Hugging Face's Trainer gives each key that may be "auto"."""
     optimizer = scenario.optimizer
-    sizes = zip(BY_HIDDEN, (hidden**2, int(0.9 * hidden**2), 10 * hidden), strict=True)
-    return {
+    values: Flat = {
         "fp16.enabled": precision == "fp16" and not settings.autocast,
         "bf16.enabled": precision == "bf16" and not settings.autocast,
         "amp.enabled": False,
@@ -62,18 +63,27 @@ def _trainer_values(settings: Settings, scenario: Scenario, precision: str, hidd
         "scheduler.params.warmup_max_lr": optimizer.lr,
         "scheduler.params.warmup_num_steps": 1,
         "scheduler.params.total_num_steps": scenario.steps,
-    } | dict(list(sizes)[: 3 if settings.stage == 3 else 1])
+        f"{ZERO}.reduce_bucket_size": hidden**2,
+    }
+    if settings.stage == 3:
+        values[f"{ZERO}.stage3_prefetch_bucket_size"] = int(0.9 * hidden**2)
+        values[f"{ZERO}.stage3_param_persistence_threshold"] = 10 * hidden
+    return values
 
 
 def _batch_sizes(settings: Settings, scenario: Scenario, ranks: int) -> Flat:
+    """Return batch sizes that agree with the scenario's accumulation and the number of ranks."""
     batches = scenario.accumulation * ranks
     micro = settings.micro or max(1, (settings.total or 0) // batches)
     sizes = {TOTAL: micro * batches, MICRO: micro, ACCUMULATION: scenario.accumulation}
-    derived = scenario.accumulation == settings.accumulation_on(ranks)
-    return {key: size for key, size in sizes.items() if key in settings.flat or (key == ACCUMULATION and not derived)}
+    found = {key: size for key, size in sizes.items() if key in settings.flat}
+    if scenario.accumulation != settings.accumulation_on(ranks):  # DeepSpeed would derive another number
+        found[ACCUMULATION] = scenario.accumulation
+    return found
 
 
 def _overrides(settings: Settings, scenario: Scenario, precision: str) -> Flat:
+    """Return the keys that must differ from the file for the scenario to run as it is defined."""
     found: Flat = {}
     if settings.clipping not in (None, scenario.clip_norm or 0):
         found["gradient_clipping"] = scenario.clip_norm or 0.0
@@ -92,8 +102,9 @@ def _overrides(settings: Settings, scenario: Scenario, precision: str) -> Flat:
         # Newer releases leave buffers in fp32 unless told, and BatchNorm rejects those beside half weights.
         found["data_types.buffer_dtype"] = precision
     if scenario.bucket:
-        keys = ("reduce", "stage3_prefetch" if settings.stage == 3 else "allgather")
-        found |= {f"{ZERO}.{key}_bucket_size": scenario.bucket for key in keys}
+        gather_key = "stage3_prefetch_bucket_size" if settings.stage == 3 else "allgather_bucket_size"
+        found[f"{ZERO}.reduce_bucket_size"] = scenario.bucket
+        found[f"{ZERO}.{gather_key}"] = scenario.bucket
     return found
 
 

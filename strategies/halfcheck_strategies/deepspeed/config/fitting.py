@@ -11,7 +11,7 @@ from halfcheck_strategies.deepspeed.config.cleaning import ZERO
 from halfcheck_strategies.deepspeed.config.settings import Settings
 
 Rates = Callable[[Scenario], list[float]]
-"""The learning rates that the file's scheduler gives, before the first step and after each one."""
+"""Returns the learning rates that the file's scheduler gives, before the first step and after each one."""
 
 MOST_ACCUMULATION = 64
 MOST_EXTRA_STEPS = 32  # for the file's initial scale to come down
@@ -23,10 +23,12 @@ EXACT_SAFE_SCALE = 2.0**16
 
 
 def is_users(scenario: Scenario) -> bool:
+    """Tell whether a scenario trains a user's workload, and not a built-in one."""
     return ":" in scenario.workload
 
 
 def fit(settings: Settings, offered: Scenario, policy: Policy, ranks: int, rates: Rates) -> Scenario | None:
+    """Return the scenario with the file's settings, or None if it cannot run or would show nothing under them."""
     if not offered.applies_to(policy) or _is_pointless(settings, offered):
         return None
     scenario = replace(offered, optimizer=_optimizer(settings, offered))
@@ -42,16 +44,18 @@ def fit(settings: Settings, offered: Scenario, policy: Policy, ranks: int, rates
             accumulation=min(accumulation or offered.accumulation, MOST_ACCUMULATION),
             clip_norm=offered.clip_norm or settings.clipping or None,
         )
-        scenario = _scheduled(scenario, rates) if settings.scheduler else scenario
+        if settings.scheduler:
+            scenario = _scheduled(scenario, rates)
     optimizer = scenario.optimizer
     lowest = optimizer.lr * scenario.gain * min(scenario.schedule[: scenario.steps], default=1)
     if optimizer.kind == "sgd" and not optimizer.momentum and lowest < LOWEST_SGD_LR:
-        scenario = replace(scenario, optimizer=_with(optimizer, momentum=0.9))
+        scenario = replace(scenario, optimizer=_in_every_group(optimizer, momentum=0.9))
     return scenario
 
 
 def _is_pointless(settings: Settings, scenario: Scenario) -> bool:
-    optimizer, scaling = scenario.optimizer, scenario.scaling
+    """Tell whether the file's settings would replace the very thing that the scenario is about."""
+    optimizer = scenario.optimizer
     if scenario.clip_norm and settings.flat.get(f"{ZERO}.compute_grad_norm") is False:
         return True
     if not is_users(scenario):
@@ -61,13 +65,17 @@ def _is_pointless(settings: Settings, scenario: Scenario) -> bool:
         if settings.optimizer and (about_torch or optimizer.kernel == "own"):
             return True
     about_scaler = "scaler" in scenario.requires and scenario.gain == 1
-    return about_scaler and scaling.mode != settings.scaling.mode
+    return about_scaler and scenario.scaling.mode != settings.scaling.mode
 
 
 def _optimizer(settings: Settings, scenario: Scenario) -> Optim:
+    """Return the optimizer that the file asks for, with the scenario's values for what the file leaves open."""
     offered = scenario.optimizer
-    own = settings.optimizer or ({"kernel": "own"} if settings.needs_cpu_adam else None)
-    if own is None:
+    if settings.optimizer:
+        own = settings.optimizer
+    elif settings.needs_cpu_adam:
+        own = {"kernel": "own"}
+    else:
         return offered
     kind = own.get("kind", "adamw" if offered.kind == "sgd" else offered.kind)
     lr = min(offered.lr, ADAM_LR) if offered.kind == "sgd" and kind != "sgd" else offered.lr
@@ -79,12 +87,11 @@ def _optimizer(settings: Settings, scenario: Scenario) -> Optim:
         "betas": offered.betas,
         "eps": offered.eps,
     }
-    optimizer = Optim(
-        **arguments | {"kind": kind} | own,
-        groups=tuple(
-            replace(group, settings=tuple(pair for pair in group.settings if pair[0] in arguments)) for group in groups
-        ),
-    )
+    kept_groups = []
+    for group in groups:
+        shared_settings = tuple((key, value) for key, value in group.settings if key in arguments)
+        kept_groups.append(replace(group, settings=shared_settings))
+    optimizer = Optim(**(arguments | {"kind": kind} | own), groups=tuple(kept_groups))
     if "masters" in scenario.requires:
         return replace(optimizer, lr=min(optimizer.lr, offered.lr))
     if scenario.gain != 1 and kind != "adamw":  # decay that is added to so small a gradient would drown it
@@ -92,7 +99,7 @@ def _optimizer(settings: Settings, scenario: Scenario) -> Optim:
     return optimizer
 
 
-def _with(optimizer: Optim, **changes: Any) -> Optim:
+def _in_every_group(optimizer: Optim, **changes: Any) -> Optim:
     """Return the optimizer with these settings in every group."""
     groups = tuple(
         replace(group, settings=tuple(pair for pair in group.settings if pair[0] not in changes))
@@ -103,24 +110,37 @@ def _with(optimizer: Optim, **changes: Any) -> Optim:
 
 def _scaling(file: Scaling, scenario: Scenario, policy: Policy) -> tuple[Scaling, int]:
     """Return the scaling, and how many steps to add, which may be skipped while the file's scale comes down."""
-    own, about = scenario.scaling, "scaler" in scenario.requires
-    timed = about or scenario.events or scenario.save_after or scenario.free_after
+    own = scenario.scaling
+    is_about_scaler = "scaler" in scenario.requires
+    # Such a scenario expects certain things on certain steps, so it cannot wait for the scale to come down.
+    is_timed = is_about_scaler or scenario.events or scenario.save_after or scenario.free_after
     if file.mode == "static":
-        exact = scenario.workload in EXACT_WORKLOADS
-        fits = file.initial <= (EXACT_SAFE_SCALE if exact else own.initial) or scenario.subject == "plain"
-        fits &= not exact or math.log2(file.initial).is_integer()
-        return (file if fits and not timed else replace(file, initial=own.initial)), 0
-    scaling = replace(file, interval=own.interval) if own.interval != Scaling().interval else file
-    about_backoff = about and (scenario.events or scenario.subject == "backoff")
-    if about_backoff or "hysteresis" not in policy.features:
+        if _suits(file.initial, scenario) and not is_timed:
+            return file, 0
+        return replace(file, initial=own.initial), 0
+    scaling = file
+    if own.interval != Scaling().interval:
+        scaling = replace(scaling, interval=own.interval)
+    is_about_backoff = is_about_scaler and (scenario.events or scenario.subject == "backoff")
+    if is_about_backoff or "hysteresis" not in policy.features:
         scaling = replace(scaling, hysteresis=own.hysteresis, refill_hysteresis=own.refill_hysteresis)
     if own.floor or (file.floor or 1) > own.initial / 16:  # a scenario halves the scale up to three times
         scaling = replace(scaling, floor=own.floor or 1.0)
     halvings = math.ceil(math.log2(file.initial / own.initial))
     extra = halvings + scaling.hysteresis - 1 if halvings > 0 else 0
-    if timed or extra > (MOST_EXTRA_STEPS if _can_run_longer(scenario) else 0):
+    most_extra = MOST_EXTRA_STEPS if _can_run_longer(scenario) else 0
+    if is_timed or extra > most_extra:
         return replace(scaling, initial=own.initial), 0
     return scaling, extra
+
+
+def _suits(static_scale: float, scenario: Scenario) -> bool:
+    """Tell whether a scenario can run under the file's static scale."""
+    is_exact = scenario.workload in EXACT_WORKLOADS
+    if is_exact and not math.log2(static_scale).is_integer():
+        return False
+    highest = EXACT_SAFE_SCALE if is_exact else scenario.scaling.initial
+    return static_scale <= highest or scenario.subject == "plain"
 
 
 def _can_run_longer(scenario: Scenario) -> bool:
@@ -128,8 +148,11 @@ def _can_run_longer(scenario: Scenario) -> bool:
 
 
 def _scheduled(scenario: Scenario, rates: Rates) -> Scenario:
+    """Give the scenario the file's schedule, and one more step for each at its start whose rate is 0."""
     # DeepSpeed's schedulers give all groups one rate.
-    scenario = replace(scenario, optimizer=_with(scenario.optimizer, lr=scenario.optimizer.lr), schedule=(1.0,))
+    scenario = replace(
+        scenario, optimizer=_in_every_group(scenario.optimizer, lr=scenario.optimizer.lr), schedule=(1.0,)
+    )
     idle = len(list(takewhile(lambda rate: not rate, rates(scenario))))
     scenario = replace(scenario, steps=scenario.steps + idle)
     return replace(scenario, schedule=tuple(rate / scenario.optimizer.lr for rate in rates(scenario)))

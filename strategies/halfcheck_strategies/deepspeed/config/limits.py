@@ -1,4 +1,4 @@
-"""The DeepSpeed features that the judge cannot model."""
+"""Refuses a config with a DeepSpeed feature that the judge cannot model."""
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -21,6 +21,7 @@ def _present(value: Any) -> bool:
     return value is not None
 
 
+# Each row has a pattern for keys, a test of whether their value turns the feature on, and the feature's name.
 UNSUPPORTED: list[tuple[str, Callable[[Any], bool], str]] = [
     ("tensor_parallel.*tp_size", _several, "tensor parallelism"),
     ("pipeline.stages", _several, "pipeline parallelism"),

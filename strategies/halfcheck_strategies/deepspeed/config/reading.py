@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from halfcheck import BadInput, user_files
 
 Flat = dict[str, Any]
 
-# These come with text copied from a web page. A no-break space in a Windows code page decodes to the last.
+# Such characters come with text copied from a web page. A no-break space in a Windows code page decodes to the last.
 ODD_SPACE = re.compile("[\u00a0\u200b\u202f\ufeff\x1a\ufffd]")
 CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
 ONE_OBJECT = "A DeepSpeed config is one JSON object in braces, and not YAML, HTML or Markdown"
@@ -34,11 +34,17 @@ def warnings(path: Path, flat: Flat) -> list[str]:
     if "auto" in flat.values():
         readers['Hugging Face\'s Trainer, which fills "auto",'] = json.load, "save it as plain JSON in UTF-8"
     for who, (load, fix) in readers.items():
-        with path.open(encoding="utf-8") as file, suppress(ValueError, IndexError, TypeError, AttributeError, BadInput):
-            if flatten(load(file)).keys() == flat.keys():
-                continue
-        return [f"warning: {who} would reject or misread this file; {fix}"]
+        if not _finds_the_same_keys(load, path, flat):
+            return [f"warning: {who} would reject or misread this file; {fix}"]
     return []
+
+
+def _finds_the_same_keys(load: Callable[[Any], Any], path: Path, flat: Flat) -> bool:
+    with path.open(encoding="utf-8") as file:
+        try:
+            return flatten(load(file)).keys() == flat.keys()
+        except (ValueError, IndexError, TypeError, AttributeError, BadInput):
+            return False
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Flat:
@@ -52,11 +58,15 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> Flat:
             if prefix:
                 continue  # a module pattern or a comment: no key that bears on training has a dot
             raise BadInput(f'DeepSpeed ignores the dotted key "{key}"; write it as nested sections')
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
 def nest(flat: Flat) -> dict[str, Any]:
+    """Undo `flatten`."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, last = key.split(".")
@@ -73,6 +83,7 @@ def section(flat: Flat, name: str) -> Flat:
 
 
 def without(flat: Flat, name: str) -> Flat:
+    """Return the config without the key or section `name`."""
     return {key: value for key, value in flat.items() if not f"{key}.".startswith(f"{name}.")}
 
 
@@ -81,6 +92,8 @@ def show(value: Any) -> str:
 
 
 class _Section(dict[str, Any]):
+    """A JSON object that remembers the first key that it had twice."""
+
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
         self.twice = next((key for key, count in Counter(key for key, _ in pairs).items() if count > 1), None)
@@ -109,7 +122,7 @@ def _parse(text: str) -> Any:
 
 
 def _bare_value(decoder: Any, text: str, start: int) -> tuple[Any, int]:
-    """Hjson takes the rest of a line for a string where it finds no other value, which would hide a typo."""
+    """Parse a value without quotes. Hjson itself would take the rest of the line for a string, and hide a typo."""
     value, end = hjson.decoder.scantfnns(decoder, text, start)
     if isinstance(value, str) and not re.fullmatch(r"[\w./~+-]*", value):
         raise hjson.HjsonDecodeError("this is not a number, true, false or a string in quotes", text, start)
@@ -117,6 +130,7 @@ def _bare_value(decoder: Any, text: str, start: int) -> tuple[Any, int]:
 
 
 def _instead_of_accelerate(text: str) -> str:
+    """Say what to pass in place of Accelerate's config."""
     what = "this is a config of Accelerate's, for `accelerate launch`, and not one of DeepSpeed's"
     if named := re.search(r"deepspeed_config_file\W*?:[ '\"]*([^'\"\n#,]+)", text):
         return f"{what}. Pass the file that it names: --deepspeed-config {shlex.quote(named[1].strip())}"

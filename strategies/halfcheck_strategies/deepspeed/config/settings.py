@@ -1,4 +1,4 @@
-"""What a config says, in halfcheck's terms. A value that makes no sense is refused here."""
+"""Translates a config into halfcheck's terms, and refuses a value that makes no sense."""
 
 import math
 from pathlib import Path
@@ -12,19 +12,19 @@ from halfcheck_strategies.deepspeed.config.cleaning import ZERO
 from halfcheck_strategies.deepspeed.config.reading import section, show
 
 AUTO = "auto"
-TOTAL, MICRO, ACCUMULATION = (
-    "train_batch_size",
-    "train_micro_batch_size_per_gpu",
-    "gradient_accumulation_steps",
-)
+TOTAL = "train_batch_size"
+MICRO = "train_micro_batch_size_per_gpu"
+ACCUMULATION = "gradient_accumulation_steps"
 DTYPE_NAMES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32", "float": "fp32"}
 ADAM_PARAMS = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 SGD_PARAMS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "maximize")
 
 
 class Settings:
+    """Holds what one config file says about the stage, precision, batch sizes, loss scale and optimizer."""
+
     def __init__(self, path: Path, default_clipping: float = 1.0) -> None:
-        """`default_clipping` is DeepSpeed's, which differs between its releases."""
+        """Read the file. `default_clipping` is DeepSpeed's default limit, which differs between its releases."""
         written = reading.read(path)
         self.flat, self.taken_out, self.notes = cleaning.clean(written)
         self.notes += reading.warnings(path, written)
@@ -34,24 +34,25 @@ class Settings:
             raise self._wrong(f"{ZERO}.stage", "0, 1, 2 or 3")
         self.offload = self.flat.get(f"{ZERO}.offload_optimizer.device") == "cpu"
         self.autocast = False
-        """fp32 weights under torch_autocast."""
-        self.precisions = self._narrow(self._precisions())
-        self.clipping = self._number("gradient_clipping", 0, default_clipping)
-        """None for "auto", as are the batch sizes."""
+        """The weights stay in fp32, and torch_autocast does the casting."""
+        self.precisions = self._allowed_by_data_types(self._precisions())
+        self.clipping = self._number("gradient_clipping", lowest=0, default=default_clipping)
+        """The clipping limit is None for "auto", as are the batch sizes."""
         self.total, self.micro, self.accumulation = self._batch_sizes()
         self.scaling = self._scaling()
         self.optimizer = self._optimizer()
-        """Arguments for `Optim`, without those that are "auto". None if the file names no optimizer."""
+        """The optimizer is given as arguments for `Optim`, without those that are "auto". None if the file has none."""
         self.scheduler = self.flat.get("scheduler.type")
         if section(self.flat, "scheduler") and not isinstance(self.scheduler, str):
             raise self._wrong("scheduler.type", 'a name, such as "WarmupLR"')
 
     @property
     def needs_cpu_adam(self) -> bool:
-        """DeepSpeed accepts no other optimizer from the training script."""
+        """Tell whether DeepSpeed accepts only its CPUAdam from the training script, as it does under offload."""
         return self.offload and not self.optimizer and self.flat.get("zero_force_ds_cpu_optimizer", True)
 
     def accumulation_on(self, ranks: int) -> int | None:
+        """Return the micro-batches in a step on this many ranks, or None for "auto"."""
         if ACCUMULATION in self.flat:
             return self.accumulation
         return max(1, self.total // (self.micro * ranks)) if self.total and self.micro else 1
@@ -61,35 +62,43 @@ class Settings:
         return BadInput(f"{key} is {value}; it must be {wanted}")
 
     def _number(self, key: str, lowest: float, default: Any = None, whole: bool = False) -> Any:
+        """Return a key's number, or None if it is "auto" or missing without a default."""
         if section(self.flat, key):
             raise BadInput(f"{key} is a section; it must be a number")
         value = self.flat.get(key, default)
         if value == AUTO or (value is None and default is None):
             return None
-        if type(value) not in ((int,) if whole else (int, float)) or not lowest <= value < math.inf:
-            raise self._wrong(key, f"a {'whole ' * whole}number from {lowest:g}, without quotes")
+        allowed_types = (int,) if whole else (int, float)
+        if type(value) not in allowed_types or not lowest <= value < math.inf:
+            noun = "whole number" if whole else "number"
+            raise self._wrong(key, f"a {noun} from {lowest:g}, without quotes")
         return value
 
     def _switch(self, key: str) -> Any:
-        if (value := self.flat.get(key, False)) not in (True, False, AUTO):
+        """Return a key's value, which must be true, false or "auto"."""
+        value = self.flat.get(key, False)
+        if value not in (True, False, AUTO):
             raise self._wrong(key, 'true, false or "auto"')
         return value if value == AUTO else bool(value)
 
     def _dtype(self, key: str) -> str:
         name = str(self.flat.get(key)).lower().removeprefix("torch.")
-        if (name := DTYPE_NAMES.get(name, name)) not in DTYPE_NAMES.values():
+        name = DTYPE_NAMES.get(name, name)
+        if name not in DTYPE_NAMES.values():
             raise self._wrong(key, '"fp16", "bf16" or "fp32"')
         return name
 
     def _precisions(self) -> tuple[str, ...]:
+        """Return the precisions that the config asks for or leaves open, and set `autocast`."""
         switches = {name: self._switch(f"{name}.enabled") for name in ("fp16", "bf16")}
         on = tuple(name for name, value in switches.items() if value is True)
         if len(on) > 1:
             raise BadInput('fp16.enabled and bf16.enabled are both true; set one to false, or both to "auto"')
         if self._switch("torch_autocast.enabled") is not True:
-            return on or tuple(name for name, value in switches.items() if value == AUTO) or ("fp32",)
+            left_open = tuple(name for name, value in switches.items() if value == AUTO)
+            return on or left_open or ("fp32",)
         dtype = self._dtype("torch_autocast.dtype")
-        if on and (*on, dtype) != ("bf16", "bf16"):
+        if on and not (on == ("bf16",) and dtype == "bf16"):
             raise BadInput(
                 f"{on[0]}.enabled and torch_autocast.enabled are both true, and halfcheck can judge that "
                 "only where both are bf16; set one to false"
@@ -97,8 +106,8 @@ class Settings:
         self.autocast = not on
         return (dtype,)
 
-    def _narrow(self, precisions: tuple[str, ...]) -> tuple[str, ...]:
-        """To those that the data types go with."""
+    def _allowed_by_data_types(self, precisions: tuple[str, ...]) -> tuple[str, ...]:
+        """Keep only the precisions that the config's data types allow."""
         for key in ("communication_data_type", "data_types.grad_accum_dtype", "data_types.param_dtype"):
             if self.flat.get(key) is None:
                 continue
@@ -117,7 +126,7 @@ class Settings:
         return precisions
 
     def _batch_sizes(self) -> tuple[int | None, int | None, int | None]:
-        total, micro, steps = (self._number(key, 1, whole=True) for key in (TOTAL, MICRO, ACCUMULATION))
+        total, micro, steps = (self._number(key, lowest=1, whole=True) for key in (TOTAL, MICRO, ACCUMULATION))
         if self.flat.get(TOTAL) is None and self.flat.get(MICRO) is None:
             known = any(key.partition(".")[0] in (*cleaning.SECTIONS, *cleaning.SCALARS) for key in self.flat)
             fix = 'set one, to a number or "auto"' if known else "with none of its usual keys, is this another file?"
@@ -134,17 +143,18 @@ class Settings:
 
         if "fp16" not in self.precisions or self.autocast:
             return Scaling()
-        if fixed := get("loss_scale", 0, 0):
+        if fixed := get("loss_scale", lowest=0, default=0):
             return Scaling(mode="static", initial=float(fixed))
-        power, floor = get("initial_scale_power", 0, 16), get("min_loss_scale", 1, 1)
+        power = get("initial_scale_power", lowest=0, default=16)
+        floor = get("min_loss_scale", lowest=1, default=1)
         if power > 127:
             raise self._wrong("fp16.initial_scale_power", "the exponent, such as 16 for a scale of 65536")
         if floor > 2**power:
             raise self._wrong("fp16.min_loss_scale", f"at most 2^initial_scale_power, which is {2**power}")
         return Scaling(
             initial=2.0**power,
-            interval=get("loss_scale_window", 1, 1000),
-            hysteresis=max(1, get("hysteresis", 0, 2)),
+            interval=get("loss_scale_window", lowest=1, default=1000),
+            hysteresis=max(1, get("hysteresis", lowest=0, default=2)),
             refill_hysteresis=self._switch("fp16.consecutive_hysteresis") is True,
             floor=float(floor),
         )
@@ -152,7 +162,8 @@ class Settings:
     def _optimizer(self) -> dict[str, Any] | None:
         if not section(self.flat, "optimizer"):
             return None
-        name, params = str(self.flat.get("optimizer.type")), section(self.flat, "optimizer.params")
+        name = str(self.flat.get("optimizer.type"))
+        params = section(self.flat, "optimizer.params")
         if name == "SGD":
             if self.stage and not self.flat.get("zero_allow_untested_optimizer"):
                 raise self._wrong("zero_allow_untested_optimizer", "true for ZeRO to accept SGD")
@@ -178,7 +189,7 @@ class Settings:
             elif short in ("amsgrad", "nesterov", "maximize"):
                 found[short] = self._switch(key)
             else:
-                found[short] = float(self._number(key, 0, 0))
+                found[short] = float(self._number(key, lowest=0, default=0))
         if found.get("lr") == 0:
             raise self._wrong("optimizer.params.lr", "above 0")
         try:
@@ -188,12 +199,13 @@ class Settings:
         return found
 
     def _adam(self, name: str, params: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
-        """Take the choice of kernel out of `params`."""
+        """Return Adam's defaults and the settings that it takes. Remove the keys that choose a kernel from `params`."""
         decoupled = params.pop("adam_w_mode", True) or name == "adamw"  # so DeepSpeed's "Adam" is AdamW
         found = {"kind": "adamw" if decoupled else "adam", "betas": (0.9, 0.999), "eps": 1e-8}
         if params.pop("torch_adam", False):
             kernel = "foreach" if params.pop("foreach", None) else "default"
-            kernel = "fused" if params.pop("fused", None) else kernel
+            if params.pop("fused", None):
+                kernel = "fused"
             decay = 0.01 if decoupled else 0.0
             return found | {"kernel": kernel, "weight_decay": decay}, (*ADAM_PARAMS, "maximize")
         params.pop("set_grad_none", None)

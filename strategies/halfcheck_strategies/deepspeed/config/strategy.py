@@ -23,21 +23,27 @@ PROBE = Scenario("probe", "stands in while the file is validated", Optim(kind="a
 
 
 class FromFile(DeepSpeed):
+    """Drives a DeepSpeed engine with a user's config file, changed only where a scenario needs that."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         with self._naming_the_file():
-            file = self._file = Settings(Path(path), deepspeed.runtime.constants.GRADIENT_CLIPPING_DEFAULT)
+            file = Settings(Path(path), deepspeed.runtime.constants.GRADIENT_CLIPPING_DEFAULT)
+            self._file = file
             super().__init__(file.stage, offload=file.offload, autocast=file.autocast)
             self.precisions = file.precisions
             for precision in self.precisions:
-                probe = self._fit(PROBE, precision, 1)
+                probe = self._fit(PROBE, precision, ranks=1)
                 assert probe
-                _validate(self._fill(probe, precision, 1) | file.taken_out)
+                _validate(self._fill(probe, precision, ranks=1) | file.taken_out)
         self._changes = Changes(file.flat)
 
     def policy(self, precision: str) -> Policy:
-        policy, file = self.engine_policy(precision), self._file
-        features = policy.features | ({"own_adam"} if file.optimizer or file.offload else set())
+        file = self._file
+        policy = self.engine_policy(precision)
+        features = policy.features
+        if file.optimizer or file.offload:
+            features |= {"own_adam"}
         # On a CPU, FusedAdam is CPUAdam's kernel, whose running product of betas a restart rebuilds by pow.
         fused = bool(file.optimizer and file.optimizer["kernel"] == "own")
         bitwise = policy.bitwise_resume and not self.offload and not fused
@@ -108,6 +114,7 @@ class FromFile(DeepSpeed):
         return filling.fill(self._file, scenario, precision, ranks, filling.BUILT_IN_HIDDEN)
 
     def _rates(self, scenario: Scenario, precision: str, ranks: int) -> list[float]:
+        """Run the file's scheduler on a dummy optimizer, and return its rate before the first step and after each."""
         name = str(self._file.scheduler)
         params = nest(section(self._fill(scenario, precision, ranks), "scheduler.params"))
         kind = getattr(deepspeed.runtime.lr_schedules, name, getattr(torch.optim.lr_scheduler, name, None))
@@ -134,6 +141,7 @@ class FromFile(DeepSpeed):
 
 
 def _validate(flat: Flat) -> None:
+    """Have DeepSpeed check a config, and raise `BadInput` if it objects."""
     with _rejecting(f"DeepSpeed {deepspeed.__version__} rejects it"):
         try:
             deepspeed.DeepSpeedConfig(nest(flat))
@@ -144,7 +152,7 @@ def _validate(flat: Flat) -> None:
 
 
 def _pydantic_problem(flat: Flat, problem: dict[str, Any]) -> str:
-    """pydantic names a key without the section that it is in."""
+    """Word one of pydantic's errors with the full key, since pydantic leaves out the section."""
     short = ".".join(map(str, problem["loc"]))
     key = next((key for key in flat if short and f".{short}." in f".{key}."), short)
     message = "there is no such key" if problem["type"] == "extra_forbidden" else problem["msg"]
