@@ -106,9 +106,6 @@ COMPARE_TARGETS = """
 import sys
 from importlib.metadata import Distribution, entry_points
 
-from halfcheck.old_transformers import hide_unsupported_kernels
-
-hide_unsupported_kernels()
 for release in sys.argv[1:]:
     for old in Distribution.at(release).entry_points:
         new = entry_points(group=old.group)[old.name]
