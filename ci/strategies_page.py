@@ -36,10 +36,17 @@ def scaler(policy: Policy | None) -> str:
     return ", ".join(words for words, holds in traits.items() if holds) or "as GradScaler"
 
 
-def row(each: Declaration, shims: list[str]) -> str:
+def table(declarations: list[Declaration], shims: list[str]) -> list[str]:
+    """Return the rows of the table. Strategies that declare the same share one."""
+    names: dict[str, list[str]] = {}
+    for each in declarations:
+        names.setdefault(declared(each, shims), []).append(f"`{each.source.name}`")
+    return [f"| {', '.join(alike)} | {cells} |" for cells, alike in names.items()]
+
+
+def declared(each: Declaration, shims: list[str]) -> str:
     policy, bf16 = next(iter(each.policies.values())), each.policies.get("bf16")
     cells = [
-        f"`{each.source.name}`",
         ", ".join(each.policies),
         policy.weights + "".join(f", fp32 {layer}" for layer in policy.fp32_layers),
         "fp32" if policy.masters else "none",
@@ -48,12 +55,12 @@ def row(each: Declaration, shims: list[str]) -> str:
         policy.scheduler_on_skip + ("; a step counts once for each rank" if policy.scheduler_per_rank else ""),
         ", ".join(str(shims.index(shim) + 1) for shim in each.shims) or "none",
     ]
-    return f"| {' | '.join(cells)} |"
+    return " | ".join(cells)
 
 
 def page(declarations: list[Declaration]) -> str:
     shims = list(dict.fromkeys(shim for each in declarations for shim in each.shims))
-    lines = [INTRO, *(row(each, shims) for each in declarations), "", "## CPU shims", ""]
+    lines = [INTRO, *table(declarations, shims), "", "## CPU shims", ""]
     lines += [f"{number}. {shim[0].upper()}{shim[1:]}." for number, shim in enumerate(shims, 1)]
     lines += ["", "## Features", "", "| Feature | The strategy | Who has it |", "|---|---|---|"]
     for feature, meaning in ALL_FEATURES.items():
@@ -63,7 +70,9 @@ def page(declarations: list[Declaration]) -> str:
         who = names if len(have) <= len(lack) else f"all but {names}" if lack else "all"
         lines.append(f"| `{feature}` | {meaning} | {who} |")
     lines += ["", "## What frameworks refuse", ""]
-    lines += [f"- `{each.source.name}`: {reason}." for each in declarations for reason in each.refusals]
+    for reason in dict.fromkeys(reason for each in declarations for reason in each.refusals):
+        names = ", ".join(f"`{each.source.name}`" for each in declarations if reason in each.refusals)
+        lines.append(f"- {names}: {reason}.")
     return "\n".join(lines) + "\n"
 
 
