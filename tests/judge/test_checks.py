@@ -196,7 +196,7 @@ def clipping_comes_after_unscaling(wrong):
 
 @case("clipped_while_scaled")
 def clipping_comes_after_own_unscaling(wrong):
-    by_hand = loop(edit=Edit(1024.0, 1.0, True), clips=[Clip("train.py:8", 1.0, False, cut=wrong)])
+    by_hand = loop(edit=Edit(1024.0, 1.0, True), clips=[Clip("train.py:8", 1.0, False, before_any_edit=wrong)])
     return [step(record(passes=[backward(own_weight=1024.0)], loop=by_hand))]
 
 

@@ -21,5 +21,5 @@ def test_the_promised_weights():
 
 
 def test_a_count_may_include_one_shifted_target_of_each_row_and_no_more():
-    assert weights(Promise(by="", over_tokens=True, count=10, rows=1), [4, 4], counted=True) == [[1, 1]]
-    assert weights(Promise(by="", over_tokens=True, count=16, rows=1), [4, 4], counted=True) == [[2, 2]]
+    assert weights(Promise(by="", over_tokens=True, count=10, rows=1), [4, 4], divided_by_count=True) == [[1, 1]]
+    assert weights(Promise(by="", over_tokens=True, count=16, rows=1), [4, 4], divided_by_count=True) == [[2, 2]]

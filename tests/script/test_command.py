@@ -230,3 +230,11 @@ def test_another_framework_is_added_through_an_entry_point(tmp_path):
     assert "as Looper promises" in run_script(tmp_path, script, env=env).output
     (folder.parent / "looper.py").write_text((example / "looper.py").read_text().replace(" / accumulation", ""))
     assert signatures(run_script(tmp_path, script, env=env)) == {"accumulation_summed"}
+
+
+@pytest.mark.parametrize("arguments", ["error_if_nonfinite=True", "2.0, True"])
+def test_clipping_that_raises_on_an_overflow_is_let_through_on_the_provoked_one(tmp_path, arguments):
+    source = (SCRIPTS / "clip_order.py").read_text().replace("0.5)", f"0.5, {arguments})")
+    (tmp_path / "train.py").write_text(source)
+    result = judge_script(tmp_path, "train.py")
+    assert (result.code, "It was let through on the provoked one" in result.output) == (0, True), result.output

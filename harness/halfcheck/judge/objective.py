@@ -30,7 +30,7 @@ def differ(ones: LossWeights, others: LossWeights) -> bool:
 def is_over_targets(records: list[StepRecord]) -> bool:
     """Tell whether a framework has promised that each target of the step counts alike."""
     last = records[0].passes[-1]
-    return bool(last.promise and (last.loss.counted or _all_targets(last.promise, records[0], records)))
+    return bool(last.promise and (last.loss.divided_by_count or _all_targets(last.promise, records[0], records)))
 
 
 def pooled_passes(promise: Promise, record: StepRecord, records: list[StepRecord]) -> list[BackwardPass]:
@@ -51,7 +51,7 @@ def _promised(backward: BackwardPass, promise: Promise | None, record: StepRecor
     ranks = len(records) if promise.across_ranks else 1
     if promise.weight is not None:
         due = promise.weight
-    elif loss.counted and promise.count:
+    elif loss.divided_by_count and promise.count:
         due = float(ranks)
         rows = sum(each.promise.rows for each in pooled_passes(promise, record, records) if each.promise)
         if targets and abs(promise.count - targets) > rows:

@@ -18,10 +18,10 @@ class Clip:
     """The norm that the call returned."""
     scaled: bool = False
     """The gradients still held the loss scale."""
-    cut: bool = False
-    """The call changed gradients that were still as the backward passes had left them."""
-    scale_was_read: bool = False
-    """The script had asked for the scale, so the limit may allow for it."""
+    before_any_edit: bool = False
+    """The call changed gradients that the script had not yet edited, and so cannot have unscaled by hand."""
+    may_allow_for_scale: bool = False
+    """The script may know the loss scale, and so may have multiplied the limit by it."""
 
 
 @dataclass(frozen=True)

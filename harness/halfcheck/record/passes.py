@@ -27,9 +27,9 @@ class Loss:
     """Whether each term is a "mean" or a "sum", where that shows."""
     targets: int | None = None
     """The number of targets, if the loss is one cross-entropy."""
-    counted: bool = False
+    divided_by_count: bool = False
     """The loss was divided by the count of targets that the framework handed it."""
-    partly_counted: bool = False
+    partly_divided_by_count: bool = False
     """Some terms were divided by that count, and others were not."""
 
 

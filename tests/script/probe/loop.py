@@ -30,9 +30,9 @@ class Loop:
         self.steps = 0
         self.values = {}
 
-    def sync(self):
+    def record_script_changes(self):
         for tensors in self.optimizers:
-            self.tracker.sync(tensors)
+            self.tracker.record_script_changes(tensors)
 
     def taped(self, tensors, line="train.py:1", scale=1.0):
         leaves = {}
@@ -55,7 +55,7 @@ class Loop:
     def backward(self, gradients, **details):
         """Add these gradients, by weight, to `.grad`."""
         taped = self.taped(gradients, **details)
-        self.sync()
+        self.record_script_changes()
         self.tracker.before_pass()
         for tensor, gradient in gradients.items():
             tensor.backward(torch.tensor(gradient, dtype=tensor.dtype) * taped.loss.scale)
@@ -63,21 +63,21 @@ class Loop:
         return taped
 
     def unscale(self, scale):
-        self.sync()
+        self.record_script_changes()
         for tensor in self.optimizers[0]:
             tensor.grad /= scale
         self.tracker.after_unscaling(self.optimizers[0])
 
     def clip(self, limit):
         """Return the record of the clip, and whether it found a gradient."""
-        self.sync()
+        self.record_script_changes()
         torch.nn.utils.clip_grad_norm_(self.optimizers[0], limit)
         clip = Clip("train.py:2", limit, by_value=False)
         return clip, self.tracker.after_clipping(clip)
 
     def step(self, optimizer=0):
         """Return the window of the step."""
-        self.sync()
+        self.record_script_changes()
         working = self.tracker.working_weights
         params = {tensor: whole(working.get(tensor, tensor)) for tensor in self.optimizers[optimizer]}
         all_owned = {tensor for tensors in self.optimizers for tensor in tensors}

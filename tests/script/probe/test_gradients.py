@@ -78,7 +78,7 @@ def test_a_clip_knows_whether_the_gradient_was_still_scaled(w, loop, unscale_fir
     if unscale_first:
         loop.unscale(1024)
     clip, found = loop.clip(1.0)
-    assert (found, clip.cut, clip.scaled) == (True, True, not unscale_first)
+    assert (found, clip.before_any_edit, clip.scaled) == (True, True, not unscale_first)
     assert loop.step().clips == [clip]
 
 
@@ -91,7 +91,7 @@ def test_the_window_has_the_gradient_from_before_clipping(w, loop):
 def test_a_clip_above_the_norm_is_recorded_and_cuts_nothing(w, loop):
     loop.backward({w: FIRST})
     clip, _ = loop.clip(100.0)
-    assert (loop.step().clips, clip.cut) == ([clip], False)
+    assert (loop.step().clips, clip.before_any_edit) == ([clip], False)
 
 
 def test_a_clip_after_the_step_finds_no_gradient(w, loop):
@@ -135,7 +135,7 @@ def test_a_zero_gradient_counts_as_cleared_with_the_others(w):
 def test_the_results_of_autograd_grad_count_once_they_are_stored_or_added(w, loop):
     passes = []
     for values in (FIRST, SECOND):
-        loop.sync()
+        loop.record_script_changes()
         passes.append(loop.taped([w]))
         returned = torch.tensor(values)
         loop.tracker.after_autograd_grad(passes[-1], [(w, returned)])

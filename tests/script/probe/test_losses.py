@@ -61,4 +61,4 @@ def test_a_loss_is_taken_apart(function, expected):
     ],
 )
 def test_dividing_by_the_count_is_told_from_other_divisions(function, counted):
-    assert taken_apart(function, count=37).counted == counted
+    assert taken_apart(function, count=37).divided_by_count == counted

@@ -18,7 +18,7 @@ def test_a_gradient_that_is_set_by_hand_is_unseen():
     w = weight()
     w.grad = torch.ones(3)
     window = Loop([w]).step()
-    assert (window.unseen, window.is_empty) == ({w}, False)
+    assert (window.not_replayable, window.is_empty) == ({w}, False)
 
 
 def test_a_second_step_on_the_same_gradient_finds_it_left_over():

@@ -75,7 +75,7 @@ def clipping_comes_after_unscaling(facts: Facts) -> Iterator[Finding]:
     if facts.skipped or not facts.loop.unscaled:
         return
     for clip in facts.loop.clips:
-        allows_for_the_scale = clip.scale_was_read and clip.limit >= LOWEST_USUAL_LIMIT * facts.scale
+        allows_for_the_scale = clip.may_allow_for_scale and clip.limit >= LOWEST_USUAL_LIMIT * facts.scale
         if clip.scaled and not allows_for_the_scale:
             yield _clipped_while_scaled(facts, clip, facts.scale, "Call scaler.unscale_(optimizer) first")
 
@@ -86,7 +86,7 @@ def clipping_comes_after_own_unscaling(facts: Facts) -> Iterator[Finding]:
     scale = facts.first.passes[-1].loss.own_weight if facts.first.passes else 1.0
     if edit and math.isclose(edit.factor * scale, 1, rel_tol=SAME_FACTOR):
         for clip in facts.loop.clips:
-            if clip.cut and clip.limit < LOWEST_USUAL_LIMIT * scale:
+            if clip.before_any_edit and clip.limit < LOWEST_USUAL_LIMIT * scale:
                 yield _clipped_while_scaled(facts, clip, scale, "Divide by the scale first")
 
 

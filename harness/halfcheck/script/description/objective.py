@@ -24,7 +24,7 @@ def describe(records: list[StepRecord]) -> str:
     text += f", as {promise.by} promises{_weighted(own_weights)}"
     # The weight of an undivided term may have been chosen with this in mind, so it is stated and no fault.
     times = len(objective.pooled_passes(promise, records[0], records))
-    if passes[-1].loss.partly_counted and times > 1:
+    if passes[-1].loss.partly_divided_by_count and times > 1:
         text += f"; but a further term, such as a router's loss, is not divided, and so counts {times} times its weight"
     return text
 

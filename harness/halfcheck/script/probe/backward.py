@@ -48,7 +48,7 @@ class BackwardWrappers:
         taped = self.taper.tape(roots, _as_list(root_gradients), _as_list(kwargs.get("inputs")))
         with ExitStack() as hooks:
             with self.patcher.unobserved():
-                self.optimizers.sync_gradients()
+                self.optimizers.record_script_changes()
                 self.gradients.before_pass()
                 for view in self.optimizers.views():
                     if hook := overflow.inject_if_due(taped, view):
@@ -75,7 +75,7 @@ class BackwardWrappers:
             return original(outputs, inputs, *args, **kwargs)
         with self.patcher.unobserved():
             owned = self.optimizers.owned_weights()
-            self.optimizers.sync_gradients()
+            self.optimizers.record_script_changes()
         if not any(torch.is_tensor(tensor) and tensor in owned for tensor in _as_list(inputs)):
             return original(outputs, inputs, *args, **kwargs)
         root_gradients = args[0] if args else kwargs.get("grad_outputs")

@@ -30,12 +30,16 @@ class ClippingWrappers:
     _is_clipping: bool = False
 
     def clip_by_norm(self, original: Call, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        kwargs |= dict(zip(("norm_type", "error_if_nonfinite", "foreach"), args, strict=False))
         if kwargs.get("error_if_nonfinite") and self.optimizers.overflow_is_due():
             kwargs["error_if_nonfinite"] = False
             self.setup.remarks.add(
                 f"the clipping at {callers.source_line()} raises on an overflow, which a dynamic scale is bound to "
                 "meet. It was let through on the provoked one; pass error_if_nonfinite=False to get past the real ones"
             )
+        return self.observe(max_norm, partial(original, parameters, max_norm, **kwargs))
+
+    def clip_with_norm(self, original: Call, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         return self.observe(max_norm, partial(original, parameters, max_norm, *args, **kwargs))
 
     def clip_by_value(self, original: Call, parameters: Any, clip_value: float, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +50,7 @@ class ClippingWrappers:
         if self._is_clipping or not self.recorder.is_started:  # one clipping function may call another
             return clip()
         with self.patcher.unobserved():
-            self.optimizers.sync_gradients()
+            self.optimizers.record_script_changes()
         self._is_clipping = True
         try:
             norm = clip()
@@ -61,7 +65,7 @@ class ClippingWrappers:
                 limit=float(limit),
                 by_value=by_value,
                 norm=float(norm) if has_plain_norm else None,
-                scale_was_read=self.scalers.scale_read_since_step,
+                may_allow_for_scale=self.scalers.scale_read_since_step,
             )
             found_gradient = self.gradients.after_clipping(record)
             if not found_gradient and not self.steps.current:

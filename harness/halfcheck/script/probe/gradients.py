@@ -1,8 +1,8 @@
 """Follows each gradient from the backward passes that made it to the optimizer step that uses it.
 
-The tracker keeps a copy of every `.grad`, and compares the two before and after each call that the probe wraps. A
-change during a call is that call's doing. A change between two calls is the script's own: it cleared or edited the
-gradient. So the tracker needs no list of the ways in which a script can do that.
+The tracker keeps a copy of every `.grad`, and compares the two around each backward pass, unscaling, clipping and
+step. A change during such a call is that call's doing. A change between two calls is the script's own: it cleared or
+edited the gradient. So the tracker needs no list of the ways in which a script can do that.
 """
 
 import math
@@ -31,7 +31,10 @@ class GradientHistory:
     after_last_pass: LazyTensor | None = None
     """A copy of the gradient from straight after the last of those passes."""
     residual: LazyTensor | None = None
-    """The part of that copy which the passes did not make: what was there before, and edits between them."""
+    """What has to be taken from that copy to leave the plain sum of the passes.
+
+    It holds what was in the gradient before the first pass, and every change between two passes.
+    """
     unscaled: bool = False
     """A scaler has unscaled the gradient."""
     unscaled_by: float = 1.0
@@ -62,11 +65,21 @@ class GradientHistory:
         limit = _clamp_limit(self.last_seen, edited)
         if limit is not None and self.passes and not self.used_by:
             line = f"a line after {self.passes[-1].source_line}"
-            scaled = self.is_still_scaled
-            self.clips.append(Clip(line, limit, by_value=True, scaled=scaled, cut=True, scale_was_read=True))
+            # A clamp is noticed only later, when nothing shows any more whether its limit came from the scale.
+            self.clips.append(
+                Clip(
+                    line,
+                    limit,
+                    by_value=True,
+                    scaled=self.is_still_scaled,
+                    before_any_edit=True,
+                    may_allow_for_scale=True,
+                )
+            )
         norm_before = _norm_or_zero(self.last_seen)
         if self.edit and self.edit.after:
-            # Join the two edits into one factor, which leaves out any unscaling or clipping between them.
+            # Choose `before` so that after / before is the product of both edits' factors. That leaves out any
+            # unscaling or clipping between them.
             norm_before = norm_before / self.edit.factor if self.edit.before else 0.0
         self.edit = Edit(before=norm_before, after=_norm_or_zero(edited), scaled=not self.unscaled)
         self.last_seen = edited
@@ -81,7 +94,7 @@ class GradientTracker:
         """For each fp32 master that the script keeps by hand, the half weight in which its gradient arises."""
         self._returned: dict[torch.Tensor, tuple[TapedPass, LazyTensor]] = {}  # by the last `autograd.grad`
 
-    def sync(self, tensors: Iterable[torch.Tensor]) -> None:
+    def record_script_changes(self, tensors: Iterable[torch.Tensor]) -> None:
         """Record what the script has done to the gradients of one optimizer's tensors since the last comparison."""
         file = TensorFile()
         histories = {tensor: self.histories.setdefault(tensor, GradientHistory()) for tensor in tensors}
@@ -112,7 +125,8 @@ class GradientTracker:
                     )
                 self.histories[tensor] = renewed
             elif not same(history.last_seen, history.after_last_pass):
-                residual = _or_zero(history.residual) + _or_zero(start) - _or_zero(history.after_last_pass)
+                change_since_last_pass = _or_zero(start) - _or_zero(history.after_last_pass)
+                residual = _or_zero(history.residual) + change_since_last_pass
                 history.residual = file.copy(residual) if isinstance(residual, torch.Tensor) else None
 
     def after_pass(self, taped: TapedPass, reached: Iterable[torch.Tensor]) -> None:
@@ -146,7 +160,7 @@ class GradientTracker:
         """Add a clip to the histories, and return whether there was any gradient that a step had yet to use."""
         pending = [history for history in self.histories.values() if history.passes and not history.used_by]
         changed = [history for history, _, _ in self._take_changes() if history in pending]
-        clip.cut = any(not history.edit for history in changed)
+        clip.before_any_edit = any(not history.edit for history in changed)
         clip.scaled = any(history.is_still_scaled for history in changed)
         for history in changed or pending:
             history.clips.append(clip)

@@ -70,29 +70,29 @@ def take_apart(
     total_factor = max(scales) * _product(framework_factors)
 
     denominators = [_denominator_of_mean(term, script_factors) for term in terms]
-    loss_weights = [factor for factor in script_factors if factor in common and factor not in denominators]
+    whole_loss_factors = [factor for factor in script_factors if factor in common and factor not in denominators]
     reductions = [
         "mean" if denominator else _reduction(term.operator)
         for term, denominator in zip(terms, denominators, strict=True)
     ]
-    counted = False
-    partly_counted = False
+    divided_by_count = False
+    partly_divided_by_count = False
     if target_count is not None:
-        counted = _divide_by(script_factors, target_count) or _divides_inside(tape.operators, target_count)
+        divided_by_count = _divide_by(script_factors, target_count) or _divides_inside(tape.operators, target_count)
     if target_count:
-        partly_counted = len({_divide_by(term.factors, target_count) for term in terms}) > 1
+        partly_divided_by_count = len({_divide_by(term.factors, target_count) for term in terms}) > 1
     return Loss(
         value=value / total_factor if total_factor else math.nan,
         factor=total_factor,
         scale=max(scales),
         partly_scaled=len(scales) > 1,
-        own_weight=_product(loss_weights),
-        own_divisors=[factor.divisor for factor in loss_weights if isinstance(factor.divisor, int | float)],
+        own_weight=_product(whole_loss_factors),
+        own_divisors=[factor.divisor for factor in whole_loss_factors if isinstance(factor.divisor, int | float)],
         own_factors=_on_every_term(script_factors, terms),
         reductions=reductions,
         targets=_number_of_targets(terms[0].operator) if len(terms) == 1 else None,
-        counted=counted,
-        partly_counted=partly_counted,
+        divided_by_count=divided_by_count,
+        partly_divided_by_count=partly_divided_by_count,
     )
 
 

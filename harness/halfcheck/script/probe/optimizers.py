@@ -35,7 +35,7 @@ class TrackedOptimizer:
     steps: int = 0
     """The number of this optimizer's steps that have been reported."""
     last_step: int = -1
-    """The number of steps, of any optimizer, before this one's last."""
+    """The index of this optimizer's latest step. All optimizers' steps are counted together, from 0."""
     last_rates: list[float | None] = field(default_factory=list)
     last_call_stacks: set[int] = field(default_factory=set)
     """The call stacks of the backward passes that counted in the last step."""
@@ -106,11 +106,11 @@ class OptimizerRegistry:
         """Return the weights that any optimizer updates."""
         return {weight for view in self.views() for weight in weight_shapes(view.params)}
 
-    def sync_gradients(self) -> None:
+    def record_script_changes(self) -> None:
         """Have the gradient tracker record what the script has done to all gradients since it last compared them."""
         for view in self.views():
             if not view.engine:
-                self._gradients.sync(view.params)
+                self._gradients.record_script_changes(view.params)
 
     def overflow_is_due(self) -> bool:
         return any(tracked.provoke == "overflow" for tracked in self._tracked.values())

@@ -165,7 +165,7 @@ def _values_with_gradient(tape: Tape) -> set[Value]:
 
 
 def _may_use_tf32(taped: TapedPass) -> bool:
-    if not any(leaf.value.device.type == "cuda" for leaf in taped.leaves.values()):
+    if not any(leaf.contents.device.type == "cuda" for leaf in taped.leaves.values()):
         return False
     in_fp32 = {
         str(operator.function)

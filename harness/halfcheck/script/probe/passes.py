@@ -42,7 +42,7 @@ class TapedPass:
     steps_before: int
     """The number of steps, of any optimizer, before this pass."""
     first_used_in: int | None = None
-    """The number of steps before the first one that applied this pass's gradient."""
+    """The index of the first step that applied this pass's gradient. All optimizers' steps are counted together."""
     injected_into: Weight | None = None
     """The weight whose gradient halfcheck made infinite in this pass."""
     _exact_losses: list[float] = field(default_factory=list)
@@ -135,6 +135,6 @@ class TapedPass:
 
     def _replay_weights(self, weights: Collection[Weight], sink: Sink) -> ReplayWeights:
         names = self.tape.weights
-        values = {names[value]: leaf.value for value, leaf in (self.leaves | self.constant_leaves).items()}
+        values = {names[value]: leaf.contents for value, leaf in (self.leaves | self.constant_leaves).items()}
         wanted = {names[value] for value, leaf in self.leaves.items() if not leaf.weights.isdisjoint(weights)}
         return ReplayWeights(values, wanted, sink)

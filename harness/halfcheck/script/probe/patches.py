@@ -77,7 +77,7 @@ def _wrap_torch(probe: Probe) -> None:
 
     # Scaling and clipping
     probe.scaler_wrappers.wrap_class(torch.amp.GradScaler)
-    wrap(nn.utils, "clip_grads_with_norm_", probe.clipping_wrappers.clip_by_norm)
+    wrap(nn.utils, "clip_grads_with_norm_", probe.clipping_wrappers.clip_with_norm)
     for module in (nn.utils, nn.utils.clip_grad):
         wrap(module, "clip_grad_norm_", probe.clipping_wrappers.clip_by_norm)
         wrap(module, "clip_grad_value_", probe.clipping_wrappers.clip_by_value)

@@ -45,7 +45,13 @@ class Promises:
             self._due.remove(due)
 
     def begin_backward_pass(self, started_by_framework: bool) -> Promise | None:
-        """Note that a backward pass begins, and return the promise that holds for it."""
+        """Note that a backward pass begins, and return the promise that holds for it.
+
+        A promise is a framework's word on the factor that each loss gets, such as one over the number of
+        micro-batches. The outermost framework decides that, as the Trainer does over Accelerate, but only for the
+        passes that it starts itself. A promise with `any_caller` also covers a direct `loss.backward()`, and gives
+        way to any other.
+        """
         for due in self._due:
             if any(promise.by == due.by for promise in self._open):
                 due.was_made = True

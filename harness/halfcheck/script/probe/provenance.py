@@ -17,11 +17,11 @@ class Leaf:
     """A leaf of the autograd graph, usually a weight, as it was when an operator read it. A tape starts from leaves."""
 
     tensor: torch.Tensor
-    value: LazyTensor
+    contents: LazyTensor
     """A copy of what the tensor held at that time."""
     shards: list[Shard]
     steps_before: int
-    """The number of steps, of any optimizer, before that time."""
+    """The number of steps that all optimizers together had taken by that time."""
 
     @property
     def weights(self) -> set[Weight]:

@@ -154,7 +154,7 @@ class ScriptRecorder(Recorder):
         elif value and not leaf and (torch_internals.is_view(tensor) or not tensor.is_leaf):
             return  # a result that is on the tape; a view that was made with autograd off calls itself a leaf
         elif tensor.is_leaf:
-            if not (leaf and same(leaf.value, tensor.detach())):
+            if not (leaf and same(leaf.contents, tensor.detach())):
                 self._add_leaf(tensor)
         elif not self._is_taped(tensor):
             contents = tensor.detach().clone()
@@ -216,6 +216,8 @@ class ScriptRecorder(Recorder):
         if any(self._memory(x) in self._leaf_storages for x in targets):
             return False  # an update of a weight; `track_input` sees the new value when it is next read
         if func is aten.detach.default and not self.scope.in_framework_function:
+            # A detached result is taped, to find the weights that it cuts off. Detaching a weight, or state that is
+            # carried over from an earlier step, is how a script makes a constant on purpose.
             value = self.values.get(id(args[0]))
             is_fresh_result = value not in self._from_earlier_steps and value not in self.provenance.leaves
             return is_fresh_result and self._is_taped(args[0])

@@ -46,7 +46,15 @@ class Replays:
                     taped.replay(self.passes[taped], loss_weight * scale, noise and noise.named(index), add)
                 loss += loss_weight * taped.replayed_loss
         is_kinked = any(taped.is_kinked for taped in self.passes)
-        return Result(totals.over(), loss, {}, set(), set(), is_kinked, False)
+        return Result(
+            gradients=totals.over(),
+            loss=loss,
+            buffers={},
+            half_buffers=set(),
+            dtypes=set(),
+            kinked=is_kinked,
+            rerouted=False,
+        )
 
     def peaks(self) -> Peaks:
         """Return the largest magnitudes in the passes, which tell whether an overflow was bound to happen."""

@@ -54,7 +54,7 @@ class ScalerWrappers:
 
     def _unscale(self, original: Call, scaler: GradScaler, optimizer: Any) -> None:
         with self.patcher.unobserved():
-            self.optimizers.sync_gradients()
+            self.optimizers.record_script_changes()
         original(scaler, optimizer)
         with self.patcher.unobserved():
             self.gradients.after_unscaling(tensors_of(optimizer) if scaler.is_enabled() else [])

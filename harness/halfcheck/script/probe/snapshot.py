@@ -87,7 +87,7 @@ class OptimizerSnapshot:
     def stale_weights(self, leaves: Iterable[Leaf], last_step: int) -> list[str]:
         """Return the names of the weights for which every forward pass read other values than the master holds.
 
-        `last_step` is the number of steps, of any optimizer, before this optimizer's last.
+        `last_step` is the index of this optimizer's previous step, among the steps of all optimizers.
         """
         is_current: dict[Weight, bool] = {}
         masters = self._masters_by_weight()
@@ -98,7 +98,7 @@ class OptimizerSnapshot:
             if read_master_itself or is_current.get(shard.weight):
                 is_current[shard.weight] = True
             else:
-                read = _slice(leaf.value, shard)[master_shard.start : master_shard.start + master_shard.length]
+                read = _slice(leaf.contents, shard)[master_shard.start : master_shard.start + master_shard.length]
                 is_current[shard.weight] = _is_cast_of(read, load(_slice(self.masters[master], master_shard)))
         return [self._names[weight] for weight in masters if not is_current.get(weight, True)]
 
@@ -110,7 +110,7 @@ class OptimizerSnapshot:
             master, _ = masters[shard.weight]
             name = self._names[shard.weight]
             if leaf.tensor is not master and name not in digests:
-                digests[name] = digest(_slice(leaf.value, shard))
+                digests[name] = digest(_slice(leaf.contents, shard))
         return digests
 
     def _masters_by_weight(self) -> dict[Weight, tuple[torch.Tensor, Shard]]:

@@ -77,7 +77,7 @@ class OptimizerStep:
         return self._latest_inputs is None or self._skipped_by_kernel
 
     def before_update(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> UpdateInputs:
-        """Copy what an optimizer has been given, just before `optimizer.step(**kwargs)` updates the weights."""
+        """Copy what an optimizer has been given and complete the window, just before `optimizer.step(**kwargs)`."""
         self._collect_window()  # a closure may have made backward passes since the step began
         if torch_internals.fused_step_is_skipped(optimizer):
             self._skipped_by_kernel = True
@@ -101,10 +101,7 @@ class OptimizerStep:
                 if not same(weight, local(tensor)):
                     weight = file.copy(local(tensor))
                 inputs.append(updates.TensorInputs(tensor, weight, gradient, state, group_copy, settings, peak_lr))
-                if self.engine:  # this is the only moment at which an engine's gradient can be seen
-                    self.window.gradients[tensor] = gradient
-                elif factor != 1 and (unclipped := self.window.gradients.get(tensor)) is not None:
-                    self.window.gradients[tensor] = file.copy(wide(unclipped) * factor)
+                self._complete_window(tensor, gradient, factor, file)
         self._latest_inputs = inputs
         return inputs
 
@@ -121,16 +118,23 @@ class OptimizerStep:
                 updates.check(optimizer, step_function, given, state, self.snapshot.name_of(tensor), self.measured)
                 continue
             if lr := given.group["lr"]:
-                decayed = wide(given.weight) * (1 - lr * given.group.get("weight_decay", 0))
+                decayed = wide(given.before) * (1 - lr * given.group.get("weight_decay", 0))
                 self.orthogonalized[tensor] = file.copy((decayed - local(tensor)) / lr)
             if self.engine and tensor.dim() < 2:  # for a flat buffer, the engine hands on the update as the gradient
-                self.window.unseen |= weights_of(self.params[tensor])
+                self.window.not_replayable |= weights_of(self.params[tensor])
+
+    def _complete_window(self, master: torch.Tensor, received: LazyTensor, factor: float, file: TensorFile) -> None:
+        """Give the window what shows only as the optimizer is called, which multiplies its gradients by `factor`."""
+        if self.engine:  # this is the only moment at which an engine's gradient can be seen
+            self.window.gradients[master] = received
+        elif factor != 1 and (unclipped := self.window.gradients.get(master)) is not None:
+            self.window.gradients[master] = file.copy(wide(unclipped) * factor)
 
     def _collect_window(self) -> None:
         if self.engine:
             self.window.passes = {taped: set(self.shapes) for taped in self.tracked.engine_passes}
         else:
-            self._optimizers.sync_gradients()
+            self._optimizers.record_script_changes()
             all_owned = self._optimizers.owned_weights()
             self.window = collect_window(self._gradients, self.params, id(self.tracked), all_owned)
 

@@ -103,7 +103,7 @@ class RecordBuilder:
         working = defaultdict(set)
         for leaf in self._leaves():
             for weight in step.shapes.keys() & leaf.weights:
-                working[self.names[weight]].add(name_of(leaf.value.dtype))
+                working[self.names[weight]].add(name_of(leaf.contents.dtype))
         return Precision(
             computed_in={name_of(dtype) for taped in step.window.passes for dtype in taped.dtypes},
             working=dict(working),
@@ -131,7 +131,7 @@ class RecordBuilder:
         return Gradients(
             observed=True,
             shards=step.snapshot.split_by_shard({tensor: window.gradients.get(tensor) for tensor in step.params}),
-            unseen={self.names[weight] for weight in window.unseen},
+            unseen={self.names[weight] for weight in window.not_replayable},
             reported_norm=step.engine.grad_norm() if step.engine else None,
         )
 
@@ -162,14 +162,14 @@ class RecordBuilder:
         step, window, engine = self.step, self.step.window, self.step.engine
         waiting = self.optimizers.yet_to_step(self.names, self.usage.reached)
         # The masters may be offloaded, so the working weights say where the script computes.
-        working = [leaf.value for leaf in self._leaves() if step.shapes.keys() & leaf.weights]
+        working = [leaf.contents for leaf in self._leaves() if step.shapes.keys() & leaf.weights]
         device = next((tensor.device.type for tensor in (*working, *step.params)), "cpu")
         return Loop(
             place=step.source_line,
             device=device,
             hardware=_describe_hardware(device),
             setup=self.setup,
-            usage=self.usage.describe(step.shapes, window.unseen, self.optimizers.owned_weights(), waiting),
+            usage=self.usage.describe(step.shapes, window.not_replayable, self.optimizers.owned_weights(), waiting),
             has_engine=engine is not None,
             clips=[Clip("", engine.clip_norm, by_value=False)] if engine and engine.clip_norm else window.clips,
             left_over={self.names[weight]: line for weight, line in window.left_over.items()},

@@ -1,7 +1,7 @@
 """Measures whether an optimizer's update of each tensor is the one that its gradient calls for.
 
-For SGD and Adam, the update is read backwards by a rule of our own. Torch's other optimizers repeat their step on an
-fp32 copy of the tensor, the twin. The rest are named as not judged.
+For SGD and Adam, we invert the update rule to recover the gradient that it used. Torch's other optimizers repeat their
+step on an fp32 copy of the master, the twin. The rest are named as not judged.
 """
 
 from collections import defaultdict
@@ -33,7 +33,7 @@ class TensorInputs:
 
     master: torch.Tensor
     """The live tensor that the optimizer updates."""
-    weight: LazyTensor
+    before: LazyTensor
     """A copy of the master's values from before the update."""
     gradient: LazyTensor
     state: dict[str, Any]
@@ -78,13 +78,13 @@ def check(
     if not all(map(is_finite, parts(given.gradient))):
         return
     repeatable, half = _is_repeatable(optimizer, given.master), after.dtype in HALF
-    if half and repeatable and given.peak_lr and not is_empty(given.weight):  # zeros swallow nothing yet
+    if half and repeatable and given.peak_lr and not is_empty(given.before):  # zeros swallow nothing yet
         at_peak = _in_fp32(optimizer, step, given, given.peak_lr)
-        update.lost_to_rounding[name] = deviations.lost_to_rounding(load(given.weight), at_peak)
+        update.lost_to_rounding[name] = deviations.lost_to_rounding(load(given.before), at_peak)
     if given.settings:
         update.deviations += _by_rule(name, given, given.settings, after, state)
     elif repeatable and not half:
-        before = load(given.weight)
+        before = load(given.before)
         twin = TwinWeight.of(before, _in_fp32(optimizer, step, given, given.group["lr"]))
         update.deviations += deviations.from_twin(name, before, after, twin)
     else:
@@ -105,9 +105,9 @@ def _is_repeatable(optimizer: Optimizer, master: torch.Tensor) -> bool:
 def _by_rule(
     name: str, given: TensorInputs, settings: Optim, after: torch.Tensor, state: Mapping[str, Any]
 ) -> list[Deviation]:
-    """Read the update backwards, which depends on none of torch's kernels."""
+    """Invert the update rule, which depends on none of torch's kernels."""
     rule = rule_for(settings)
-    old = _on_cpu({MASTER: given.weight, **{slot: given.state.get(slot) for slot in rule.slots}})
+    old = _on_cpu({MASTER: given.before, **{slot: given.state.get(slot) for slot in rule.slots}})
     new = _on_cpu({MASTER: after, **{slot: state.get(slot) for slot in rule.slots}})
     if missing := [slot for slot in rule.slots if slot not in new]:
         return [Deviation(weight=name, kind=missing[0], method="missing")]
@@ -124,7 +124,7 @@ def _on_cpu(tensors: Mapping[str, LazyTensor | None]) -> dict[str, LazyTensor]:
 
 def _in_fp32(optimizer: Optimizer, step: Callable[..., Any], given: TensorInputs, lr: Any) -> torch.Tensor:
     """Return the weight that an fp32 copy of the optimizer gives."""
-    weight = wide(given.weight).clone()
+    weight = wide(given.before).clone()
     weight.grad = wide(given.gradient).clone()
     state = {key: wide(x).clone() if isinstance(x, LazyTensor) else x for key, x in given.state.items()}
     twin = object.__new__(type(optimizer))

@@ -36,41 +36,45 @@ class UsageTracker:
             for shard in leaf.shards:
                 if shard.weight in all_owned:
                     first_read, _ = self._detached.setdefault(shard.weight, (leaf, line))
-                    if not same(first_read.value, leaf.value):
+                    if not same(first_read.contents, leaf.contents):
                         self._set_by_hand.add(shard.weight)
 
     def describe(
-        self, shapes: dict[Weight, torch.Size], unseen: set[Weight], all_owned: set[Weight], waiting: list[str]
+        self, shapes: dict[Weight, torch.Size], not_replayable: set[Weight], all_owned: set[Weight], waiting: list[str]
     ) -> WeightUsage:
         """Describe the usage so far, at a step of the optimizer whose weights have these `shapes`.
 
-        The weights in `unseen` got their gradient by hand. `waiting` has the lines of optimizers that have yet to step.
+        `not_replayable` is that of the step's window. `waiting` has the lines of optimizers that have yet to step.
         """
         names = self._names
         names.learn([*shapes, *self.reached, *self._detached])
         unowned = [weight for weight in self.reached if weight not in all_owned]
-        detached = {weight: line for weight, (_, line) in self._detached.items() if not self._is_frozen(weight)}
+        detached = {
+            weight: line for weight, (_, line) in self._detached.items() if not self._is_detached_on_purpose(weight)
+        }
         return WeightUsage(
             reached={names[weight] for weight in self.reached},
             detached={names[weight]: line for weight, line in detached.items()},
-            replaced={names[weight] for weight in self._replaced(shapes, unseen, unowned)},
+            replaced={names[weight] for weight in self._replaced(shapes, not_replayable, unowned)},
             unheld={names[weight] for weight in unowned},
             waiting=waiting,
             last_pass=self.last_pass,
         )
 
-    def _is_frozen(self, weight: Weight) -> bool:
+    def _is_detached_on_purpose(self, weight: Weight) -> bool:
         """Tell whether a weight is detached on purpose: it is a moving average, or its layer is in evaluation mode."""
         owner = self._names.owners.get(weight)
         return weight in self._set_by_hand or (owner is not None and not owner.layer.training)
 
-    def _replaced(self, shapes: dict[Weight, torch.Size], unseen: set[Weight], unowned: list[Weight]) -> list[Weight]:
+    def _replaced(
+        self, shapes: dict[Weight, torch.Size], not_replayable: set[Weight], unowned: list[Weight]
+    ) -> list[Weight]:
         """Return the optimizer's weights in whose place the model uses others, which no optimizer holds."""
         if not unowned:
             return []
         owners = self._names.owners
         used = self.reached.keys() | self._detached.keys()
-        idle = [weight for weight in shapes if weight not in used and weight not in unseen]
+        idle = [weight for weight in shapes if weight not in used and weight not in not_replayable]
         replaced: list[Weight] = [x for x in idle if x not in owners and isinstance(x, nn.Parameter)]
         # A model that has been copied never runs, and its copy has the same shapes.
         running_models = {owners[weight].model_id for weight in used if weight in owners}

@@ -20,9 +20,9 @@ class AccumulationWindow:
     passes: dict[TapedPass, set[Weight]] = field(default_factory=dict)
     """Each backward pass that counts in the step, with the weights for which it counts."""
     gradients: dict[torch.Tensor, LazyTensor | None] = field(default_factory=dict)
-    """The gradient that those passes gave each tensor, which the judge compares with their replay."""
-    unseen: set[Weight] = field(default_factory=set)
-    """The weights whose gradient came from no backward pass, or could not be seen."""
+    """The gradient of each master that the judge compares with the replay of those passes."""
+    not_replayable: set[Weight] = field(default_factory=set)
+    """The weights whose gradient no replay can give: it came from no backward pass, or an engine hides it."""
     left_over: dict[Weight, str] = field(default_factory=dict)
     """The weights whose gradient should have been cleared, each with the line of the pass that made it."""
     discarded: list[TapedPass] = field(default_factory=list)
@@ -35,7 +35,7 @@ class AccumulationWindow:
     def is_empty(self) -> bool:
         """Nothing led up to the step, as when a framework steps on zeros to create the optimizer's state."""
         has_gradient = not all(map(is_empty, self.gradients.values()))  # it may have come from other ranks
-        return not (self.passes or self.discarded or self.unseen or self.left_over or has_gradient)
+        return not (self.passes or self.discarded or self.not_replayable or self.left_over or has_gradient)
 
     def lost_micro_batches(self, weights: set[Weight]) -> list[TapedPass]:
         """Return the discarded passes that look like micro-batches of this step.
@@ -86,7 +86,7 @@ def collect_window(
 def _add_used_history(window: AccumulationWindow, history: GradientHistory, weights: set[Weight]) -> None:
     """Add a gradient that has seen no backward pass since this optimizer last stepped on it."""
     if history.edit:
-        window.unseen |= weights
+        window.not_replayable |= weights
     elif history.passes and not is_empty(history.last_seen):
         window.left_over |= dict.fromkeys(weights, history.passes[-1].source_line)
 
@@ -97,7 +97,7 @@ def _add_fresh_history(window: AccumulationWindow, history: GradientHistory, wei
     if history.left_over_from:
         window.left_over |= dict.fromkeys(weights, history.left_over_from)
     if history.edit and not history.passes and history.after_last_pass is None:
-        window.unseen |= weights
+        window.not_replayable |= weights
     if history.unscaled:
         window.unscaled = True
     for taped in history.discarded:
