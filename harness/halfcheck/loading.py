@@ -31,7 +31,8 @@ def load(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     with blaming(f"cannot import {source}"):
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
-    if not hasattr(module, name):
+        has_name = hasattr(module, name)  # a lazy package imports only now
+    if not has_name:
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise BadInput(f"{source} has no {name!r}; it defines: {', '.join(own) or 'nothing'}")
     return getattr(module, name)
