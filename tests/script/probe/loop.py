@@ -78,7 +78,7 @@ class Loop:
     def step(self, optimizer=0):
         """Return the window of the step."""
         self.record_script_changes()
-        working = self.tracker.working_weights
+        working = self.tracker.half_weight_of
         params = {tensor: whole(working.get(tensor, tensor)) for tensor in self.optimizers[optimizer]}
         all_owned = {tensor for tensors in self.optimizers for tensor in tensors}
         window = collect_window(self.tracker, params, optimizer, all_owned)

@@ -153,5 +153,5 @@ def test_a_master_that_is_kept_by_hand_follows_the_half_weight_with_its_gradient
     master.grad = half.grad.float() / 8
     loop = Loop([master])
     loop.tracker.pair_masters([master], [lookalike, half])
-    assert loop.tracker.working_weights[master] is half
+    assert loop.tracker.half_weight_of[master] is half
     assert loop.step().edit.factor == pytest.approx(1 / 8)

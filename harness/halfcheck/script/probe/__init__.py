@@ -5,7 +5,7 @@ optimizer to the probe, which learns everything by wrapping torch.
 
 Terms
 -----
-weight   A parameter of the model. A multiplier on a loss is always called a *factor*, or a *loss weight*.
+weight   A parameter of the model. A *working weight* is the copy of it that the forward pass reads, often in half.
 master   A tensor that an optimizer updates. In plain PyTorch it is the weight itself. It can also be an fp32 copy of
          a half weight, a flat buffer of many weights, or one rank's part. `shards.py` maps masters to weights.
 tape     A list of the operators of a forward pass, which can be run again in fp32: a *replay*. On a tape, a `Value`
@@ -42,22 +42,26 @@ One training step, file by file
 4. The backward pass. `backward.py` wraps it. First `pass_taping.py` takes the operators behind this loss from the
    recorder, which gives a `TapedPass` (`passes.py`). `losses.py` finds the factors on the loss, such as the loss
    scale, and `usage.py` notes which weights it reaches. Then the real backward pass runs, and `gradients.py` adds the
-   pass to the history of each of those weights, with a copy of `.grad`. After two micro-batches, a history holds two
-   passes, and its copy is their scaled sum.
+   pass to the history of each of those weights, and copies `.grad` into `after_last_pass`. After two micro-batches, a
+   history holds two passes, and that copy is their scaled sum. Only a backward pass renews it.
 
-5. Changes to `.grad`. `gradients.py` compares `.grad` with its last copy around each backward pass, `autograd.grad`,
-   unscaling (`scaler_patches.py`, `scalers.py`), clipping (`clipping.py`) and step. So it sees what those calls did,
-   and also clearing and edits by hand, however the script spelled them.
+5. Changes to `.grad`. A history has a second copy, `last_seen`, which follows every change. `gradients.py` compares
+   `.grad` with it around each backward pass, `autograd.grad`, unscaling (`scaler_patches.py`, `scalers.py`), clipping
+   (`clipping.py`) and step. So it sees what those calls did, such as the number that the scaler divided by, and also
+   clearing and edits by hand, however the script spelled them.
 
 6. The optimizer step. `stepping.py` opens an `OptimizerStep` (`step.py`) at the outermost call that belongs to it.
-   Two gradients matter here. `window.py` gives the sum of the passes, unscaled but *not* clipped or edited, which
-   will be compared with the replay. `updates.py` takes the gradient that the optimizer really receives, and compares
-   the update with the same update in fp32. `snapshot.py` copies the masters for that.
+   Two gradients matter here. `window.py` gives `after_last_pass` over the scaler's divisor: the sum of the passes,
+   unscaled but *not* clipped or edited, which will be compared with the replay. (A fused optimizer unscales inside its
+   kernel, so for one of those `step.py` divides.) `updates.py` takes the gradient that the optimizer really receives,
+   and compares the update with the same update in fp32. `snapshot.py` copies the masters for that.
 
 7. The report. `step_record.py` turns the step into plain data, with the weights named by `names.py`, and `link.py`
    sends that to the judge. The script waits while the judge has `replays.py` run the tapes again in fp32, which gives
-   the true gradient. The judge then ends the script or lets it go on, perhaps with an order to force a growth of the
-   loss scale or to inject an overflow (`overflow.py`) in the next step.
+   the true gradient. A replay keeps the script's own factors on the loss, such as the `/ 2`, and takes out the loss
+   scale and any factor that a framework added. In their place the judge gives each pass a *loss weight*: here 1, and
+   under a framework that promises the mean of two micro-batches, 0.5. The judge then ends the script or lets it go
+   on. It may *provoke* the next step: force the loss scale to grow, or inject an overflow (`overflow.py`).
 
 Behind an engine there are no histories and no part 5. Every pass since its last step counts, and the only gradient
 that can be seen is the one that the optimizer receives. That one is already clipped, so the judge clips the replay's

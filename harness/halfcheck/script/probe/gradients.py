@@ -30,8 +30,8 @@ class GradientHistory:
     """The backward passes that have added to the gradient."""
     after_last_pass: LazyTensor | None = None
     """A copy of the gradient from straight after the last of those passes."""
-    residual: LazyTensor | None = None
-    """What has to be taken from that copy to leave the plain sum of the passes.
+    not_from_passes: LazyTensor | None = None
+    """Subtracting this from `after_last_pass` leaves the plain sum of the passes.
 
     It holds what was in the gradient before the first pass, and every change between two passes.
     """
@@ -56,16 +56,17 @@ class GradientHistory:
 
     def sum_of_passes(self, file: TensorFile) -> LazyTensor | None:
         """Return the gradient that the passes made, unscaled as the script did it, but not clipped or edited."""
-        if self.after_last_pass is None or (self.residual is None and self.unscaled_by == 1):
+        if self.after_last_pass is None or (self.not_from_passes is None and self.unscaled_by == 1):
             return self.after_last_pass
-        return file.copy((wide(self.after_last_pass) - _or_zero(self.residual)) / self.unscaled_by)
+        return file.copy((wide(self.after_last_pass) - _or_zero(self.not_from_passes)) / self.unscaled_by)
 
     def note_edit(self, edited: LazyTensor | None) -> None:
         """Record that the script has changed the gradient by hand. A clamp also counts as clipping by value."""
         limit = _clamp_limit(self.last_seen, edited)
         if limit is not None and self.passes and not self.used_by:
             line = f"a line after {self.passes[-1].source_line}"
-            # A clamp is noticed only later, when nothing shows any more whether its limit came from the scale.
+            # The flags tell the judge whether this could be clipping of a scaled gradient. A clamp is noticed only
+            # later, when it is unknown what came before it and where its limit came from, so both are left possible.
             self.clips.append(
                 Clip(
                     line,
@@ -90,7 +91,7 @@ class GradientTracker:
 
     def __init__(self) -> None:
         self.histories: dict[torch.Tensor, GradientHistory] = {}
-        self.working_weights: dict[torch.Tensor, torch.Tensor] = {}
+        self.half_weight_of: dict[torch.Tensor, torch.Tensor] = {}
         """For each fp32 master that the script keeps by hand, the half weight in which its gradient arises."""
         self._returned: dict[torch.Tensor, tuple[TapedPass, LazyTensor]] = {}  # by the last `autograd.grad`
 
@@ -117,7 +118,7 @@ class GradientTracker:
         for tensor, history in self.histories.items():
             start = None if is_empty(history.last_seen) else history.last_seen
             if history.used_by:  # this is the first pass after a step
-                renewed = GradientHistory(last_seen=history.last_seen, residual=start, edit=history.edit)
+                renewed = GradientHistory(last_seen=history.last_seen, not_from_passes=start, edit=history.edit)
                 # A script that scales down the last step's gradient means to keep some of it.
                 if start is not None and not history.edit:
                     renewed.left_over_from = (
@@ -126,8 +127,10 @@ class GradientTracker:
                 self.histories[tensor] = renewed
             elif not same(history.last_seen, history.after_last_pass):
                 change_since_last_pass = _or_zero(start) - _or_zero(history.after_last_pass)
-                residual = _or_zero(history.residual) + change_since_last_pass
-                history.residual = file.copy(residual) if isinstance(residual, torch.Tensor) else None
+                not_from_passes = _or_zero(history.not_from_passes) + change_since_last_pass
+                history.not_from_passes = (
+                    file.copy(not_from_passes) if isinstance(not_from_passes, torch.Tensor) else None
+                )
 
     def after_pass(self, taped: TapedPass, reached: Iterable[torch.Tensor]) -> None:
         for tensor in reached:
@@ -154,7 +157,7 @@ class GradientTracker:
         for tensor in tensors:
             if tensor in self.histories:
                 # For a master that is kept by hand, the history is that of the half weight, which stays scaled.
-                self.histories[tensor].unscaled = tensor not in self.working_weights
+                self.histories[tensor].unscaled = tensor not in self.half_weight_of
 
     def after_clipping(self, clip: Clip) -> bool:
         """Add a clip to the histories, and return whether there was any gradient that a step had yet to use."""
@@ -162,6 +165,7 @@ class GradientTracker:
         changed = [history for history, _, _ in self._take_changes() if history in pending]
         clip.before_any_edit = any(not history.edit for history in changed)
         clip.scaled = any(history.is_still_scaled for history in changed)
+        # A clip under its limit changes nothing, and so does not show which gradients it was given.
         for history in changed or pending:
             history.clips.append(clip)
         return bool(pending)
@@ -180,12 +184,12 @@ class GradientTracker:
         """Match each master to the half weight that is its rounded value. Among equal ones, the gradient decides."""
         half_weights = [weight for weight in weights if weight.dtype in HALF and weight.grad is not None]
         for master in masters:
-            if master in self.working_weights:
+            if master in self.half_weight_of:
                 continue
             copies = [weight for weight in half_weights if same(local(master).to(weight.dtype), local(weight))]
             if copies:
                 similarities = [_gradient_similarity(master, weight) for weight in copies]
-                self.working_weights[master] = copies[similarities.index(max(similarities))]
+                self.half_weight_of[master] = copies[similarities.index(max(similarities))]
                 self.histories.pop(master, None)
 
     def _count_returned_gradient(self, tensor: torch.Tensor, gradient: torch.Tensor | None, file: TensorFile) -> bool:
@@ -208,7 +212,7 @@ class GradientTracker:
         return True
 
     def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        gradient = self.working_weights.get(tensor, tensor).grad
+        gradient = self.half_weight_of.get(tensor, tensor).grad
         return None if gradient is None else local(gradient)
 
     def _take_changes(self) -> Iterator[tuple[GradientHistory, LazyTensor, torch.Tensor]]:

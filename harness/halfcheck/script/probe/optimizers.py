@@ -95,7 +95,7 @@ class OptimizerRegistry:
         if engine:
             params = dict(engine.masters)
         else:
-            working = self._gradients.working_weights
+            working = self._gradients.half_weight_of
             params = {x: self._frameworks.shards(working.get(x, x)) for x in tensors_of(optimizer)}
         return OptimizerView(self._tracked[optimizer], engine, params)
 

@@ -85,8 +85,9 @@ class TapedPass:
         errors: noise.Noise | None,
         add: Callable[[Shard, torch.Tensor], None],
     ) -> None:
-        """Compute the gradient of the unscaled loss times `factor` in fp32, and call `add` with each weight's.
+        """Compute the gradient of the script's loss times `factor` in fp32, and call `add` with each weight's.
 
+        The tape also holds the loss scale and the factors of frameworks. Their product, `loss.factor`, is divided out.
         With `errors`, the replay simulates the rounding of half precision.
         """
         leaves_by_name = {self.tape.weights[value]: leaf for value, leaf in self.leaves.items()}

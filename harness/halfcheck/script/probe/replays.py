@@ -28,7 +28,8 @@ class Replays:
     def run(self, loss_weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype) -> Result:
         """Return the sum of the passes' gradients, each times its loss weight and the scale.
 
-        With `noise`, the replay simulates rounding. `precision` is the coarsest dtype that the script uses.
+        For the true gradient, `noise` is None and `scale` is 1. With `noise`, the replay simulates rounding. It is then
+        given the script's loss scale, which decides what underflows. `precision` is the script's coarsest dtype.
         """
         totals = Totals(noise, precision)
 

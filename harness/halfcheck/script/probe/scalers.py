@@ -44,6 +44,7 @@ class GradScalerReader(LossScaler):
 
     @contextmanager
     def hastened(self) -> Iterator[None]:
+        """Force a growth, by making the present step the last clean one of the interval."""
         torch_internals.set_clean_steps(self._scaler, self._scaler.get_growth_interval() - 1)
         yield
 

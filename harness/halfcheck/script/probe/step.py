@@ -78,13 +78,13 @@ class OptimizerStep:
 
     def before_update(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> UpdateInputs:
         """Copy what an optimizer has been given and complete the window, just before `optimizer.step(**kwargs)`."""
-        self._collect_window()  # a closure may have made backward passes since the step began
+        self._collect_window()  # since the step began, `scaler.step` may have unscaled, or a closure made passes
         if torch_internals.fused_step_is_skipped(optimizer):
             self._skipped_by_kernel = True
-        factor = self._frameworks.gradient_factor(optimizer, kwargs)
+        multiplier = self._frameworks.gradient_factor(optimizer, kwargs)
         fused_scale = torch_internals.fused_loss_scale(optimizer)
-        if fused_scale is not None:
-            factor /= float(fused_scale)
+        if fused_scale is not None:  # a fused optimizer unscales inside its kernel
+            multiplier /= float(fused_scale)
             self.window.unscaled = True
         inputs = []
         file = TensorFile()
@@ -95,13 +95,13 @@ class OptimizerStep:
             for tensor in group["params"]:
                 if tensor.grad is None or tensor not in self.params:
                     continue
-                gradient = file.copy(wide(local(tensor.grad)) * factor)
+                gradient = file.copy(wide(local(tensor.grad)) * multiplier)
                 state = updates.copy_of(self._frameworks.state(optimizer, tensor), file)
                 weight = self.snapshot.masters[tensor]
                 if not same(weight, local(tensor)):
                     weight = file.copy(local(tensor))
                 inputs.append(updates.TensorInputs(tensor, weight, gradient, state, group_copy, settings, peak_lr))
-                self._complete_window(tensor, gradient, factor, file)
+                self._complete_window(tensor, gradient, multiplier, file)
         self._latest_inputs = inputs
         return inputs
 
@@ -123,12 +123,12 @@ class OptimizerStep:
             if self.engine and tensor.dim() < 2:  # for a flat buffer, the engine hands on the update as the gradient
                 self.window.not_replayable |= weights_of(self.params[tensor])
 
-    def _complete_window(self, master: torch.Tensor, received: LazyTensor, factor: float, file: TensorFile) -> None:
-        """Give the window what shows only as the optimizer is called, which multiplies its gradients by `factor`."""
+    def _complete_window(self, master: torch.Tensor, received: LazyTensor, multiplier: float, file: TensorFile) -> None:
+        """Give the window what shows only at the optimizer's call. It multiplies its gradients by `multiplier`."""
         if self.engine:  # this is the only moment at which an engine's gradient can be seen
             self.window.gradients[master] = received
-        elif factor != 1 and (unclipped := self.window.gradients.get(master)) is not None:
-            self.window.gradients[master] = file.copy(wide(unclipped) * factor)
+        elif multiplier != 1 and (unclipped := self.window.gradients.get(master)) is not None:
+            self.window.gradients[master] = file.copy(wide(unclipped) * multiplier)
 
     def _collect_window(self) -> None:
         if self.engine:

@@ -66,8 +66,10 @@ class StepWrappers:
             with self.patcher.unobserved():
                 step = self._begin(optimizer)
                 if step.tracked.scaler and step.tracked.provoke == "growth":
+                    # `hastened` makes the scale grow in this step. It also turns an engine's clipping off, which
+                    # would hide a wrong factor, so the engine's limit has to be read again.
                     stack.enter_context(step.tracked.scaler.hastened())
-                    step.engine = self.frameworks.engine(optimizer)  # forced growth turns an engine's clipping off
+                    step.engine = self.frameworks.engine(optimizer)
             self.current = step
             try:
                 yield

@@ -15,12 +15,15 @@ from halfcheck.tensors.values import is_empty, local, norm
 
 @dataclass
 class AccumulationWindow:
-    """The gradient histories of all of one optimizer's tensors, joined at the moment when it steps."""
+    """The gradient histories of all of one optimizer's tensors, joined at the moment when it steps.
+
+    Behind an engine there are no histories, and `OptimizerStep` fills in the passes and the gradients itself.
+    """
 
     passes: dict[TapedPass, set[Weight]] = field(default_factory=dict)
     """Each backward pass that counts in the step, with the weights for which it counts."""
     gradients: dict[torch.Tensor, LazyTensor | None] = field(default_factory=dict)
-    """The gradient of each master that the judge compares with the replay of those passes."""
+    """Each master's gradient, to compare with the replay: before clipping or, behind an engine, after it."""
     not_replayable: set[Weight] = field(default_factory=set)
     """The weights whose gradient no replay can give: it came from no backward pass, or an engine hides it."""
     left_over: dict[Weight, str] = field(default_factory=dict)
@@ -68,7 +71,7 @@ def collect_window(
             continue
         window.gradients[tensor] = history.sum_of_passes(file)
         _add_fresh_history(window, history, weights)
-        if tensor in tracker.working_weights and history.last_seen is not None and tensor.grad is not None:
+        if tensor in tracker.half_weight_of and history.last_seen is not None and tensor.grad is not None:
             # Whatever the script did on the way from the half weight to its master counts as an edit.
             edits.append(Edit(before=norm(history.last_seen), after=norm(local(tensor.grad)), scaled=False))
         elif history.edit and history.passes:
