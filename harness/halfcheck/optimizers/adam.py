@@ -20,8 +20,11 @@ class Adam(UpdateRule):
         settings, error, tiny = self.settings, arithmetic.error, arithmetic.tiny
         beta1, beta2 = settings.betas
         weight, mean, square = old[MASTER], new["exp_avg"], new["exp_avg_sq"]
-        decoupled = settings.kind == "adamw"
-        coupled = settings.weight_decay * weight * (not decoupled)
+        # Adam adds weight decay to the gradient. AdamW shrinks the weight itself.
+        if settings.kind == "adamw":
+            coupled, shrinkage = 0 * weight, lr * settings.weight_decay
+        else:
+            coupled, shrinkage = settings.weight_decay * weight, 0.0
         old_mean, old_square = (old[key] if key in old else 0 * weight for key in ("exp_avg", "exp_avg_sq"))
         total = (mean - beta1 * old_mean) / (1 - beta1)
         slack = (arithmetic.carried * (abs(mean) + abs(old_mean)) + tiny) / (1 - beta1)
@@ -43,7 +46,7 @@ class Adam(UpdateRule):
         allowed = (error + corrections) * abs(move)
         if arithmetic.half:  # a kernel may go on with moments of which underflow leaves little in half
             allowed += abs(move) * tiny / np.maximum(square, tiny) + lr / first * tiny / divisor
-        return Inverted(total - coupled, slack, expected, Move(move, allowed, lr * settings.weight_decay * decoupled))
+        return Inverted(total - coupled, slack, expected, Move(move, allowed, shrinkage))
 
     def step(self, weight: torch.Tensor, gradient: torch.Tensor, state: Slots, count: int) -> None:
         settings, (beta1, beta2) = self.settings, self.settings.betas

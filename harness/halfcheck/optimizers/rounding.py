@@ -56,7 +56,8 @@ class Arithmetic:
         self.half, self._info = dtype in HALF, torch.finfo(dtype)
         self.stochastic = stochastic and self.half
         self._compensated = compensated and self.half
-        unit = roundoff(dtype) * (1 + self.stochastic)
+        # Stochastic rounding may choose the further of two neighbours.
+        unit = 2 * roundoff(dtype) if self.stochastic else roundoff(dtype)
         self.error = (HALF_ROUNDINGS if self.half else ROUNDINGS) * unit
         """The relative error of a term that was computed in this step."""
         self.carried = CARRIED_ROUNDINGS * unit if self.half else self.error

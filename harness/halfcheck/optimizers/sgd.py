@@ -30,7 +30,8 @@ class Sgd(UpdateRule):
         share = 1 - settings.dampening if "momentum_buffer" in old else 1.0
         total = (buffer - carried) / share
         slack = (arithmetic.carried * (abs(buffer) + abs(carried)) + error * abs(decay)) / share
-        slack += arithmetic.half * error * abs(total) + arithmetic.underflow(weight)
+        if arithmetic.half:
+            slack += error * abs(total) + arithmetic.underflow(weight)
         move = lr * (total + settings.momentum * buffer if settings.nesterov else buffer)
         allowed = error * abs(move) + lr * slack + arithmetic.underflow(abs(total) + abs(buffer))
         return Inverted(total - decay, slack, {}, Move(move, allowed))

@@ -60,8 +60,9 @@ class Replay:
         args = mapped(decode, operator.args)
         kwargs = dict(zip(operator.kwargs, mapped(decode, operator.kwargs.values()), strict=True))
         unchanged = args[0].detach().clone() if self._noise and traits.adds and torch.is_tensor(args[0]) else None
-        for tensor in filter(torch.is_tensor, flat(args[:1])) if operator.written else ():
-            self._weights.note_write(tensor)
+        if operator.written:
+            for tensor in filter(torch.is_tensor, flat(args[:1])):
+                self._weights.note_write(tensor)
         with torch.set_grad_enabled(operator.differentiable), self._weights.saving():
             if real:
                 result = kernels.run_as_taped(operator, args, kwargs, self._kernel_grid, self._tape.threads)
@@ -95,8 +96,9 @@ class Replay:
     def _keep(self, value: Value, tensor: torch.Tensor) -> None:
         if self._uses[value]:
             self._tensors[value] = tensor
-        for hook in self._tape.hooks.get(value, ()) if tensor.requires_grad else ():
-            tensor.register_hook(hook)
+        if tensor.requires_grad:
+            for hook in self._tape.hooks.get(value, ()):
+                tensor.register_hook(hook)
 
     def _round(
         self, x: torch.Tensor, dtype: torch.dtype, traits: operators.Traits, before: torch.Tensor | None

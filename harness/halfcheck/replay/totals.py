@@ -22,8 +22,9 @@ class Totals:
 
     def over(self, divisor: float = 1.0) -> TensorStore:
         """Return the sums, each divided by this number. Nothing may be added afterwards."""
-        for name in self._sums if divisor != 1 else ():
-            self._sums.overwrite(name, self._sums[name] / divisor)
+        if divisor != 1:
+            for name in self._sums:
+                self._sums.overwrite(name, self._sums[name] / divisor)
         return self._sums
 
     def _rounded(self, x: torch.Tensor) -> torch.Tensor:
