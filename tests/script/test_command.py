@@ -178,7 +178,9 @@ def test_a_script_may_shape_its_own_gradient(tmp_path, parts, not_judged):
     assert (case["checks"]["gradient"], case["checks"]["update"]) == ("passed", "passed")
     assert case["sensitivity"] < 0.05
     assert case["not_judged"] == []
-    assert [entry.partition(",")[0] for entry in case["not_tested"]] == not_judged
+    of_every_script, *own_gaps = case["not_tested"]
+    assert [entry.partition(",")[0] for entry in own_gaps] == not_judged
+    assert of_every_script.endswith("that is not recorded or declared")
 
 
 def test_provoking_can_be_turned_off(tmp_path):

@@ -14,7 +14,8 @@ def precisions():
 
 
 @pytest.fixture(autouse=True)
-def defaults_afterwards():
+def torch_defaults():
+    backends.cudnn.allow_tf32 = True  # an earlier test that judged a case in this process has turned it off
     before = precisions()
     yield
     backends.fp32_precision = "none"
