@@ -83,11 +83,12 @@ def test_built_in_entries_match_a_scenarios_contents_and_not_its_name(name, opti
     [
         ({}, "if it is fixed, remove it"),
         ({"package": "my-lib"}, "its package is my-lib, and this run has mylib"),
+        ({"strategies": ("plain PyTorch",)}, "its strategies are plain PyTorch, and this run has mine"),
         ({"signatures": ("gradient:grows",)}, "gradient has no signature grows; it has accumulation_lost"),
     ],
 )
 def test_an_entry_that_matched_nothing_is_told_why(changes, words):
-    assert words in matching.why_unmatched(replace(ISSUE, **changes), ["mylib"])
+    assert words in matching.why_unmatched(replace(ISSUE, **changes), ["mylib"], ["mine"])
 
 
 def test_a_case_that_saw_no_update_has_no_verdict():

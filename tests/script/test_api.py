@@ -51,7 +51,9 @@ def interpreter_state():
 def test_a_right_script_passes(tmp_path):
     result, _ = check_warm(tmp_path, SCRIPTS / "clip_order.py", report=tmp_path / "out")
     assert isinstance(result, ScriptResult)
-    assert (result.exit_code, result.verdict, result.findings, result.not_judged) == (0, "passed", (), ())
+    assert (result.exit_code, result.verdict, result.findings) == (0, "passed", ())
+    (gap,) = result.not_judged
+    assert gap.endswith("that is not recorded or declared")
     assert "What halfcheck saw" in result.text
     assert result.text.endswith(f"report: {tmp_path / 'out' / 'report.html'}")
     result.assert_ok()
@@ -119,6 +121,8 @@ def test_known_issues_accept_the_findings_that_they_explain_and_no_others(tmp_pa
         (["train.py"], {"timeout": float("nan")}, "timeout is nan"),
         (["train.py"], {"timeout": None}, "timeout is None"),
         (["train.py"], {"cwd": "nowhere"}, "there is no folder"),
+        (["train.py"], {"provoke": "no"}, "provoke is 'no'; give True or False"),
+        (["train.py"], {"env": ["SEED"]}, "env is ['SEED']; give a dict"),
         (["train.py"], {"env": {"SEED": 1}}, "env holds 'SEED': 1"),
         (["train.py"], {"known_issues": "missing.toml"}, "the known issues in missing.toml"),
         (["train.py"], {"known_issues": ["train.py"]}, "train.py is not valid TOML"),

@@ -90,20 +90,24 @@ def explain(finding: Finding, issues: list[Issue]) -> list[Issue]:
     return [] if None in found else [issue for issue in found if issue]
 
 
-def warnings(own: list[Issue], matched: Collection[str], packages: Collection[str]) -> list[str]:
+def warnings(
+    own: list[Issue], matched: Collection[str], packages: Collection[str], strategies: Collection[str]
+) -> list[str]:
     """Return a warning for each of a user's issues whose id is not among those that `matched` in a run."""
     unmatched = {issue.id: issue for issue in own if issue.id not in matched}
     return [
-        f"warning: your known issue {name} matched nothing in this run; {why_unmatched(issue, packages)}"
+        f"warning: your known issue {name} matched nothing in this run; {why_unmatched(issue, packages, strategies)}"
         for name, issue in unmatched.items()
     ]
 
 
-def why_unmatched(issue: Issue, packages: Collection[str]) -> str:
-    """Say what to do about an entry that matched nothing in a run of these packages."""
+def why_unmatched(issue: Issue, packages: Collection[str], strategies: Collection[str]) -> str:
+    """Say what to do about an entry that matched nothing in a run of these packages and strategies."""
     if issue.package not in packages:
         return f"its package is {issue.package}, and this run has {', '.join(packages)}"
+    if not any(_matches(name, issue.strategies) for name in strategies):
+        return f"its strategies are {', '.join(issue.strategies)}, and this run has {', '.join(strategies)}"
     for check, _, name in (signature.partition(":") for signature in issue.signatures):
         if name not in SIGNATURES[check]:
             return f"{check} has no signature {name}; it has {', '.join(SIGNATURES[check])}"
-    return "if it is fixed, remove it"
+    return "if it is fixed, remove it; if not, one of its keys differs from the finding"

@@ -69,7 +69,8 @@ class Summary:
             )
             for line in summary.lines():
                 terminalreporter.line(line, yellow=line.startswith("Affected by"))
-            for warning in matching.warnings(self._ours.own_issues, self._report["known_issues"], self._ours.versions):
+            matched, strategies = self._report["known_issues"], self._report["strategies"]
+            for warning in matching.warnings(self._ours.own_issues, matched, self._ours.versions, strategies):
                 for line in summary.wrap(warning):
                     terminalreporter.line(line, yellow=True)
         if self._written:

@@ -53,7 +53,7 @@ def _undeclared(report: Report) -> Iterator[str]:
             if feature not in policy.get("features", ()) and (policy.get("scaler") or feature not in SCALER_FEATURES):
                 lacking[f"{NOUNS[feature]} ({feature})"][name] = None
         if left_out := [feature for feature in PRACTICES if feature not in policy.get("features", ())]:
-            lacking[f"the features {', '.join(left_out)}"][name] = None
+            lacking[f"further features ({', '.join(left_out)})"][name] = None
         if not policy.get("scaler") and not policy.get("skips_without_scaler"):
             lacking["skipping a step that is not finite, where there is no scaler"][name] = None
     together = defaultdict(list)

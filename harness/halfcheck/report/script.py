@@ -20,7 +20,8 @@ def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ())
     yield from summary.listed("Stated, and no fault", case["notes"])
     yield from summary.listed("Not judged", not_judged(case))
     kinds: dict[tuple[object, ...], list[StoredFinding]] = {}
-    for finding in case["findings"]:
+    # The earliest fault is often the cause of the others, though it may be found only at the end.
+    for finding in sorted(case["findings"], key=lambda finding: finding["step"] or 0):
         kinds.setdefault((finding["check"], *finding["signature"], finding.get("accepted")), []).append(finding)
     for sightings in kinds.values():
         yield ""

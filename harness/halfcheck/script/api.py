@@ -13,6 +13,7 @@ from halfcheck.script.options import (
     as_command,
     as_path,
     as_paths,
+    as_variables,
 )
 from halfcheck.script.result import ScriptResult
 
@@ -60,6 +61,6 @@ def check_script(
         known_issues=as_paths("known_issues", known_issues),
         report=None if report is None else as_path("report", report),
         cwd=Path.cwd() if cwd is None else as_path("cwd", cwd).absolute(),
-        environment={**launchers.without_launcher_variables(os.environ), **(env or {})},
+        environment={**launchers.without_launcher_variables(os.environ), **as_variables(env)},
     )
     return supervisor.supervise(options)

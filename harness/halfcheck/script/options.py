@@ -41,9 +41,8 @@ class ScriptOptions:
         _require_count("steps", self.steps)
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout < math.inf:
             raise BadInput(f"timeout is {self.timeout!r}; give a number of seconds above 0")
-        for name, value in self.environment.items():
-            if not isinstance(name, str) or not isinstance(value, str):
-                raise BadInput(f"env holds {name!r}: {value!r}; give both the name and the value as strings")
+        if not isinstance(self.provoke, bool):
+            raise BadInput(f"provoke is {self.provoke!r}; give True or False")
 
     @property
     def target(self) -> str:
@@ -96,6 +95,18 @@ def as_paths(name: str, values: StrPath | Sequence[StrPath]) -> list[Path]:
     if isinstance(values, str) or not isinstance(values, Sequence):
         return [as_path(name, values)]
     return [as_path(name, value) for value in values]
+
+
+def as_variables(env: Mapping[str, str] | None) -> Mapping[str, str]:
+    """Return the environment variables that a caller adds."""
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise BadInput(f'env is {env!r}; give a dict, such as {{"SEED": "1"}}')
+    for name, value in env.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise BadInput(f"env holds {name!r}: {value!r}; give both the name and the value as strings")
+    return env
 
 
 def _as_text(name: str, value: StrPath) -> str:

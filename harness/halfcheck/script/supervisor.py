@@ -51,7 +51,7 @@ def supervise(options: ScriptOptions, launcher: LauncherRank | None = None) -> S
     run = traits.of_script(options.target, world_size, judge.history, ending.crash)
     report = outcome.report(judge, options, run, accepted, ending)
     width = min(shutil.get_terminal_size((100, 24)).columns, MAX_WIDTH)
-    warnings = matching.warnings(accepted, report["known_issues"], run.versions)
+    warnings = matching.warnings(accepted, report["known_issues"], run.versions, [run.strategy])
     lines = list(printed.lines(report, width, ending.sentence, warnings))
     if options.report:
         lines.append(f"report: {report_files.write(options.report, report)}")

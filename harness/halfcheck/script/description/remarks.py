@@ -25,7 +25,8 @@ def choices(optimizers: list[Steps], last: list[StepRecord], faults: set[str]) -
             yield f"without fp32 masters, rounding swallows {share:.0%} of the update at a learning rate of {rate:g}"
         if skipped := [str(each.number) for each in own if each.update.skipped and not loop_of(each).provoked]:
             yield f"overflows made the script skip step {some(skipped, 8)}"
-        yield from _other_window(own)
+        if "accumulation_lost" not in faults:
+            yield from _other_window(own)
     yield from sorted(loop_of(last[0]).setup.remarks)
 
 

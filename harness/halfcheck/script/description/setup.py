@@ -37,18 +37,21 @@ def _of_optimizer(steps: Steps) -> Iterator[tuple[str, str]]:
     yield "accumulation", "none" if max(counts) < 2 else f"{' or '.join(map(str, counts))} backward passes a step"
     clips = [clip for record in own for clip in loop_of(record).clips if clip.limit < math.inf]  # others only measure
     yield "clipping", some(dict.fromkeys(map(_clip, clips))) or "none"
-    yield "optimizer", _optimizer(own[-1])
+    yield "optimizer", _optimizer(own)
     if with_passes := next((records for records in steps if records[0].passes), None):
         yield "objective", objective.describe(with_passes)
     if provoked := " and ".join(_provoked(steps, loop_of(own[0]))):
         yield "provoked", provoked.removesuffix(",")
 
 
-def _optimizer(record: StepRecord) -> str:
+def _optimizer(own: list[StepRecord]) -> str:
+    record = own[-1]
     size = sum(shape.numel() for shape in record.weights.shapes.values())
     text = f"{record.optimizer.kind} from {record.optimizer.created_at}, {size:,} parameters"
     if rates := some(dict.fromkeys(f"{rate:.3g}" for rate in record.schedule.rates if rate is not None)):
         text += f", learning rate {rates}"
+        if record.schedule.rates != own[0].schedule.rates:
+            text += f" on step {record.number}"
     return text
 
 
