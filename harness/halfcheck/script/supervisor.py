@@ -83,9 +83,9 @@ def _result(report: Report, text: str) -> ScriptResult:
 
 
 def _verdict(exit_code: int, findings: tuple[ScriptFinding, ...]) -> ScriptVerdict:
-    if exit_code == 0:
+    if exit_code == outcome.RIGHT:
         return "affected" if findings else "passed"
-    return "failed" if exit_code == 1 else "no verdict"
+    return "failed" if exit_code == outcome.FAULT else "no verdict"
 
 
 def _finding(stored: StoredFinding) -> ScriptFinding:
