@@ -5,7 +5,7 @@ import pytest
 
 from halfcheck.processes import devices, system
 from halfcheck.processes.blame import RunLog
-from halfcheck.processes.messages import Exited, Finished, Located, Raised, RankPosition
+from halfcheck.processes.messages import Exited, Finished, Located, Printed, Raised, RankPosition
 from tests.support import launch
 from tests.support.paths import ROOT
 from tests.support.rig import Rig
@@ -86,6 +86,11 @@ def blamed(*events, ranks=3):
 
 def test_a_death_outranks_the_errors_that_it_caused():
     assert blamed(Raised(0, "connection reset", ""), Exited(2, "was killed")) == ("died", [2])
+
+
+def test_a_mismatch_is_not_lost_behind_a_long_stack_dump():
+    abort = Printed(1, "op.preamble.length <= op.nbytes"), Printed(1, "  File ...\n" * 2000), Exited(1, "was killed")
+    assert blamed(*abort)[0] == "mismatch"
 
 
 def test_a_rank_that_cannot_even_answer_is_the_one_that_hangs():

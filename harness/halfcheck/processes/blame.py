@@ -30,11 +30,15 @@ class RunLog:
     raised: dict[int, Raised] = field(default_factory=dict)
     died: dict[int, str] = field(default_factory=dict)
     located: dict[int, Located] = field(default_factory=dict)
+    saw_mismatch: bool = False
+    """It is noted as it is printed, since the stack dump of the aborted rank can push it out of `output`."""
 
     def note(self, event: RankEvent) -> None:
         match event:
             case Printed(rank, text):
-                self.output[rank] = (self.output[rank] + text)[-KEPT_OUTPUT:]
+                printed = self.output[rank] + text
+                self.saw_mismatch |= _tells_of_mismatch(printed)
+                self.output[rank] = printed[-KEPT_OUTPUT:]
             case Finished(rank):
                 self.finished.add(rank)
             case Raised(rank):
@@ -58,8 +62,7 @@ class RunLog:
 
     def failure(self, timeout: float) -> RunFailed:
         everyone = list(range(self.world_size))
-        said = [*self.output.values(), *(raised.summary for raised in self.raised.values())]
-        if any(mark in text for text in said for mark in MISMATCH_MARKS):
+        if self.saw_mismatch or any(_tells_of_mismatch(raised.summary) for raised in self.raised.values()):
             return self._mismatch()
         if self.died:
             rank, how = next(iter(self.died.items()))
@@ -100,3 +103,7 @@ class RunLog:
             if text.strip():
                 parts.append(f"--- output of rank {rank} ---\n{text.strip()}")
         return RunFailed(kind, ranks, f"{who} {what}".strip(), "\n".join(parts))
+
+
+def _tells_of_mismatch(text: str) -> bool:
+    return any(mark in text for mark in MISMATCH_MARKS)
