@@ -6,7 +6,7 @@ The names below are the whole public interface. Every submodule is private.
 from typing import TYPE_CHECKING
 
 from halfcheck.errors import BadInput, Unavailable
-from halfcheck.record.step import ScalerState
+from halfcheck.record.scaling import ScalerState
 from halfcheck.script.framework import Engine, Framework, LossScaler, Piece, Shard, Watch
 from halfcheck.script.result import ScriptFinding, ScriptResult
 from halfcheck.spec.objective import Promise

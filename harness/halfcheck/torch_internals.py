@@ -9,7 +9,8 @@ import inspect
 import pickle
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ tree_map = _find("torch.utils._pytree:tree_map")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 disable_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
 disable_autocast = _find("torch:_C._DisableAutocast")
+disable_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
+current_autograd_node = _find("torch:_C._current_autograd_node")
 set_torchscript_optimization = _find("torch:_C._set_graph_executor_optimize")
 pack_padded_sequence = _find("torch:_pack_padded_sequence")
 # The public flag is locked once torch's own test tools are imported.
@@ -70,7 +73,7 @@ def check() -> None:
         ("torch.ops.aten.add.Tensor", torch.ops.aten.add.Tensor, ("_schema", "_overloadname")),
         ("torch.nn.Module", nn.Module(), ("_apply", "_buffers", "_modules", "_parameters")),
         ("torch.autocast", torch.autocast("cpu", enabled=False), ("_enabled", "device", "fast_dtype")),
-        ("torch.amp.GradScaler", scaler, ("_growth_tracker",)),
+        ("torch.amp.GradScaler", scaler, ("_growth_tracker", "_per_optimizer_states", "_scale")),
         ("torch.optim.Optimizer", Optimizer, ("profile_hook_step",)),
     ]
     for label, owner, names in owners:
@@ -212,6 +215,42 @@ def clean_steps(scaler_state: Mapping[str, Any]) -> int:
 def set_clean_steps(scaler: torch.amp.GradScaler, count: int) -> None:
     if scaler._growth_tracker is not None:  # it is created when the first loss is scaled
         scaler._growth_tracker.fill_(count)
+
+
+def scale_tensor(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """Return the tensor that holds the scale. It is created when the first loss is scaled."""
+    return scaler._scale
+
+
+def set_scale(scaler: torch.amp.GradScaler, scale: float) -> None:
+    """Give a GradScaler a new tensor for its scale, since autograd may have saved the old one."""
+    assert scaler._scale is not None
+    scaler._scale = torch.full_like(scaler._scale, scale)
+
+
+@contextmanager
+def other_scale(scaler: torch.amp.GradScaler, scale: float) -> Iterator[None]:
+    """Have a GradScaler report this scale for the length of the context."""
+    own = scaler._scale
+    set_scale(scaler, scale)
+    try:
+        yield
+    finally:
+        scaler._scale = own
+
+
+def overflow_flags(scaler: torch.amp.GradScaler) -> list[torch.Tensor]:
+    """Return a flag for each check for overflow that a GradScaler has made since its last update."""
+    return [flag for state in scaler._per_optimizer_states.values() for flag in state["found_inf_per_device"].values()]
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Return the schedulers that a SequentialLR or a ChainedScheduler drives."""
+    return getattr(scheduler, "_schedulers", [])
+
+
+def set_inner_schedulers(scheduler: Any, inner: list[Any]) -> None:
+    scheduler._schedulers = inner
 
 
 # The compiler and the process groups, which torch loads on demand

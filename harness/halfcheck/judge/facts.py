@@ -8,10 +8,13 @@ from typing import Any
 from halfcheck.judge.evidence import Evidence, Fp32Step
 from halfcheck.judge.gradient.analysis import GradientAnalysis
 from halfcheck.judge.verdict import Finding
-from halfcheck.record.loop import Loop
+from halfcheck.record.loop import REPEATS, Loop
 from halfcheck.record.step import StateChange, StepRecord
 from halfcheck.spec.expectations import Expectations
 from halfcheck.tensors.store import TensorStore
+
+# A check of a script's loop that finds one of these has already measured what is wrong with the gradient.
+GRADIENT_IS_WRONG = ("left_over", "not_unscaled", "unscaled_loss", "growth", "backoff", "wrong_scaler", "uneven_ranks")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Facts:
     progress: Callable[[str], None] = lambda _: None
     findings: list[Finding] = field(default_factory=list)
     """What the checks so far have found in this step."""
+    doubted: set[str] = field(default_factory=set)
+    """The weights whose gradient differs from the replayed one, where something may have changed it by right."""
+    gaps: list[str] = field(default_factory=list)
+    """What the checks have had to leave unjudged in this step."""
 
     @property
     def records(self) -> list[StepRecord]:
@@ -118,6 +125,11 @@ class Facts:
         return any(record.has_injected_inf for record in self.records)
 
     @property
+    def is_repeated(self) -> bool:
+        """halfcheck has put an earlier step's gradient in the place of this one's."""
+        return bool(self.first.loop and self.first.loop.provoked in REPEATS)
+
+    @property
     def may_skip(self) -> bool:
         """Some value could have overflowed in half precision."""
         return self.has_injected_inf or self.fp32.may_skip
@@ -153,9 +165,9 @@ class Facts:
     def has_gradient(self) -> bool:
         """The step applied a gradient that can be held against the true one, and that is not yet known to be wrong."""
         gradients = self.first.gradients
-        if not (gradients and self.first.passes and self.was_applied) or self.has_injected_inf:
+        if not (gradients and self.first.passes and self.was_applied) or self.has_injected_inf or self.is_repeated:
             return False
-        if self.found("left_over", "not_unscaled", "unscaled_loss") or self.replayed_other_weights:
+        if self.found(*GRADIENT_IS_WRONG) or self.replayed_other_weights:
             return False
         return not (self.fp32.must_skip or self.gradient.was_dropped)
 
@@ -167,7 +179,7 @@ class Facts:
 
     @cached_property
     def gradient(self) -> GradientAnalysis:
-        return GradientAnalysis(self.records, self.expected, self.fp32, self.progress)
+        return GradientAnalysis(self.records, self.expected, self.fp32, self.progress, self.doubted)
 
     def finding(self, signature: str, message: str, parameter: str | None = None, **more: Any) -> Finding:
         """Return a finding about this step. The judge fills in the column of the check that yields it."""
@@ -181,6 +193,14 @@ class Facts:
     def found_in(self, *columns: str) -> bool:
         """Tell whether a check of any of these columns has found something in this step."""
         return any(finding.check in columns for finding in self.findings)
+
+    def set_aside(self, weights: set[str]) -> None:
+        """Have the gradient analysed anew, without these weights."""
+        self.doubted |= weights
+        self.close()
+        del self.gradient
+        if self.doubted >= self.first.weights.shapes.keys():
+            vars(self)["has_gradient"] = False
 
     def close(self) -> None:
         """Let go of this step's tensors now. The analysis is part of a reference cycle, which would keep them."""

@@ -39,6 +39,7 @@ class Judge:
         self._progress = progress
         self._is_known = is_known
         self._last_applied: dict[int, TensorStore] = {}
+        self._doubts: list[str] = []
         self._lacking: dict[str, None] = {}  # the subjects of the checks that lacked a part, in order
 
     @property
@@ -119,6 +120,9 @@ class Judge:
             return
         self.history = (*self.history[:-1], replace(self.history[-1], overflowed=facts.overflowed))
         self.measurements.add_step(facts)
+        for gap in facts.gaps:
+            self.verdict.leave_open(gap)
+        self._doubts += facts.gaps
         if facts.has_gradient and facts.first.loop and facts.first.loop.has_engine:
             self._last_applied[facts.first.optimizer.number] = facts.gradient.applied
         self.stopped = bool(facts.first_non_finite) or (facts.found(*COSTLY) and self.failed)
@@ -131,7 +135,11 @@ class Judge:
             if not check.has_its_parts(facts):
                 self._lacking[check.subject] = None
                 continue
-            found = self._keep(check, check.run(facts))
+            found = self._first_of_each_kind(check, check.run(facts))
+            if check.warns:
+                self.verdict.warnings += found
+                continue
+            self.verdict.findings += found
             facts.findings += found
             if found or check.shown(facts):
                 self.verdict.ran.add(check.column)
@@ -139,18 +147,19 @@ class Judge:
                 return False
         return True
 
-    def _keep(self, check: Check, findings: Iterable[Finding]) -> list[Finding]:
-        """Keep and return the first finding of each kind. A known one never stands for one that is not."""
+    def _first_of_each_kind(self, check: Check, findings: Iterable[Finding]) -> list[Finding]:
+        """Return the first finding of each kind. A known one never stands for one that is not."""
         firsts: dict[tuple[object, ...], Finding] = {}
         for finding in findings:
             assert set(finding.signature) <= set(check.signatures), f"the table lacks {finding.signature} for {check}"
             finding = replace(finding, check=check.column)
             firsts.setdefault((finding.signature, finding.as_if, self._is_known(finding)), finding)
-        self.verdict.findings += firsts.values()
         return list(firsts.values())
 
     def _why_no_gradient(self) -> str:
         steps = [past for past in self.history if past.first.number]
+        if self._doubts:
+            return self._doubts[0]
         if all(past.overflowed for past in steps):
             return "every step was skipped"
         if any(record.gradients and record.gradients.unseen for past in steps for record in past.records):

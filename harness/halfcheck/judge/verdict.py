@@ -76,6 +76,7 @@ class Verdict:
     """The columns in which some check ran."""
     findings: list[Finding] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
     sensitivity: float | None = None
     """The smallest wrong factor on the applied gradient, less 1, that a typical step would have shown."""
     worst_tensor: WorstTensor | None = None

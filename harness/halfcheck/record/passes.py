@@ -24,13 +24,33 @@ class Loss:
     own_divisors: list[float] = field(default_factory=list)
     """The numbers that the script divided the whole loss by."""
     reductions: list[str | None] = field(default_factory=list)
-    """Whether each term is a "mean" or a "sum", where that shows."""
+    """Whether each term is a "mean" or a "sum", where that shows. A sum over its own count is a mean."""
+    totals: list[list[float]] = field(default_factory=list)
+    """For each term, what the weights of its targets add up to under the script's factors. A plain mean has 1.
+
+    A sum has several totals, since its targets may be its elements, its rows, or those that a mask leaves.
+    """
+    sum_is_divided: bool = False
+    """A summed term is divided by a number that is not its own count."""
     targets: int | None = None
     """The number of targets, if the loss is one cross-entropy."""
     divided_by_count: bool = False
     """The loss was divided by the count of targets that the framework handed it."""
-    partly_divided_by_count: bool = False
-    """Some terms were divided by that count, and others were not."""
+    undivided_factors: list[list[float]] = field(default_factory=list)
+    """If only some terms were divided by that count, the script's factors on each of the others."""
+    dead_terms: list[tuple[str, float]] = field(default_factory=list)
+    """The place and the value of each summand that was computed from the weights and gives them no gradient."""
+
+
+@dataclass(frozen=True)
+class Unscaling:
+    """The loss scale that a backward pass held, and what a scaler has divided its gradient by since."""
+
+    place: str
+    scale: float
+    divisor: float
+    partly_scaled: bool = False
+    by_other_scaler: bool = False
 
 
 @dataclass
@@ -44,5 +64,7 @@ class BackwardPass:
     """The weight that a framework has promised to give this pass."""
     has_injected_inf: bool = False
     """halfcheck made one element of the gradient infinite, which the tape does not hold."""
-    reentrant: bool = False
-    """The forward pass used reentrant activation checkpointing."""
+    unscalings: list[Unscaling] = field(default_factory=list)
+    """How the scale went into this pass and came out again. The passes that continue it add entries of their own."""
+    data: list[int] = field(default_factory=list)
+    """With several ranks, a checksum of each tensor of data that the forward pass read."""

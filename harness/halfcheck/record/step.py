@@ -10,6 +10,7 @@ from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.rounding import Bias
 from halfcheck.record.loop import Loop
 from halfcheck.record.passes import BackwardPass
+from halfcheck.record.scaling import ScalerState
 from halfcheck.spec.scenario import Optim
 from halfcheck.tensors.store import LazyTensor
 
@@ -156,25 +157,6 @@ class Update:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScalerState:
-    """The settings and counters of a loss scaler at one moment."""
-
-    name: str
-    scale: float
-    interval: int | None = None
-    """The clean steps between two growths. None for a scale that is fixed, or that the script sets itself."""
-    clean: int = 0
-    """The clean steps that have been taken towards the next growth."""
-    growth: float = 2.0
-    backoff: float = 0.5
-    patience: int = 1
-    """The number of overflows up to and including the one that lowers the scale."""
-    floor: float = 0.0
-    identity: int = 0
-    """A number that differs between scalers."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class LossScale:
     """The loss scale around the step. The fields are None where there is no scaler."""
 
@@ -256,6 +238,11 @@ class StepRecord:
     @property
     def has_injected_inf(self) -> bool:
         return any(each.has_injected_inf for each in self.passes)
+
+    @property
+    def is_natural(self) -> bool:
+        """This is a script's step that was taken, and was not provoked."""
+        return bool(self.loop and not self.loop.provoked and not self.update.skipped)
 
     @property
     def loss_scale(self) -> float:

@@ -187,8 +187,12 @@ def _random_slopes(operator: Operator, given: dict[str, Any]) -> Any:
 
 def _drawn(operator: Operator, given: dict[str, Any]) -> Any:
     """Run a random operator for the sake of its derivative, and put the taped draws in its result."""
-    with randomness.restored():
-        result = operator.function(**given)
+    if "generator" in given:  # the global one may be in use by another thread of a script
+        device = next(x.device for x in given.values() if torch.is_tensor(x))
+        result = operator.function(**given | {"generator": torch.Generator(device)})
+    else:
+        with randomness.restored({randomness.TORCH: randomness.snapshot()[randomness.TORCH]}):
+            result = operator.function(**given)
     for position, output in enumerate(flat([result])):
         output.data.copy_(operator.kept[position])
     return result

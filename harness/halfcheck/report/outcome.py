@@ -6,7 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from halfcheck.issues.matching import Issue, explain
 from halfcheck.issues.traits import RunTraits
-from halfcheck.judge.verdict import CHECKS, Verdict
+from halfcheck.judge.verdict import CHECKS, Finding, Verdict
 
 DIGITS = 6  # in the figures of a report, which keeps it small
 BLIND = "no update was large enough to tell a stack that trains from one that does not"
@@ -53,6 +53,7 @@ class Outcome(TypedDict):
     command: str | None
     checks: dict[str, CheckResult]
     findings: list[StoredFinding]
+    warnings: NotRequired[list[StoredFinding]]
     known: dict[str, str]
     looks_fixed: list[str]
     sensitivity: float | None
@@ -96,10 +97,11 @@ def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -
     checks: dict[str, CheckResult] = {check: "passed" for check in CHECKS if check in verdict.ran}
     for finding in verdict.findings:
         known = explain(finding, issues)
-        stored = asdict(finding) | {"text": str(finding), "known": [issue.id for issue in known]}
-        outcome["findings"].append(_plain(stored))
+        outcome["findings"].append(_stored(finding, known))
         outcome["known"] |= {issue.id: issue.description for issue in known}
         checks[finding.check] = "known" if known and checks.get(finding.check) != "failed" else "failed"
+    if verdict.warnings:
+        outcome["warnings"] = [_stored(warning, explain(warning, issues)) for warning in verdict.warnings]
     failed = "failed" in checks.values()
     for issue in issues:
         if issue.is_due(run) and issue.id not in outcome["known"] and not failed:
@@ -129,6 +131,10 @@ def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -
         "series": {key: [column[key] for column in columns] for key in (columns[0] if columns else ())},
     }
     return outcome | _plain(figures)
+
+
+def _stored(finding: Finding, known: list[Issue]) -> StoredFinding:
+    return _plain(asdict(finding) | {"text": str(finding), "known": [issue.id for issue in known]})
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,9 @@ from halfcheck.report.outcome import Outcome, StoredFinding
 from halfcheck.report.terminal import TerminalSummary
 from halfcheck.words import some
 
+# Each of these signatures is another way in which the cause of the second shows.
+SAME_CAUSE = {"backoff": "growth", "advanced_on_skip": "unreported"}
+
 
 def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ()) -> Iterator[str]:
     """Yield all that is printed about a script. `ending` is a sentence on how the script ended."""
@@ -19,10 +22,9 @@ def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ())
         yield from summary.wrap(text, f"  {label:14}")
     yield from summary.listed("Stated, and no fault", case["notes"])
     yield from summary.listed("Not judged", not_judged(case))
-    kinds: dict[tuple[object, ...], list[StoredFinding]] = {}
-    # The earliest fault is often the cause of the others, though it may be found only at the end.
-    for finding in sorted(case["findings"], key=lambda finding: finding["step"] or 0):
-        kinds.setdefault((finding["check"], *finding["signature"], finding.get("accepted")), []).append(finding)
+    for warning in case.get("warnings", ()):
+        yield from ("", *summary.wrap(warning["text"], "ACCEPTED " if warning.get("accepted") else "WARNING "))
+    kinds = _by_cause(case["findings"])
     for sightings in kinds.values():
         yield ""
         yield from _fault(summary, report, sightings)
@@ -30,14 +32,37 @@ def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ())
         yield from ("", *summary.wrap(paragraph))
     accepted = sum(bool(sightings[0].get("accepted")) for sightings in kinds.values())
     verdict, _, details = _verdict(case, len(kinds) - accepted, accepted).partition("\n")
+    if case["status"] in ("passed", "known") and case["precision"] == "fp32":
+        verdict += " No half precision was seen: the script computed in fp32."
+    if (
+        (open_warnings := _open_warnings(case))
+        and case["status"] != "skipped"
+        and (len(kinds) > accepted or case["status"] != "failed")
+    ):
+        verdict += f" It has {counted(open_warnings, 'warning')}."
     yield from (*map(line, details.splitlines()), *summary.wrap(verdict))
+
+
+def _by_cause(findings: list[StoredFinding]) -> dict[tuple[object, ...], list[StoredFinding]]:
+    causes: dict[tuple[object, ...], list[StoredFinding]] = {}
+    # The earliest fault is often the cause of the others, though it may be found only at the end.
+    for finding in sorted(findings, key=lambda finding: finding["step"] or 0):
+        names = [SAME_CAUSE.get(name, name) for name in finding["signature"]]
+        causes.setdefault((*names, finding.get("accepted")), []).append(finding)
+    return causes
+
+
+def _open_warnings(case: Outcome) -> int:
+    return sum(not warning.get("accepted") for warning in case.get("warnings", ()))
 
 
 def _fault(summary: TerminalSummary, report: Report, sightings: list[StoredFinding]) -> Iterator[str]:
     first, *again = sightings
     text = first["text"].partition("\n")[0]
     if again:
-        text += f" Again on {counted(len(again), 'later step')}."
+        text += f" Again on {counted(len(again), 'later step')}"
+        others = dict.fromkeys(name for each in again for name in each["signature"] if name not in first["signature"])
+        text += f", also as [{', '.join(others)}]." if others else "."
     label = "ACCEPTED " if first.get("accepted") else "FAULT "
     yield from summary.wrap(text, label)
     indent = " " * len(label)
@@ -57,6 +82,8 @@ def not_judged(case: Outcome) -> list[str]:
 
 def _verdict(case: Outcome, faults: int, accepted: int) -> str:
     steps = counted(len(case["series"].get("step", ())), "step")
+    if case["status"] == "failed" and not faults:
+        return f"Failed under --strict: {counted(_open_warnings(case), 'warning')} in {steps}."
     if case["status"] == "failed":
         return f"Failed: {counted(faults, 'fault')} in {steps}."
     if case["status"] == "skipped":

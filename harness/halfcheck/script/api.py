@@ -23,6 +23,8 @@ def check_script(
     *,
     world_size: int | None = None,
     steps: int = DEFAULT_STEPS,
+    skip: int = 0,
+    strict: bool = False,
     provoke: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     known_issues: StrPath | Sequence[StrPath] = (),
@@ -35,13 +37,15 @@ def check_script(
         check_script(["train.py", "--batch-size", "8"], world_size=2).assert_ok()
 
     The script runs in processes of its own, and writes to the caller's standard output and error. What it does until
-    it is stopped, such as writing files, does happen.
+    it is stopped, such as writing files, does happen, but weights and checkpoints that were there before are kept.
 
     Args:
         command: What would follow `python`: a file, or "-m" and a module, and then the script's own arguments.
         world_size: Start this many ranks, as torchrun would. The default is one plain process.
         steps: Judge this many steps that change something.
-        provoke: After those steps, bring on a growth of the loss scale and an overflow.
+        skip: First let this many optimizer steps go by unwatched, as those of a learning-rate finder.
+        strict: Fail on a warning too.
+        provoke: After the judged steps, change the loss scale, have it grow, and bring on an overflow.
         timeout: The time limit for each step, in seconds.
         known_issues: Files of known issues. Findings that they explain are accepted.
         report: Write report.json and report.html into this folder.
@@ -56,6 +60,8 @@ def check_script(
         command=as_command(command),
         world_size=world_size,
         steps=steps,
+        skip=skip,
+        strict=strict,
         provoke=provoke,
         timeout=timeout,
         known_issues=as_paths("known_issues", known_issues),

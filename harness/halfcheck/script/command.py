@@ -18,7 +18,7 @@ INTERRUPTED = 2
 INTERNAL_ERROR = 3
 USAGE = "halfcheck run [options] (SCRIPT | -m MODULE) [ARGS...]"
 ABOUT = """Run a training script unchanged, judge its first optimizer steps against fp32, and stop it.
-What the script does until then, such as writing files, does happen.
+What the script does until then, such as writing files, does happen, but earlier weights and checkpoints are kept.
 The exit code is 0 if it is right, 1 for a fault, and any other if there is no verdict."""
 
 
@@ -35,6 +35,14 @@ def parser() -> argparse.ArgumentParser:
         help="judge N steps that change something (default: %(default)s)",
     )
     parser.add_argument(
+        "--skip",
+        type=int,
+        default=0,
+        metavar="N",
+        help="first let N optimizer steps go by unwatched, as those of a learning-rate finder",
+    )
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    parser.add_argument(
         "--known-issues",
         type=Path,
         action="append",
@@ -47,7 +55,7 @@ def parser() -> argparse.ArgumentParser:
         "--no-provoke",
         dest="provoke",
         action="store_false",
-        help="do not bring on a growth of the loss scale and an overflow",
+        help="do not change the loss scale, have it grow, or bring on an overflow",
     )
     parser.add_argument(
         "--timeout",
@@ -72,6 +80,7 @@ def main(arguments: list[str], launcher_arguments: list[str]) -> int:
     try:
         result = _run_under_launcher(command, parsed, launcher) if launcher else _run(command, parsed)
     except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # an impatient second Ctrl-C would give a traceback
         print(f"\nNo verdict: interrupted. The script was stopped. {supervisor.SIDE_EFFECTS}", file=sys.stderr)
         return INTERRUPTED
     except (BadInput, BrokenPipeError):
@@ -100,6 +109,8 @@ def _run(command: list[str], parsed: argparse.Namespace) -> ScriptResult:
         command,
         world_size=parsed.world_size,
         steps=parsed.steps,
+        skip=parsed.skip,
+        strict=parsed.strict,
         provoke=parsed.provoke,
         timeout=parsed.timeout,
         known_issues=parsed.known_issues,
@@ -116,6 +127,8 @@ def _run_under_launcher(command: list[str], parsed: argparse.Namespace, launcher
         command=command,
         world_size=None,
         steps=parsed.steps,
+        skip=parsed.skip,
+        strict=parsed.strict,
         provoke=parsed.provoke,
         timeout=parsed.timeout,
         known_issues=parsed.known_issues,

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 
-from halfcheck.record.step import ScalerState
+from halfcheck.record.scaling import ScalerState
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.scenario import Optim
 
@@ -120,7 +120,7 @@ class Watch(Protocol):
         """Record that the framework has rounded a buffer to half precision, although the script did not ask for it."""
 
     def mark_inconclusive(self, reason: str) -> None:
-        """Record that something may legitimately alter gradients. A later mismatch then gives no verdict."""
+        """Record that something may legitimately alter gradients. A gradient that differs is then not judged."""
         self.doubt(reason)
 
     def doubt(self, reason: str) -> None:
@@ -156,6 +156,10 @@ class Framework:
     def is_transient(self, weight: torch.Tensor) -> bool:
         """Tell whether the framework frees this frozen weight after its use, so that a tape needs a copy of it."""
         return False
+
+    def rank_divisors(self) -> Mapping[torch.Tensor, float]:
+        """Return each weight whose gradient, summed over the ranks, the script has had divided by a number of its own."""
+        return {}
 
     def engine(self, optimizer: torch.optim.Optimizer) -> Engine | None:
         """Describe the wrapper around this optimizer, if this framework has put one around it."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
-from halfcheck.errors import BadInput
+from halfcheck.errors import BadInput, NoReference
 from halfcheck.script import sockets
-from halfcheck.script.messages import Ended
+from halfcheck.script.messages import CannotFollow, Ended
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.processes import ScriptProcesses
 
@@ -75,11 +75,15 @@ def follow(options: ScriptOptions, launcher: LauncherRank) -> None:
         _connect(launcher.address, options.timeout) as supervisor,
         closing(ScriptProcesses(options, launcher.address)) as script,
     ):
-        while (code := script.exit_codes()[0]) is None:
-            if supervisor.poll(sockets.POLL_SECONDS):
-                return
+        try:
+            while (code := script.exit_codes()[0]) is None:
+                if supervisor.poll(sockets.POLL_SECONDS):
+                    return
+            ending: Ended | CannotFollow = Ended(launcher.rank, code)
+        except NoReference as error:
+            ending = CannotFollow(str(error))
         with suppress(OSError):
-            supervisor.send_bytes(pickle.dumps(Ended(launcher.rank, code)))
+            supervisor.send_bytes(pickle.dumps(ending))
             supervisor.poll(None)
 
 

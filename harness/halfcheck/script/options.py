@@ -24,6 +24,8 @@ class ScriptOptions:
     command: list[str]
     world_size: int | None
     steps: int
+    skip: int
+    strict: bool
     provoke: bool
     timeout: float
     known_issues: list[Path]
@@ -41,8 +43,11 @@ class ScriptOptions:
         _require_count("steps", self.steps)
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout < math.inf:
             raise BadInput(f"timeout is {self.timeout!r}; give a number of seconds above 0")
-        if not isinstance(self.provoke, bool):
-            raise BadInput(f"provoke is {self.provoke!r}; give True or False")
+        if not isinstance(self.skip, int) or isinstance(self.skip, bool) or self.skip < 0:
+            raise BadInput(f"skip is {self.skip!r}; give a whole number of steps, or 0")
+        for name, flag in {"provoke": self.provoke, "strict": self.strict}.items():
+            if not isinstance(flag, bool):
+                raise BadInput(f"{name} is {flag!r}; give True or False")
 
     @property
     def target(self) -> str:
@@ -57,6 +62,10 @@ class ScriptOptions:
             words += ["--world-size", str(self.world_size)]
         if self.steps != DEFAULT_STEPS:
             words += ["--steps", str(self.steps)]
+        if self.skip:
+            words += ["--skip", str(self.skip)]
+        if self.strict:
+            words += ["--strict"]
         if not self.provoke:
             words += ["--no-provoke"]
         if self.timeout != DEFAULT_TIMEOUT:

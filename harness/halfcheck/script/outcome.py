@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from halfcheck.issues import files, matching
 from halfcheck.issues.matching import Issue
 from halfcheck.issues.traits import RunTraits
+from halfcheck.judge.checks.warnings import needs_gpu
 from halfcheck.judge.half_weights import Steps
 from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Finding
@@ -16,6 +17,7 @@ from halfcheck.script.description import remarks, setup
 from halfcheck.script.evidence import loop_of
 from halfcheck.script.messages import Crashed
 from halfcheck.script.options import ScriptOptions
+from halfcheck.spec.precision import coarsest
 
 RIGHT, FAULT, NO_VERDICT = 0, 1, 5
 
@@ -40,13 +42,15 @@ def report(judge: Judge, options: ScriptOptions, run: RunTraits, accepted: list[
     accepted = applicable(accepted, run)
     issues = accepted + applicable(files.load(files.BUILT_IN), run)
     verdict = judge.verdict
-    reason = _conclude(judge, options.provoke, ending.reason)
+    reason = _conclude(judge, options, ending.reason)
     if ending.crash and ending.reason and matching.explain(raised := _raised(ending.crash), issues):
         verdict.findings.append(raised)
     device = loop_of(judge.history[-1].first).device if judge.history else "cpu"
     case = outcome.settle(run, verdict, issues, device)
     for finding, stored in zip(verdict.findings, case["findings"], strict=True):
         stored["accepted"] = bool(matching.explain(finding, accepted))
+    for warning, stored in zip(verdict.warnings, case.get("warnings", ()), strict=True):
+        stored["accepted"] = bool(matching.explain(warning, accepted))
     case["command"] = options.command_line
     case["not_tested"] += devices.not_tested(device)
     code = RIGHT
@@ -60,16 +64,21 @@ def report(judge: Judge, options: ScriptOptions, run: RunTraits, accepted: list[
         case["status"] = "skipped"
         case["reason"] = f"no verdict: {reason}"
         case["checks"] = {}
+    elif options.strict and (failing := [each for each in case.get("warnings", ()) if not each["accepted"]]):
+        code = FAULT
+        case["status"] = "failed"
+        case["reason"] = f"under --strict, a warning fails: {failing[0]['text']}"
     strategies: dict[str, dict[str, object]] = {
         run.strategy: {"policies": {}, "shims": [], "notes": [], "refusals": {}}
     }
     return document.build(_environment(judge, run, device), strategies, [case], issues, code)
 
 
-def _conclude(judge: Judge, provoking: bool, reason: str | None) -> str | None:
+def _conclude(judge: Judge, options: ScriptOptions, reason: str | None) -> str | None:
     """Complete the verdict, and return why it is neither right nor wrong, if so."""
     if not judge.history:
-        return reason or "the script took no optimizer step after a backward pass"
+        beyond = f", beyond the {options.skip} of --skip" if options.skip else ""
+        return reason or f"the script took no optimizer step after a backward pass{beyond}"
     judge.conclude()
     verdict, optimizers, last = judge.verdict, _by_optimizer(judge), judge.history[-1].records
     if judge.stopped and not judge.failed:
@@ -78,10 +87,14 @@ def _conclude(judge: Judge, provoking: bool, reason: str | None) -> str | None:
     unjudged = [finding.message for finding in verdict.findings if finding.check == "run"]
     verdict.findings = [finding for finding in verdict.findings if finding.check != "run"]
     verdict.notes += remarks.choices(optimizers, last, {name for each in verdict.findings for name in each.signature})
-    for gap in remarks.gaps(optimizers, last[0], provoking):
+    for gap in remarks.gaps(optimizers, last[0], options.provoke):
         verdict.leave_open(gap)
     if verdict.blind and not judge.failed:
         unjudged.append("no step changed a weight; raise the learning rate, or --steps")
+    is_in_half = coarsest(name for past in judge.history for name in past.first.precision.computed_in) != "fp32"
+    if not is_in_half and loop_of(last[0]).setup.needs_gpu and not judge.failed:
+        verdict.warnings = [warning for warning in verdict.warnings if warning.signature != ("needs_gpu",)]
+        unjudged.insert(0, needs_gpu(loop_of(last[0])))
     return reason or next(iter(unjudged), None)
 
 

@@ -1,9 +1,11 @@
 """Starts a script as `python` or `torchrun` would, and ends all that it has started."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from importlib.metadata import entry_points
@@ -11,10 +13,11 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from halfcheck.errors import NoReference
-from halfcheck.script import probe, reaper
+from halfcheck.script import probe, reaper, sockets
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.probe.frameworks import GROUP
 from halfcheck.script.probe.link import ADDRESS
+from halfcheck.script.probe.unwatched import SKIP
 
 BOOT = Path(probe.__file__).with_name("boot")
 LOOPBACK = "127.0.0.1"
@@ -24,8 +27,16 @@ class ScriptProcesses:
     """The processes of a running script. Their probes connect to the socket at `address`."""
 
     def __init__(self, options: ScriptOptions, address: Path) -> None:
-        shared = with_probe(options.environment) | {ADDRESS: str(address)}
         with ExitStack() as resources:
+            scratch = sockets.new_address()
+            scratch.mkdir()
+            resources.callback(shutil.rmtree, scratch, ignore_errors=True)
+            shared = with_probe(options.environment) | {
+                ADDRESS: str(address),
+                SKIP: str(options.skip),
+                "HALFCHECK_RUN_SCRATCH": str(scratch),
+                "HALFCHECK_RUN_START": str(time.time_ns()),
+            }
             environments = [shared]
             if options.world_size:
                 port = resources.enter_context(_reserve_port()).getsockname()[1]
@@ -34,16 +45,22 @@ class ScriptProcesses:
             with reapers_end:
                 resources.callback(start_reaper(reapers_end).wait)
             resources.callback(self._dismiss_reaper)
-            self._reaper.send((options.command, environments, str(options.cwd)))
+            self._reaper.send((options.command, environments, str(options.cwd), [str(address), str(scratch)]))
             self._resources = resources.pop_all()
 
     def exit_codes(self) -> list[int | None]:
         """Return each rank's exit code, or None while it runs."""
         try:
             self._reaper.send(reaper.EXIT_CODES)
-            return self._reaper.recv()
+            codes, escaped = self._reaper.recv()
         except (OSError, EOFError):
             raise NoReference("the script's parent process was ended from outside, and the script with it") from None
+        if escaped:
+            raise NoReference(
+                f"the script started `{escaped}`, which loads torch out of halfcheck's sight, and so was stopped. That "
+                "Python ignores PYTHONPATH or has no halfcheck; give halfcheck the script that does the training"
+            )
+        return codes
 
     def freeze(self) -> None:
         """Stop every process where it is."""

@@ -1,5 +1,6 @@
 """The supervisor's connections to a script's ranks."""
 
+import os
 import pickle
 import socket
 import time
@@ -21,11 +22,18 @@ from halfcheck.script.processes import ScriptProcesses
 GRACE_SECONDS = 30
 
 
+class WouldDoHarm(Exception):
+    """The script has been stopped just before it changed a checkpoint. The steps so far still count."""
+
+
 class ScriptRanks:
     """Starts a script, and exchanges messages with the probe in each of its ranks."""
 
     def __init__(self, options: ScriptOptions, launcher: LauncherRank | None) -> None:
         self.crash: Crashed | None = None
+        self.kept: set[str] = set()
+        """The files and folders that the script was kept from changing."""
+        self._cwd = options.cwd
         self._timeout = options.timeout
         self._connections: list[Connection] = []
         self._ranks: dict[int, Connection] = {}
@@ -114,6 +122,10 @@ class ScriptRanks:
             match message:
                 case CannotFollow(reason):
                     raise NoReference(reason)
+                case ("stopped", reason):  # these two come from the guard, which cannot import our classes
+                    raise WouldDoHarm(reason)
+                case ("kept", path):
+                    self.kept.add(os.path.relpath(path, self._cwd))
                 case Crashed():
                     self.crash = message
                 case Ended(rank, code):

@@ -8,7 +8,7 @@ ScriptVerdict = Literal["passed", "affected", "failed", "no verdict"]
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptFinding:
-    """One fault that was found in a script."""
+    """One fault or warning that was found in a script."""
 
     check: str
     """The check that found it, such as "gradient"."""
@@ -31,6 +31,8 @@ class ScriptResult:
     verdict: ScriptVerdict
     """A script is "affected" if it has findings, and the caller's known issues accept them all."""
     findings: tuple[ScriptFinding, ...]
+    warnings: tuple[ScriptFinding, ...] = ()
+    """What is legal and seldom meant. With `strict`, a script that has any has "failed"."""
     not_judged: tuple[str, ...]
     """The entries that `text` lists under "Not judged"."""
     text: str = field(repr=False)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from halfcheck.judge.repetitions import Runs
 from halfcheck.record.loop import Provocation
 from halfcheck.record.step import StepRecord
 from halfcheck.script.evidence import loop_of
@@ -25,6 +26,7 @@ class StepTally:
     taken: int = 0
     skipped: int = 0
     idle: int = 0
+    has_repeated: bool = False
     attempts: int = 0
     """The number of tries at the next planned step."""
     planned: list[Provocation | None] | None = None
@@ -53,15 +55,32 @@ class StopRule:
         first = records[0]
         tally = self._tallies[first.optimizer.number]
         self._count(tally, records)
-        scaler = first.scale.state
+        scaler = None if loop_of(first).by_hand else first.scale.state  # such a step is seen too late to be provoked
         if self._provoking and scaler and scaler.interval and scaler.identity not in self._scalers:
             self._scalers.add(scaler.identity)
             if tally.planned is None:
                 tally.planned = list(PLAN)
-        if tally.skipped >= MOST_SKIPS or self._has_enough(others_are_waiting=bool(loop_of(first).usage.waiting)):
+        if self._provoking and scaler and scaler.interval:
+            self._plan_repetitions(tally, records)
+        is_stuck = bool(loop_of(first).dropped_overflows) and not first.passes
+        if (
+            is_stuck
+            or tally.skipped >= MOST_SKIPS
+            or self._has_enough(others_are_waiting=bool(loop_of(first).usage.waiting))
+        ):
             return None
         due = self._due(tally)
         return Continue(due[0] if due else None)
+
+    def _plan_repetitions(self, tally: StepTally, records: list[StepRecord]) -> None:
+        """Repeat the last ordinary step's gradient under a scale of 1 and, if it then differs, twice more."""
+        runs = Runs.of(records)
+        may_matter = any(loop_of(record).scale_may_matter for record in records)
+        if may_matter and records[0].is_natural and tally.taken >= self._steps and not tally.has_repeated:
+            tally.has_repeated = True
+            tally.planned = ["repeat_unscaled", *(tally.planned or [])]
+        elif runs and len(runs.scales) == 2 and runs.outcome == "open":
+            tally.planned = ["repeat_unscaled", "repeat_scaled", *(tally.planned or [])]
 
     def _due(self, tally: StepTally) -> list[Provocation | None]:
         """Return the planned steps that are left, once the ordinary ones are through."""
@@ -72,7 +91,8 @@ class StopRule:
         if due := self._due(tally):
             tally.attempts += 1
             injected = any(record.has_injected_inf for record in records)
-            worked = {"growth": not first.update.skipped, "overflow": injected, None: True}[due[0]]
+            injected |= any(loop_of(record).dropped_overflows for record in records)
+            worked = {"overflow": injected, None: True}.get(due[0], not first.update.skipped)
             if worked or tally.attempts == MOST_ATTEMPTS:
                 del due[0]
                 tally.attempts = 0

@@ -1,6 +1,7 @@
 """Runs a script step by step, hands each step to the judge, and turns the verdict into a result."""
 
 import shutil
+from collections.abc import Collection
 from contextlib import closing
 
 from halfcheck.errors import NoReference
@@ -17,9 +18,10 @@ from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.outcome import Ending
 from halfcheck.script.progress import Progress
-from halfcheck.script.ranks import ScriptRanks
+from halfcheck.script.ranks import ScriptRanks, WouldDoHarm
 from halfcheck.script.result import ScriptFinding, ScriptResult, ScriptVerdict
 from halfcheck.script.stop_rule import StopRule
+from halfcheck.words import some
 
 SIDE_EFFECTS = "What it did until then, such as writing files, has happened."
 MAX_WIDTH = 120  # characters
@@ -42,6 +44,10 @@ def supervise(options: ScriptOptions, launcher: LauncherRank | None = None) -> S
     with closing(ScriptRanks(options, launcher)) as ranks:
         try:
             ending = Ending(sentence=_judge_steps(ranks, judge, StopRule(options.steps, options.provoke), progress))
+        except WouldDoHarm as harm:
+            judge.verdict.leave_open(f"the steps that were to follow, since {harm}")
+            sentence = f"The script was stopped early: {harm}. {SIDE_EFFECTS}"
+            ending = Ending(sentence=sentence, reason=None if judge.history else str(harm))
         except NoReference as error:
             sentence = f"The script did not finish. {SIDE_EFFECTS}"
             if any(evidence.loop_of(past.first).provoked for past in judge.history[-2:]):
@@ -51,8 +57,12 @@ def supervise(options: ScriptOptions, launcher: LauncherRank | None = None) -> S
     run = traits.of_script(options.target, world_size, judge.history, ending.crash)
     report = outcome.report(judge, options, run, accepted, ending)
     width = min(shutil.get_terminal_size((100, 24)).columns, MAX_WIDTH)
-    warnings = matching.warnings(accepted, report["known_issues"], run.versions, [run.strategy])
-    lines = list(printed.lines(report, width, ending.sentence, warnings))
+    matched = {
+        *report["known_issues"],
+        *(name for each in report["cases"][0].get("warnings", ()) for name in each["known"]),
+    }
+    warnings = matching.warnings(accepted, matched, run.versions, [run.strategy])
+    lines = list(printed.lines(report, width, " ".join([ending.sentence, *_kept(ranks.kept)]), warnings))
     if options.report:
         lines.append(f"report: {report_files.write(options.report, report)}")
     return _result(report, "\n".join(lines))
@@ -65,9 +75,14 @@ def _judge_steps(ranks: ScriptRanks, judge: Judge, stop_rule: StopRule, progress
         judge.see(evidence.of_step(records, ranks.ask))
         order = None if judge.stopped else stop_rule.after(records)
         if order is None:
-            return f"The script was stopped there. {SIDE_EFFECTS}"
+            place = evidence.loop_of(records[0]).place
+            return f"The script was stopped there, in the loop at {place}; --skip reaches a later one. {SIDE_EFFECTS}"
         ranks.resume(order)
     return "The script ran to its own end, so all that it does has happened."
+
+
+def _kept(paths: Collection[str]) -> list[str]:
+    return [f"Only its changes to {some(sorted(paths))} were held back, to keep your weights safe."] if paths else []
 
 
 def _result(report: Report, text: str) -> ScriptResult:
@@ -77,6 +92,7 @@ def _result(report: Report, text: str) -> ScriptResult:
         exit_code=report["exit_code"],
         verdict=_verdict(report["exit_code"], findings),
         findings=findings,
+        warnings=tuple(_finding(stored) for stored in case.get("warnings", ())),
         not_judged=tuple(printed.not_judged(case)),
         text=text,
     )

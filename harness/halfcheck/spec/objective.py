@@ -1,6 +1,14 @@
 """What a framework promises about the weight of each loss in a step."""
 
+import math
 from dataclasses import dataclass
+
+# Factors may have been rounded to half precision on their way into a loss.
+SAME_FACTOR = 2.0**-8
+
+
+def is_same_factor(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=SAME_FACTOR)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +24,7 @@ class Promise:
     count: float | None = None
     """The number of targets in the step, if the framework hands it to the loss to divide by."""
     rows: int = 0
-    """The rows of this micro-batch. The count may include one target of each that the loss shifts out."""
+    """The rows of this micro-batch. A count that is off by at most one for each has missed a shift of the labels."""
     across_ranks: bool = False
     """The targets are counted over all ranks."""
     any_caller: bool = False

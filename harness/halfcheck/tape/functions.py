@@ -27,7 +27,8 @@ class CustomFunction:
 
     kind: Any
     """The subclass of `torch.autograd.Function`."""
-    random_state: Any
+    random_state: randomness.State
+    """The states, before the call, of the generators that the function draws from."""
     half: torch.dtype | None = None
     """The half dtype that the function computed in, if it used one."""
     decisions: Decisions = field(default_factory=list)
@@ -95,6 +96,7 @@ def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str
     dtypes = (value.dtype for operator in inner for value in operator.outputs if value)
     function.half = next((dtype for dtype in dtypes if dtype in HALF), None)
     function.decisions = deciding.made
+    function.random_state = randomness.drawn_from(function.random_state, deciding.has_drawn)
     with recorder.paused():
         recorder.append(call, result)
     call.written = [value for value in call.inputs if any(value in operator.written for operator in inner)]

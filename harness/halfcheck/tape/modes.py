@@ -1,4 +1,4 @@
-"""A dispatch mode that records and repeats the discrete decisions made inside a custom autograd function."""
+"""Dispatch modes that notice random draws, and record and repeat the decisions inside a custom autograd function."""
 
 from collections import defaultdict, deque
 from typing import Any
@@ -15,7 +15,17 @@ class Mode(DispatchMode):
     """The base of the harness's dispatch modes."""
 
 
-class Deciding(Mode):
+class NoticingDraws(Mode):
+    """Notices whether an operator of this thread draws random numbers."""
+
+    has_drawn = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_drawn |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        return func(*args, **(kwargs or {}))
+
+
+class Deciding(NoticingDraws):
     """Records the result of each rounding to integers and each comparison, or repeats the `earlier` results."""
 
     def __init__(self, earlier: Decisions | None = None) -> None:
@@ -26,7 +36,7 @@ class Deciding(Mode):
             self._earlier[operator, result.shape].append(result)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         schema = schema_of(func)
         if schema.jumps or schema.compares:
             if earlier := self._earlier[func, result.shape]:

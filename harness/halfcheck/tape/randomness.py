@@ -1,6 +1,8 @@
 """Makes the random draws of a forward pass repeatable, so that ranks and reference see the same dropout masks."""
 
+import pickle
 import random
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +11,10 @@ import numpy as np
 import torch
 
 from halfcheck import torch_internals
+from halfcheck.tape.modes import NoticingDraws
 
+TORCH, PYTHON, NUMPY = "torch", "python", "numpy"
+State = dict[str, Any]  # of some or all of those global generators
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _NUMPY = np.random.MT19937(0)  # swapping this in is far faster than copying the global state out and back
 
@@ -40,15 +45,40 @@ def seeded(seed: int, own: Sequence[Any] = ()) -> Iterator[None]:
 
 
 @contextmanager
-def restored(state: Any = None) -> Iterator[None]:
-    """Draw from `state`, if one is given, and leave the global generators as they were."""
+def restored(state: State | None = None) -> Iterator[None]:
+    """Draw from `state`, and leave the generators that it has as they were. Without one, that is all global ones."""
     before = snapshot()
     if state is not None:
         _set(state)
     try:
         yield
     finally:
-        _set(before)
+        _set({name: before[name] for name in (before if state is None else state)})
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Take back this thread's draws, but never rewind a generator for the draws of another thread alone."""
+    before = snapshot()
+    others = [
+        thread
+        for thread in threading.enumerate()
+        if thread not in (threading.current_thread(), threading.main_thread())
+    ]
+    try:
+        with NoticingDraws() as draws:
+            yield
+    finally:
+        # The draws of Python and NumPy cannot be told apart by thread.
+        own = [TORCH] if draws.has_drawn else []
+        _set({name: before[name] for name in (own if others else before)})
+
+
+def drawn_from(before: State, torch_has_drawn: bool) -> State:
+    """Return the part of a snapshot that belongs to the generators which have been drawn from since."""
+    now = snapshot()
+    moved = [name for name in (PYTHON, NUMPY) if pickle.dumps(now[name]) != pickle.dumps(before[name])]
+    return {name: before[name] for name in moved + ([TORCH] if torch_has_drawn else [])}
 
 
 def keep_draws_when_compiling() -> None:
@@ -57,17 +87,19 @@ def keep_draws_when_compiling() -> None:
         inductor.fallback_random = True
 
 
-def snapshot() -> Any:
+def snapshot() -> State:
     """Return the states of the global generators of torch, Python and NumPy."""
-    return [each.get_state() for each in _torch_generators()], random.getstate(), np.random.get_state()
+    torch_states = [each.get_state() for each in _torch_generators()]
+    return {TORCH: torch_states, PYTHON: random.getstate(), NUMPY: np.random.get_state()}
 
 
-def _set(state: Any) -> None:
-    torch_states, python_state, numpy_state = state
-    for generator, torch_state in zip(_torch_generators(), torch_states, strict=False):
+def _set(state: State) -> None:
+    for generator, torch_state in zip(_torch_generators(), state.get(TORCH, ()), strict=False):
         generator.set_state(torch_state)
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
+    if PYTHON in state:
+        random.setstate(state[PYTHON])
+    if NUMPY in state:
+        np.random.set_state(state[NUMPY])
 
 
 def _swap_numpy(generator: np.random.BitGenerator) -> np.random.BitGenerator:

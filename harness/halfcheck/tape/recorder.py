@@ -126,7 +126,7 @@ class Recorder(Mode):
         self._hold(tensor)
         if self._replaced is not None:
             self._replaced.append((tensor, self.values.get(id(tensor))))
-        value = Value(tensor.dtype, self._memory(tensor))
+        value = Value(tensor.dtype, self._memory(tensor), () if tensor.is_nested else tensor.shape)
         self.values[id(tensor)] = value
         return value
 

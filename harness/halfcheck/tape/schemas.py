@@ -52,3 +52,9 @@ def schema_of(operator: Any) -> Schema:
         compares=base in COMPARISONS,
         written=written,
     )
+
+
+def name_of_operator(function: Any) -> str:
+    """Return the name of one of torch's operators, the same for its in-place form. A custom function has none."""
+    packet = getattr(function, "overloadpacket", None)
+    return packet.__name__.removesuffix("_") if packet else ""

@@ -22,6 +22,7 @@ class Value:
     dtype: torch.dtype
     memory: int
     """Values with the same number here are views of one another."""
+    shape: tuple[int, ...] = ()
 
 
 @dataclass(eq=False)

@@ -55,7 +55,10 @@ class TensorFile:
     @property
     def descriptor(self) -> int:
         if self._file is None:
-            self._file = tempfile.TemporaryFile(prefix="halfcheck-", buffering=0)  # noqa: SIM115
+            try:
+                self._file = tempfile.TemporaryFile(prefix="halfcheck-", buffering=0)  # noqa: SIM115
+            except OSError as error:
+                raise _no_room(error) from None
         return self._file.fileno()
 
     def empty(self, shape: torch.Size, dtype: torch.dtype) -> "LazyTensor":
@@ -118,9 +121,12 @@ class FileTensor:
                     rest = rest[count:]
                     offset += count
         except OSError as error:
-            raise NoReference(
-                f"cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with more room"
-            ) from None
+            raise _no_room(error) from None
+
+
+def _no_room(error: OSError) -> NoReference:
+    folder = tempfile.tempdir or "the temporary folder"
+    return NoReference(f"cannot write to {folder}: {error.strerror}. Set TMPDIR to a folder with more room")
 
 
 LazyTensor = torch.Tensor | FileTensor

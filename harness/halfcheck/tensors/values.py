@@ -52,6 +52,12 @@ def norm(kept: LazyTensor) -> float:
     return math.hypot(*(torch.linalg.vector_norm(part, dtype=dtype).item() for part in store.parts(kept)))
 
 
+def inner(one: LazyTensor, other: LazyTensor) -> float:
+    """Return the inner product of two tensors of one size, computed in fp64."""
+    pairs = zip(store.parts(one), store.parts(other), strict=True)
+    return sum(x.real.double().reshape(-1).cpu().dot(y.real.double().reshape(-1).cpu()).item() for x, y in pairs)
+
+
 def digest(tensor: store.LazyTensor) -> int:
     """Return a checksum of the values, in which -0 equals 0: gathering by summation loses that sign."""
     checksum = 0

@@ -6,12 +6,13 @@ lacks ends the run only when the script comes to use the FSDP that needs it.
 
 import pkgutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -38,6 +39,8 @@ class FsdpWatcher(Framework):
         self._flat_handles: weakref.WeakSet[Any] = weakref.WeakSet()
         self._original_shards = WeakIdKeyDictionary()  # under FSDP1's use_orig_params; None for any other tensor
         self._gathered = WeakIdKeyDictionary()  # each of FSDP2's gathered weights, with its FSDPParam
+        self._divisors: weakref.WeakKeyDictionary[nn.Module, float | None] = weakref.WeakKeyDictionary()
+        self._unit_class = getattr(module, "FSDPModule", ())
         self._attach_fsdp1(module)
         self._attach_fsdp2(module)
 
@@ -59,6 +62,17 @@ class FsdpWatcher(Framework):
 
     def is_transient(self, weight: torch.Tensor) -> bool:
         return self.pieces(weight) is not None
+
+    def rank_divisors(self) -> dict[torch.Tensor, float]:
+        units = self._divisors.items()
+        return {weight: divisor for unit, divisor in units if divisor for weight in self._own_weights(unit)}
+
+    def _own_weights(self, module: nn.Module) -> Iterator[torch.Tensor]:
+        """Yield the weights of one of FSDP2's units, without those of the units inside it."""
+        yield from module.parameters(recurse=False)
+        for child in module.children():
+            if not isinstance(child, self._unit_class):
+                yield from self._own_weights(child)
 
     def _attach_fsdp1(self, module: Any) -> None:
         watch = self._watch
@@ -87,11 +101,9 @@ class FsdpWatcher(Framework):
             original(param)
             self._gathered[param._unsharded_param] = weakref.ref(param)
 
-        def set_divisor(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> None:
-            watch.mark_inconclusive(
-                "the script sets FSDP2's divisor, so that it no longer takes the mean over the ranks"
-            )
-            original(model, *args, **kwargs)
+        def set_divisor(original: Callable[..., Any], unit: Any, factor: float | None) -> None:
+            original(unit, factor)
+            self._divisors[unit] = factor
 
         setters = [name for name in DIVISOR_SETTERS if hasattr(module.FSDPModule, name)]
         if not setters:

@@ -15,10 +15,12 @@ from halfcheck.judge.checks import (
     ranks,
     resume,
     run,
+    scale_law,
     scaler,
     schedule,
     skips,
     update,
+    warnings,
     weights,
     whole_run,
 )
@@ -28,10 +30,11 @@ from halfcheck.judge.verdict import CHECKS
 AtStart = partial(Check, at=("start",))
 Always = partial(Check, at=("start", "step"))
 OnResume = partial(Check, at=("resume",))
-# These name a mistake by the calls that a script made, so passing one says little about its gradient.
+# These measure one part of a script's loop, so passing one says little about its gradient.
 OfLoop = partial(Check, when=has_loop, shown=never)
 # A script may do these things for a while on purpose, so no single step proves them.
 OfWholeRun = partial(Check, at=("end",), when=has_loop, shown=never)
+Warns = partial(OfWholeRun, warns=True)
 
 # fmt: off
 TABLE = (
@@ -48,12 +51,13 @@ TABLE = (
     AtStart("scaler", scaler.scale_starts_as_set, ["wrong_start"], when=scaler.is_declared),
 
     OfLoop("gradient", loop.gradients_were_cleared, ["left_over"]),
-    OfLoop("gradient", loop.scale_is_taken_out, ["not_unscaled"]),
-    OfLoop("gradient", loop.scale_is_taken_out_once, ["unscaled_loss"]),
-    OfLoop("gradient", loop.whole_loss_is_scaled, ["unscaled_loss"]),
+    OfLoop("gradient", scale_law.passes_are_unscaled_by_their_scale, scale_law.MISMATCHES),
+    OfLoop("gradient", scale_law.hooks_and_losses_ignore_the_scale, scale_law.SIGNATURES),
+    OfLoop("gradient", scale_law.clipping_comes_after_unscaling, ["clipped_while_scaled"]),
+    OfLoop("gradient", scale_law.clipping_comes_after_own_unscaling, ["clipped_while_scaled"]),
+    OfLoop("gradient", scale_law.repeated_gradient_ignores_the_scale, scale_law.SIGNATURES),
     OfLoop("gradient", loop.mean_is_taken_once, ["accumulation_twice"]),
-    OfLoop("gradient", loop.clipping_comes_after_unscaling, ["clipped_while_scaled"]),
-    OfLoop("gradient", loop.clipping_comes_after_own_unscaling, ["clipped_while_scaled"]),
+    OfLoop("gradient", loop.ranks_count_alike_in_all_weights, ["uneven_ranks"]),
     OfLoop("gradient", loop.clipping_takes_the_whole_norm, ["wrong_norm"]),
 
     Check("precision", precision.layers_have_the_declared_dtypes, ["compute_dtype", "weight_dtype"],
@@ -79,6 +83,7 @@ TABLE = (
     Check("update", buffers.buffers_change_as_in_fp32, ["buffer"], when=lambda facts: facts.has_gradient,
           needs=("first.buffers",)),
     Check("scaler", scaler.scale_follows_the_rule, scaler.SIGNATURES, when=scaler.can_be_followed),
+    OfLoop("scaler", scaler.scaler_hears_of_each_overflow, ["not_lowered"]),
     Always("schedule", schedule.rates_follow_the_schedule, ["wrong_lr", "advanced_on_skip", "not_advanced"],
            when=lambda facts: not facts.first_non_finite, needs=("expected.schedule",), shown=schedule.has_scheduler),
     OfLoop("schedule", schedule.scheduler_holds_on_a_skip, ["advanced_on_skip"]),
@@ -93,11 +98,24 @@ TABLE = (
     OfWholeRun("update", whole_run.optimizer_holds_the_model, ["replaced_weights"]),
     OfWholeRun("gradient", whole_run.gradients_reach_the_weights, ["no_gradient"]),
     OfWholeRun("gradient", whole_run.gradients_are_used, ["accumulation_lost", "cleared"]),
-    OfWholeRun("gradient", whole_run.own_clipping_comes_after_unscaling, ["clipped_while_scaled"]),
+    OfWholeRun("gradient", scale_law.untested_limits_allow_for_the_scale, ["clipped_while_scaled"]),
     OfWholeRun("update", whole_run.updates_survive_rounding, ["swallowed"]),
     OfWholeRun("precision", precision.half_precision_is_used, ["compute_dtype"]),
     OfWholeRun("gradient", whole_run.some_weight_has_a_gradient, ["no_gradient"]),
     Check("drift", drift.loss_stays_in_the_band, ["drifted"], at=("end",), when=drift.can_be_measured),
+
+    Warns("gradient", warnings.gradients_do_not_underflow, ["underflow"], at=("step",)),
+    Warns("gradient", warnings.targets_are_the_next_tokens, ["shifted_targets"], at=("step",)),
+    Warns("gradient", warnings.clipping_touches_a_gradient, ["idle_clipping"]),
+    Warns("gradient", warnings.clipping_cuts_the_whole_sum, ["partial_clipping"]),
+    Warns("gradient", warnings.clipping_counts_only_used_gradients, ["clipping_counts_unused"]),
+    Warns("gradient", warnings.every_pass_is_used, ["unused_pass"]),
+    Warns("gradient", warnings.every_term_has_a_gradient, ["dead_term"]),
+    Warns("gradient", warnings.mean_is_a_mean, ["odd_weight"]),
+    Warns("gradient", warnings.model_is_in_training_mode, ["evaluation_mode"]),
+    Warns("ranks", warnings.ranks_get_different_data, ["same_data"]),
+    Warns("update", warnings.optimizer_keeps_its_state, ["new_optimizer"]),
+    Warns("precision", warnings.amp_is_not_switched_off, ["needs_gpu"]),
 )
 # fmt: on
 

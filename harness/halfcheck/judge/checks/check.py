@@ -53,6 +53,8 @@ class Check:
     Where one is, the check does not run, and goes under "Not judged"."""
     fatal: bool = False
     """A finding leaves nothing sound to go on from, so judging ends unless the finding is a known one."""
+    warns: bool = False
+    """What the check finds is legal and seldom meant. It is a warning, and no fault."""
     shown: Condition = always
     """Where this is false, passing shows too little for the closing table to say that the column was checked."""
 

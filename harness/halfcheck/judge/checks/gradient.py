@@ -21,35 +21,55 @@ SIGNATURES = [
     *("growth", "growth_in_part", "backoff", "unscaled_loss", "not_unscaled", "clipped_while_scaled", "not_clipped"),
     *("accumulation_twice", "accumulation_summed", "accumulation_lost", "ranks_twice", "ranks_summed", "sign"),
     *("zero", "wrong_norm", "left_over", "no_gradient", "wrong_mean", "added_term_summed", UNEXPLAINED),
+    "recomputed",
 ]
 COUNT_IGNORED = "The loss may ignore the count of targets that it is handed"
-REENTRANT = (
-    "Reentrant checkpointing gives a block no gradient unless one of its inputs needs one: "
-    "pass use_reentrant=False, or make the block's input require a gradient"
-)
+SAME_AGAIN = "Whatever the block reads, such as hooks, caches and flags, has to be the same in the backward pass"
+# What was seen of a checkpointed block, and the fix.
+RECOMPUTED = {
+    "no_input_needs_gradient": (
+        "is reentrant, and none of its inputs needs a gradient",
+        "Pass use_reentrant=False, or make the block's input require a gradient",
+    ),
+    "other_draws": (
+        "draws other random numbers when it runs again",
+        "Pass preserve_rng_state=True, and draw only from torch's global generator",
+    ),
+    "other_weights": ("does not read those weights when it runs again", SAME_AGAIN),
+    "other_result": ("gives another result when it runs again", SAME_AGAIN),
+}
 
 
 def the_gradient_is_true(facts: Facts) -> Iterator[Finding]:
     if not facts.has_gradient:
         return
+    _set_doubted_weights_aside(facts)
+    if not facts.has_gradient:
+        return
     analysis = facts.gradient
     for finding in analysis.findings_of(analysis.diagnosis):
-        _require_a_conclusive_mismatch(facts)
         if _may_be_misweighted(facts, finding) and analysis.other_weighting:
             if analysis.other_weighting[0].signature:  # or else that weighting keeps the promise too
                 yield _with_circumstances(facts, _misweighted(facts, finding))
             continue
-        explained = _broken_promise(facts, finding) or _missing(facts, finding) or _left_over(facts, finding)
+        explained = _broken_promise(facts, finding) or _recomputed(facts, finding)
+        explained = explained or _missing(facts, finding) or _left_over(facts, finding)
         if not explained and finding.signature == (UNEXPLAINED,):
             _require_a_faithful_tape(facts)
             finding = _applied_while_idle(facts, finding) or _unclipped(facts, finding) or finding
         yield explained or _with_circumstances(facts, finding)
 
 
-def _require_a_conclusive_mismatch(facts: Facts) -> None:
-    reasons = sorted(reason for record in facts.records if record.loop for reason in record.loop.setup.inconclusive)
-    if reasons:
-        raise NoReference(f"the gradient of step {facts.number} differs from the replayed one, but {reasons[0]}")
+def _set_doubted_weights_aside(facts: Facts) -> None:
+    """If the gradient is not the replayed one, judge only the weights that nothing may have changed by right."""
+    doubts = [doubt for record in facts.records if record.loop for doubt in record.loop.doubts.items()]
+    if not (doubts and facts.gradient.findings_of(facts.gradient.diagnosis)):
+        return
+    wrong = set(facts.gradient.diagnosis.wrong_weights)
+    touching = [(reason, weights) for reason, weights in doubts if not wrong or wrong & weights]
+    for reason, weights in touching:
+        facts.gaps.append(f"the gradient of {some(sorted(weights))}: it differs from the replayed one, but {reason}")
+    facts.set_aside(set().union(*(weights for _, weights in touching)))
 
 
 def _require_a_faithful_tape(facts: Facts) -> None:
@@ -115,15 +135,41 @@ def _broken_promise(facts: Facts, finding: Finding) -> Finding | None:
         f"applied {ratio:.3g} of the true gradient: {promise.by} promises {promised}, but at "
         f"{facts.first.passes[0].place} it weighs each loss by {_listed(given)} in place of {_listed(due)}"
     )
-    if promise.hint:
+    tags = facts.tags
+    if facts.first.passes[-1].loss.divided_by_count and not facts.loop.rank_divisors and promise.count:
+        targets = sum(each.loss.targets or 0 for each in objective.pooled_passes(promise, facts.first, facts.records))
+        if targets not in (0, promise.count):
+            message += f". It counts {promise.count:g} targets, and the loss has {targets}"
+            tags += ("miscounted",)
+    elif facts.loop.rank_divisors:
+        message += ". That includes the divisor which the script has set for the sum over the ranks"
+    elif promise.hint:
         message += f". {promise.hint}"
+        tags += promise.tags
     signature = ("wrong_mean",) if finding.signature in ((UNEXPLAINED,), ("wrong_norm",)) else finding.signature
-    tags = facts.tags + promise.tags
     return replace(finding, signature=signature, message=message, ratio=ratio, parameter=None, tags=tags)
 
 
 def _listed(loss_weights: list[list[float]]) -> str:
     return some(dict.fromkeys(f"{weight:.3g}" for rank in loss_weights for weight in rank), 4)
+
+
+def _recomputed(facts: Facts, finding: Finding) -> Finding | None:
+    """Name the finding if a weight with a wrong gradient lies in a checkpointed block that was seen to go wrong."""
+    wrong = facts.gradient.diagnosis.wrong_weights
+    if finding.signature not in ((UNEXPLAINED,), ("zero",)):
+        return None
+    for block in (block for record in facts.records if record.loop for block in record.loop.recomputations):
+        if names := [name for name in wrong if name in block.weights]:
+            is_empty = all(map(facts.gradient.is_empty, names))
+            cause, fix = RECOMPUTED[block.cause]
+            message = (
+                f"the backward pass at {facts.first.passes[-1].place} gives {'no' if is_empty else 'a wrong'} gradient "
+                f"to {some(names)}: the checkpointed block at {block.place} {cause}. {fix}"
+            )
+            signature = "no_gradient" if is_empty else "recomputed"
+            return replace(finding, signature=(signature,), message=message, parameter=names[0])
+    return None
 
 
 def _missing(facts: Facts, finding: Finding) -> Finding | None:
@@ -148,8 +194,6 @@ def _missing(facts: Facts, finding: Finding) -> Finding | None:
 def _why_empty(facts: Facts, empty: list[str]) -> str:
     last = facts.first.passes[-1]
     message = f"the loss depends on {some(empty)}, but the backward pass at {last.place} gives no gradient there"
-    if last.reentrant:
-        return f"{message}. {REENTRANT}"
     if facts.loop.has_engine and not facts.gradient.applied:
         return f"{message}. The step{facts.at_place} bypasses the engine, which has the gradients: step that instead"
     return message

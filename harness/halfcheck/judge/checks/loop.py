@@ -1,15 +1,13 @@
-"""The mistakes of a script's training loop that show in the order of its calls within one step."""
+"""The checks on a script's own loop that concern how much each backward pass counts in a step."""
 
 import math
 from collections.abc import Iterator
 
+from halfcheck.judge import objective
 from halfcheck.judge.facts import Facts
-from halfcheck.judge.objective import SAME_FACTOR
 from halfcheck.judge.verdict import Finding
-from halfcheck.record.loop import Clip
-
-# A limit that allows for the scale is about the scale times the usual limit, and nobody clips below this.
-LOWEST_USUAL_LIMIT = 0.01
+from halfcheck.spec.objective import is_same_factor
+from halfcheck.words import some
 
 
 def gradients_were_cleared(facts: Facts) -> Iterator[Finding]:
@@ -22,72 +20,41 @@ def gradients_were_cleared(facts: Facts) -> Iterator[Finding]:
             yield facts.finding("left_over", message, name)
 
 
-def scale_is_taken_out(facts: Facts) -> Iterator[Finding]:
-    loop = facts.loop
-    scaled = [each for each in facts.first.passes if each.loss.scale != 1]
-    # Halfway, in orders of magnitude, between a script that divides by the scale itself and one that does not.
-    by_hand = loop.edit is not None and not loop.edit.factor > facts.scale**-0.5
-    if scaled and not (loop.has_engine or loop.unscaled or facts.skipped or by_hand):
-        message = (
-            f"the loss at {scaled[0].place} is scaled by {facts.scale:g}, and the step at {loop.place} bypasses the "
-            "scaler, so the gradient is never unscaled. Call scaler.step(optimizer), and then scaler.update()"
-        )
-        yield facts.finding("not_unscaled", message, ratio=facts.scale)
-
-
-def scale_is_taken_out_once(facts: Facts) -> Iterator[Finding]:
-    loop = facts.loop
-    # A script that has not asked for the scale may divide by a count that happens to equal it.
-    suspect = loop.unscaled and loop.scale_was_read and facts.scale != 1
-    if suspect and loop.edit and math.isclose(loop.edit.factor * facts.scale, 1, rel_tol=SAME_FACTOR):
-        message = f"the script divides the gradients by the loss scale, and so does the scaler at {loop.place}"
-        yield facts.finding("unscaled_loss", message, ratio=1 / facts.scale)
-
-
-def whole_loss_is_scaled(facts: Facts) -> Iterator[Finding]:
-    if not facts.loop.unscaled or facts.scale == 1 or facts.loop.setup.inconclusive:
-        return
-    for each in facts.first.passes:
-        if each.loss.partly_scaled or each.loss.scale == 1:
-            what = "a term of the loss" if each.loss.partly_scaled else "the loss"
-            message = (
-                f"{what} at {each.place} is never scaled, yet its gradient is divided by the scale, {facts.scale:g}. "
-                "Pass all of the loss through scaler.scale()"
-            )
-            yield facts.finding("unscaled_loss", message)
-
-
 def mean_is_taken_once(facts: Facts) -> Iterator[Finding]:
+    """A framework takes the mean over the micro-batches, and the weights of all targets add up to one over their count."""
     count = len(facts.first.passes)
-    for each, weight in zip(facts.first.passes, facts.expected.loss_weights[0], strict=True):
-        terms = each.loss.reductions
-        # Dividing by the number of terms is the mean of those, and dividing a sum is a mean over its elements.
-        divides = count > 1 and count in each.loss.own_divisors and len(terms) != count and set(terms) == {"mean"}
-        if each.promise and divides and math.isclose(weight * count, 1):
-            message = (
-                f"applied {1 / count:.3g} of the true gradient: {each.promise.by} takes the mean over {count} "
-                f"micro-batches at {each.place}, and the script has already divided the loss by {count}. Leave that out"
-            )
-            yield facts.finding("accumulation_twice", message, ratio=1 / count)
-
-
-def clipping_comes_after_unscaling(facts: Facts) -> Iterator[Finding]:
-    if facts.skipped or not facts.loop.unscaled:
+    if count < 2 or objective.adds_up_to_a_mean(facts.records):
         return
-    for clip in facts.loop.clips:
-        allows_for_the_scale = clip.may_allow_for_scale and clip.limit >= LOWEST_USUAL_LIMIT * facts.scale
-        if clip.scaled and not allows_for_the_scale:
-            yield _clipped_while_scaled(facts, clip, facts.scale, "Call scaler.unscale_(optimizer) first")
+    is_short = any(is_same_factor(total * count, 1) for total in objective.total_weights(facts.records))
+    for each, weight in zip(facts.first.passes, facts.expected.loss_weights[0], strict=True):
+        if not (each.promise and math.isclose(weight * count, 1)):
+            continue
+        # Dividing by the number of terms is the mean of those, and dividing a sum is a mean over its elements.
+        terms = each.loss.reductions
+        if count in each.loss.own_divisors and len(terms) != count and set(terms) == {"mean"}:
+            again = f"has already divided the loss by {count}. Leave that out"
+        elif is_same_factor(objective.hand_weight(facts.first) * count, 1) and is_short:
+            again = f"then divides the gradients by {count} as well. Leave that out"
+        elif is_short and each.loss.sum_is_divided:
+            again = f"has already divided its summed loss by the targets of all of them. Multiply it by {count}"
+        else:
+            continue
+        message = (
+            f"applied {1 / count:.3g} of the true gradient: {each.promise.by} takes the mean over {count} "
+            f"micro-batches at {each.place}, and the script {again}"
+        )
+        yield facts.finding("accumulation_twice", message, ratio=1 / count)
 
 
-def clipping_comes_after_own_unscaling(facts: Facts) -> Iterator[Finding]:
-    """A loss weight that the script takes out of the gradients again is a loss scale."""
-    edit = facts.loop.edit
-    scale = facts.first.passes[-1].loss.own_weight if facts.first.passes else 1.0
-    if edit and math.isclose(edit.factor * scale, 1, rel_tol=SAME_FACTOR):
-        for clip in facts.loop.clips:
-            if clip.before_any_edit and clip.limit < LOWEST_USUAL_LIMIT * scale:
-                yield _clipped_while_scaled(facts, clip, scale, "Divide by the scale first")
+def ranks_count_alike_in_all_weights(facts: Facts) -> Iterator[Finding]:
+    divisors = {name: facts.loop.rank_divisors.get(name, facts.first.ranks) for name in facts.first.weights.shapes}
+    usual = facts.first.ranks / objective.rank_weight(facts.first)
+    if odd := [name for name, divisor in divisors.items() if not math.isclose(divisor, usual)]:
+        message = (
+            f"the sum over the ranks is divided by {divisors[odd[0]]:g} for {some(odd)}, and by {usual:g} for the other "
+            f"weights{facts.in_the_step}. Set the same divisor on every sharded module, since it holds for one alone"
+        )
+        yield facts.finding("uneven_ranks", message, odd[0], ratio=usual / divisors[odd[0]])
 
 
 def clipping_takes_the_whole_norm(facts: Facts) -> Iterator[Finding]:
@@ -99,17 +66,9 @@ def clipping_takes_the_whole_norm(facts: Facts) -> Iterator[Finding]:
         for clip, other in zip(facts.loop.clips, record.loop.clips, strict=False):
             if clip.norm is None or other.norm is None or not math.isfinite(clip.limit + clip.norm + other.norm):
                 continue
-            if not math.isclose(clip.norm, other.norm, rel_tol=SAME_FACTOR):
+            if not is_same_factor(clip.norm, other.norm):
                 message = (
                     f"the clipping at {clip.place} takes the norm of each rank's shard alone: {clip.norm:.3g} on rank "
                     f"0, and {other.norm:.3g} on rank {record.rank}. Use the sharded model's own clip_grad_norm_"
                 )
                 yield facts.finding("wrong_norm", message)
-
-
-def _clipped_while_scaled(facts: Facts, clip: Clip, scale: float, fix: str) -> Finding:
-    message = (
-        f"the gradient is clipped at {clip.place} while it is still scaled by {scale:g}, so the limit of "
-        f"{clip.limit:g} acts as {clip.limit / scale:.3g}. {fix}"
-    )
-    return facts.finding("clipped_while_scaled", message)

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 from halfcheck.judge.facts import Facts, PastStep
 from halfcheck.judge.verdict import Finding
+from halfcheck.record.scaling import ScalerState, ScalerUpdate
 from halfcheck.spec.expectations import Expectations
 from halfcheck.spec.scaler import ScalerModel
 from halfcheck.spec.scenario import Scaling
@@ -53,10 +53,42 @@ def scale_follows_the_rule(facts: Facts) -> Iterator[Finding]:
     if _has_a_new_scaler_each_step(facts):
         message = f"each step{facts.at_place} has a new scaler, which forgets every overflow. Make it once"
         yield facts.finding("not_lowered", message)
-    move = _declared_move(facts) if is_declared(facts) else _move_by_counters(facts)
-    # A scale may be kept in an fp32 tensor.
-    if move is None or any(math.isclose(move.observed, each, rel_tol=1e-6) for each in move.allowed):
+    if is_declared(facts):
+        moves = [_declared_move(facts)]
+    elif facts.first.loop and not facts.loop.has_engine:
+        moves = [_move_of(update, facts.number) for update in facts.loop.scaler_updates if update.before.interval]
+    else:
+        moves = list(_move_by_counters(facts))
+    for move in moves:
+        # A scale may be kept in an fp32 tensor.
+        if not any(math.isclose(move.observed, each, rel_tol=1e-6) for each in move.allowed):
+            yield _wrong_move(facts, move)
+
+
+def scaler_hears_of_each_overflow(facts: Facts) -> Iterator[Finding]:
+    """However a script leaves out a step that overflows, its scaler has to be updated with that overflow."""
+    loop, now = facts.loop, facts.first.scale.state
+    if loop.has_engine or not (now and now.interval) or len(_recent_scalers(facts)) > 1:
         return
+    overflows = [
+        (each.place, each.scale) for record in facts.records if record.loop for each in record.loop.dropped_overflows
+    ]
+    last = facts.earlier[-1].first if facts.earlier else None
+    if last and last.loop and last.update.skipped and last.passes and last.loop.scale_overrides == loop.scale_overrides:
+        overflows.append((last.passes[-1].place, last.loss_scale))
+    if any(update.saw_overflow for update in loop.scaler_updates):
+        return
+    for place, scale in overflows:
+        if now.scale >= scale:
+            message = (
+                f"the backward pass at {place} overflowed and the step was left out, but the scale stays at {scale:g}, "
+                "so the steps that follow will overflow too. Call scaler.unscale_(optimizer) or scaler.step(optimizer), "
+                "and then scaler.update(), also when the gradient is not finite"
+            )
+            yield facts.finding("not_lowered", message)
+
+
+def _wrong_move(facts: Facts, move: ScaleMove) -> Finding:
     before, observed = move.before.scale, move.observed
     as_if = None
     if move.overflow:
@@ -69,7 +101,7 @@ def scale_follows_the_rule(facts: Facts) -> Iterator[Finding]:
             as_if = "update_per_group"
     event = "an overflow" if move.overflow else "a clean step"
     message = f"after {event} the scale went from {before:g} to {observed:g}, expected {move.allowed[0]:g}"
-    yield facts.finding(signature, message, step=move.step, as_if=as_if)
+    return facts.finding(signature, message, step=move.step, as_if=as_if)
 
 
 def floor_error(expected: Expectations, history: Sequence[PastStep]) -> str | None:
@@ -119,49 +151,42 @@ def _possible_states(start: ScalerModel, history: Sequence[PastStep]) -> list[Sc
     return states
 
 
-def _move_by_counters(facts: Facts) -> ScaleMove | None:
-    """Follow a script's scaler from the counters that the last step found. It is updated between the steps."""
-    if not facts.earlier:
-        return None
-    last = facts.earlier[-1]
-    was, now = last.first.scale.state, facts.first.scale.state
-    if not (was and now and was.interval and now.interval) or len(_recent_scalers(facts)) > 1:
-        return None
-    records = [past.first for past in facts.history]
-    sharing = [each for each in records if each.scale.state and each.scale.state.identity == now.identity]
-    if sharing[0].optimizer.number != last.first.optimizer.number:
-        return None  # later optimizers read a shared scaler halfway through an iteration, before it is updated
-    # Each optimizer that has stepped since may have updated the scaler, and may have overflowed.
-    updates = sum(1 for _ in takewhile(lambda each: each is not last.first, reversed(records))) + 1
-    others = [each for each in sharing if each.optimizer.number != last.first.optimizer.number]
-    if now.scale <= was.scale and any(each.update.skipped for each in others[-2 * updates :]):
-        return None
-    before = ScalerModel(
-        settings=Scaling(interval=was.interval, floor=was.floor),
-        growth=was.growth,
-        backoff=was.backoff,
-        scale=was.scale,
-        clean=was.clean,
-        patience=was.patience,
-    )
+def _move_of(update: ScalerUpdate, step: int) -> ScaleMove:
+    """Feed the state machine with what a GradScaler itself saw."""
+    before = _model_of(update.before)
+    allowed = [before.after(update.saw_overflow).scale]
+    return ScaleMove(step=step, overflow=update.saw_overflow, before=before, allowed=allowed, observed=update.after)
+
+
+def _move_by_counters(facts: Facts) -> Iterator[ScaleMove]:
+    """Follow an engine's scaler from the counters that the last step found."""
+    last = facts.earlier[-1] if facts.earlier else None
+    was, now = last and last.first.scale.state, facts.first.scale.state
+    if not (last and was and now and was.interval and now.interval) or len(_recent_scalers(facts)) > 1:
+        return
+    before = _model_of(was)
     if last.overflowed:
         allowed = [before.after(overflow=True).scale]
     elif last.first.loop and last.first.loop.provoked == "growth":
         allowed = [replace(before, clean=was.interval - 1).after(overflow=False).scale]
-    else:
-        allowed = _scales_after_clean_steps(before, updates)
-    step = last.first.number
-    return ScaleMove(step=step, overflow=last.overflowed, before=before, allowed=allowed, observed=now.scale)
+    else:  # frameworks differ by one in how they count clean steps
+        states = (before, replace(before, clean=before.clean + 1))
+        allowed = [before.scale, *(state.after(overflow=False).scale for state in states)]
+    yield ScaleMove(
+        step=last.first.number, overflow=last.overflowed, before=before, allowed=allowed, observed=now.scale
+    )
 
 
-def _scales_after_clean_steps(state: ScalerModel, most: int) -> list[float]:
-    """Return the scales after up to this many clean steps. Frameworks differ by one in how they count those."""
-    scales = [state.scale]
-    for current in (state, replace(state, clean=state.clean + 1)):
-        for _ in range(most):
-            current = current.after(overflow=False)
-            scales.append(current.scale)
-    return scales
+def _model_of(state: ScalerState) -> ScalerModel:
+    assert state.interval
+    return ScalerModel(
+        settings=Scaling(interval=state.interval, floor=state.floor),
+        growth=state.growth,
+        backoff=state.backoff,
+        scale=state.scale,
+        clean=state.clean,
+        patience=state.patience,
+    )
 
 
 def _recent_scalers(facts: Facts) -> set[int]:

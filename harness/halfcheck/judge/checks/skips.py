@@ -35,7 +35,7 @@ def skips_have_a_reason_and_are_reported(facts: Facts) -> Iterator[Finding]:
     """A step may be skipped only if half precision could have overflowed in it."""
     if not facts.skipped or facts.first_change:
         return
-    if facts.found_in("gradient") or (facts.first.loop and facts.loop.edit):
+    if facts.found_in("gradient") or (facts.first.loop and _is_not_the_replayed(facts)):
         return  # the gradient was not the replayed one, so it may have overflowed where that does not
     if not facts.may_skip:
         if _skip_is_certain(facts):
@@ -57,6 +57,12 @@ def some_step_is_taken(facts: Facts) -> Iterator[Finding]:
             "where fp32 does not. Use bf16, or keep the layer that overflows in fp32"
         )
         yield facts.finding("always_skipped", message, step=None)
+
+
+def _is_not_the_replayed(facts: Facts) -> bool:
+    """The script has changed the gradient, or has cleared it and left the step out by itself."""
+    dropped = any(record.loop and record.loop.dropped_overflows for record in facts.records)
+    return bool(facts.loop.edit or facts.loop.doubts or facts.is_repeated or dropped)
 
 
 def _skip_is_certain(facts: Facts) -> bool:

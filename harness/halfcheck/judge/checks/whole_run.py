@@ -1,10 +1,8 @@
 """The mistakes of a script that no single step proves. The facts are those of one optimizer's last step."""
 
-import math
 from collections.abc import Iterator
 
 from halfcheck.judge import half_weights
-from halfcheck.judge.checks.loop import LOWEST_USUAL_LIMIT
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.record.loop import Loop
@@ -13,7 +11,6 @@ from halfcheck.spec.state_kinds import MASTER
 from halfcheck.words import some
 
 MOSTLY = 0.5
-FEWEST_EDITS = 3  # from which a pattern is read
 
 
 def optimizer_holds_the_model(facts: Facts) -> Iterator[Finding]:
@@ -67,23 +64,6 @@ def gradients_are_used(facts: Facts) -> Iterator[Finding]:
         yield facts.finding("accumulation_lost" if kept else "cleared", message, step=None)
 
 
-def own_clipping_comes_after_unscaling(facts: Facts) -> Iterator[Finding]:
-    """Clipping by hand shows as a change that evens out the norm, at a level far too low for scaled gradients."""
-    taken = [records[0] for records in facts.steps if not records[0].update.skipped]
-    loops = _loops(taken)
-    edits = [loop.edit for loop in loops if loop.edit and loop.edit.scaled and loop.unscaled and loop.edit.after]
-    scales = [record.scale.before for record in taken if record.scale.before]
-    if min(len(edits), len(scales)) < max(len(taken), FEWEST_EDITS):
-        return
-    low = all(edit.after < min(edit.before, LOWEST_USUAL_LIMIT * scales[0]) for edit in edits)
-    if low and _spread([edit.after for edit in edits]) < MOSTLY * _spread([edit.before for edit in edits]):
-        message = (
-            f"before the step at {loops[0].place}, the script cuts the gradients to a norm of {edits[0].after:.3g} "
-            f"while they are still scaled by {scales[0]:g}. Call scaler.unscale_(optimizer) first"
-        )
-        yield facts.finding("clipped_while_scaled", message, step=None)
-
-
 def updates_survive_rounding(facts: Facts) -> Iterator[Finding]:
     share, last = half_weights.swallowed(facts.steps), facts.first
     if share is not None and share > MOSTLY and not half_weights.rate_may_rise(facts.steps):
@@ -103,8 +83,3 @@ def _loops(records: list[StepRecord]) -> list[Loop]:
 def _reached(facts: Facts) -> set[str]:
     """Return the weights that any loss has had a gradient for, also after this optimizer's last step."""
     return {name for loop in _loops(facts.history[-1].records) for name in loop.usage.reached}
-
-
-def _spread(norms: list[float]) -> float:
-    """Return the logarithm of the largest norm over the smallest."""
-    return math.log(max(norms) / min(norms))

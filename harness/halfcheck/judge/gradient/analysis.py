@@ -29,6 +29,8 @@ class GradientAnalysis:
     expected: Expectations
     fp32: Fp32Step
     progress: Callable[[str], None]
+    doubted: set[str]
+    """The weights that are not to be judged."""
 
     @property
     def recorded(self) -> Gradients:
@@ -41,13 +43,13 @@ class GradientAnalysis:
         """Each weight's flattened gradient, joined from all ranks."""
         first = self.records[0]
         loop = first.loop
-        unscaled_by_hand = loop and loop.edit and not (loop.unscaled or loop.has_engine)
+        unscaled_by_hand = loop and (loop.edit or loop.by_hand) and not (loop.unscaled or loop.has_engine)
         ranks = [record.gradients.shards for record in self.records if record.gradients]
         return shards.join(ranks, first.weights.shapes, first.loss_scale if unscaled_by_hand else 1.0)
 
     @cached_property
     def unseen(self) -> set[str]:
-        return {name for record in self.records if record.gradients for name in record.gradients.unseen}
+        return self.doubted.union(*(record.gradients.unseen for record in self.records if record.gradients))
 
     def is_empty(self, name: str) -> bool:
         """Tell whether no gradient at all was applied to this weight."""

@@ -26,6 +26,7 @@ function evidence(outcome) {
   return [
     outcome.reason ? el("pre", {}, outcome.reason) : null,
     outcome.findings.map((each) => each.known.length === 0 && el("pre", {}, each.text)),
+    (outcome.warnings ?? []).map((each) => el("pre", {}, `Warning: ${each.text}`)),
     [...known].map(([names, [first, ...rest]]) => [
       el("pre", {}, `${first} (known issue ${names})`),
       rest.length > 0 && fold({}, `${counted(rest.length, "more finding")} like it`, () => el("pre", {}, rest.join("\n"))),

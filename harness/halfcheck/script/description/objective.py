@@ -1,32 +1,54 @@
 """Says which objective a script descends on."""
 
-import math
-
 from halfcheck.judge import objective
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.step import StepRecord
+from halfcheck.spec.objective import is_same_factor
 
 
-def describe(records: list[StepRecord]) -> str:
-    """Return the words for a step that has backward passes."""
-    passes, promise = records[0].passes, records[0].passes[-1].promise
-    weights = objective.promised(records)[0]
-    own_weights = [each.loss.own_weight for each in passes]
+def describe(records: list[StepRecord], is_hand_weight_steady: bool) -> str:
+    """Return the words for a step that has backward passes. A factor on the gradients that varies is no loss weight."""
+    first = records[0]
+    passes, promise = first.passes, first.passes[-1].promise
+    rank_weight, hand_weight = objective.rank_weight(first), objective.hand_weight(first)
+    is_mean = objective.adds_up_to_a_mean(records)
+    is_divided_sum = is_mean and {kind for each in passes for kind in each.loss.reductions} == {"sum"}
+    if is_divided_sum and not objective.is_over_targets(records):
+        text = objective.OVER_TARGETS + (", on all ranks" if len(records) > 1 else "")
+        return text + (f", as {promise.by} promises" if promise else ": the script's own choice")
+
+    weights = [weight / rank_weight for weight in objective.promised(records)[0]]
+    own_weights = [each.loss.own_weight * (hand_weight if is_hand_weight_steady else 1) for each in passes]
     if not promise or not _is_mean(weights):  # then the script's factor is a part of how the passes add up
         weights = [weight * own for weight, own in zip(weights, own_weights, strict=True)]
         own_weights = [1.0]
     over_targets = objective.is_over_targets(records)
     text = objective.OVER_TARGETS if over_targets else _over_passes(passes, weights)
     if len(records) > 1 and not _have_parted(records):
-        text += ", averaged over the ranks"
+        divisor = len(records) / rank_weight
+        text += ", averaged over the ranks" if rank_weight == 1 else ", summed over the ranks"
+        text += f" and divided by {divisor:g}" if divisor not in (1, len(records)) else ""
     if not (promise and (over_targets or _is_mean(weights))):
         return f"{text}: the script's own choice"
     text += f", as {promise.by} promises{_weighted(own_weights)}"
     # The weight of an undivided term may have been chosen with this in mind, so it is stated and no fault.
-    times = len(objective.pooled_passes(promise, records[0], records))
-    if passes[-1].loss.partly_divided_by_count and times > 1:
-        text += f"; but a further term, such as a router's loss, is not divided, and so counts {times} times its weight"
+    if (times := _times_counted(records)) > 1:
+        text += (
+            f"; but a further term, such as a router's loss, is not divided, and so counts {times:g} times its weight"
+        )
     return text
+
+
+def _times_counted(records: list[StepRecord]) -> float:
+    """Return how often a term counts that the framework's count of targets does not divide."""
+    last, count = records[0].passes[-1], len(records[0].passes)
+    assert last.promise
+    pooled = len(objective.pooled_passes(last.promise, records[0], records))
+    times = [1.0]
+    for factors in last.loss.undivided_factors:
+        divisors = [each for each in (pooled, count) if any(is_same_factor(factor * each, 1) for factor in factors)]
+        times.append(pooled / max(divisors, default=1))
+    return max(times)
 
 
 def _over_passes(passes: list[BackwardPass], weights: list[float]) -> str:
@@ -56,7 +78,7 @@ def _have_parted(records: list[StepRecord]) -> bool:
 
 
 def _is_mean(weights: list[float]) -> bool:
-    return all(math.isclose(weight * len(weights), 1, rel_tol=objective.SAME_FACTOR) for weight in weights)
+    return all(is_same_factor(weight * len(weights), 1) for weight in weights)
 
 
 def _weighted(weights: list[float]) -> str:

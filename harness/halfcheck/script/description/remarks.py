@@ -1,10 +1,10 @@
 """The lines under "Stated, and no fault", and those under "Not judged" that concern a part of what a check covers."""
 
-import math
 from collections.abc import Iterator
 
-from halfcheck.judge import half_weights
+from halfcheck.judge import half_weights, objective
 from halfcheck.judge.half_weights import Steps
+from halfcheck.judge.repetitions import Runs
 from halfcheck.record.step import StepRecord
 from halfcheck.script.evidence import loop_of
 from halfcheck.words import some
@@ -48,24 +48,34 @@ def _other_window(records: list[StepRecord]) -> Iterator[str]:
     divisor = round(1 / promise.weight) if promise.weight else 1
     if divisor > 1 and divisor != len(passes):
         yield f"{promise.by} divides each loss by {divisor}, though a step has {len(passes)} micro-batches"
-    elif len(passes) > 1 and math.isclose(passes[-1].loss.own_weight * len(passes), 1):
-        yield f"the script weighs its loss by 1/{len(passes)}, and {promise.by} divides by that count as well"
 
 
 def _gaps_of_optimizer(steps: Steps) -> Iterator[str]:
     records = [record for each in steps for record in each]
     for kind in sorted({kind for record in records for kind in record.update.not_repeatable}):
         yield f"the update of {kind}, which cannot be repeated in fp32; its gradient was judged"
+    if loop_of(records[-1]).by_hand:
+        yield "the update and any last change to the gradient, which the script makes in its own way"
+    if _scale_is_untested(steps):
+        yield "whether the loss scale changes what the script does to the gradient by hand"
+    if any(each[0].passes and objective.has_own_divisor(each) for each in steps):
+        yield "whether the number that the script divides its summed loss by makes a mean of the step"
     if any(group.orthogonalizes for group in records[-1].optimizer.groups):
         yield "the direction of Muon's update; its size was judged"
     if unseen := sorted({name for record in records if record.gradients for name in record.gradients.unseen}):
         yield f"the gradient of {some(unseen)}, which the optimizer does not get from a backward pass"
-    edits = [loop_of(record).edit for record in records if not record.update.skipped]
+    edits = [loop_of(record).edit for record in records if record.is_natural]
     if factors := [edit.factor for edit in edits if edit]:
         ends = " to ".join(dict.fromkeys(f"{factor:.3g}" for factor in (min(factors), max(factors))))
         yield f"the script's own changes to the gradients, which multiply their norm by {ends}"
     if half_weights.swallowed(steps) is not None and half_weights.rate_may_rise(steps):
         yield "whether half weights swallow the updates at the rate which the script goes on to reach"
+
+
+def _scale_is_untested(steps: Steps) -> bool:
+    outcomes = [runs.outcome for records in steps if (runs := Runs.of(records))]
+    may_matter = any(loop_of(record).scale_may_matter for records in steps for record in records if record.is_natural)
+    return may_matter and outcomes[-1:] in ([], ["open"])
 
 
 def _missing_events(steps: Steps) -> list[str]:
@@ -76,6 +86,9 @@ def _missing_events(steps: Steps) -> list[str]:
     missing = []
     if not any(loop_of(records[0]).provoked == "growth" and not records[0].update.skipped for records in scaled):
         missing.append("a step on which the scale grows")
-    if not any(record.update.skipped or record.has_injected_inf for records in scaled for record in records):
+    flat = [record for records in scaled for record in records]
+    if not any(
+        record.update.skipped or record.has_injected_inf or loop_of(record).dropped_overflows for record in flat
+    ):
         missing.append("a step that overflows")
     return missing

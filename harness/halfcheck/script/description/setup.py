@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from halfcheck.judge.half_weights import Steps
+from halfcheck.judge.objective import hand_weight
 from halfcheck.record.loop import Clip, Loop
 from halfcheck.record.step import StepRecord
-from halfcheck.script.description import objective
+from halfcheck.script.description import objective, schedule
 from halfcheck.script.evidence import loop_of
+from halfcheck.spec.objective import is_same_factor
 from halfcheck.spec.precision import coarsest
 from halfcheck.words import some
 
@@ -33,13 +35,21 @@ def lines(optimizers: list[Steps], last: StepRecord) -> dict[str, str]:
 def _of_optimizer(steps: Steps) -> Iterator[tuple[str, str]]:
     own = [records[0] for records in steps]
     yield "precision", _precision(own)
+    yield "loop", f"steps at {some(dict.fromkeys(loop_of(record).place for record in own))}"
     counts = Counter(len(record.passes) for record in own)
     yield "accumulation", "none" if max(counts) < 2 else f"{' or '.join(map(str, counts))} backward passes a step"
-    clips = [clip for record in own for clip in loop_of(record).clips if clip.limit < math.inf]  # others only measure
-    yield "clipping", some(dict.fromkeys(map(_clip, clips))) or "none"
+    clips = [clip for record in own if not loop_of(record).provoked for clip in loop_of(record).clips]
+    clips = [clip for clip in clips if clip.limit < math.inf]  # the others only measure
+    is_edited = any(loop_of(record).edit or loop_of(record).by_hand for record in own)
+    yield "clipping", some(dict.fromkeys(map(_clip, clips))) or ("no call of torch's" if is_edited else "none")
     yield "optimizer", _optimizer(own)
-    if with_passes := next((records for records in steps if records[0].passes), None):
-        yield "objective", objective.describe(with_passes)
+    candidates = sorted((records for records in steps if records[0].passes), key=lambda each: not each[0].is_natural)
+    if with_passes := next(iter(candidates), None):
+        factors = [hand_weight(record) for record in own if record.is_natural]
+        is_steady = len(factors) > 1 and all(is_same_factor(factor, factors[0]) for factor in factors)
+        yield "objective", objective.describe(with_passes, is_steady)
+    if course := schedule.describe(own):
+        yield "schedule", course
     if provoked := " and ".join(_provoked(steps, loop_of(own[0]))):
         yield "provoked", provoked.removesuffix(",")
 
@@ -47,6 +57,8 @@ def _of_optimizer(steps: Steps) -> Iterator[tuple[str, str]]:
 def _optimizer(own: list[StepRecord]) -> str:
     record = own[-1]
     size = sum(shape.numel() for shape in record.weights.shapes.values())
+    if loop_of(record).by_hand:
+        return f"none of torch's: the script updates {size:,} parameters in its own way"
     text = f"{record.optimizer.kind} from {record.optimizer.created_at}, {size:,} parameters"
     if rates := some(dict.fromkeys(f"{rate:.3g}" for rate in record.schedule.rates if rate is not None)):
         text += f", learning rate {rates}"
@@ -56,8 +68,12 @@ def _optimizer(own: list[StepRecord]) -> str:
 
 
 def _provoked(steps: Steps, first: Loop) -> Iterator[str]:
+    if repeats := [str(records[0].number) for records in steps if loop_of(records[0]).repetition]:
+        yield f"an earlier gradient, to test the scale's effect, on step {some(repeats)}"
     for records in steps:
         loop, number = loop_of(records[0]), records[0].number
+        if any(each.was_injected for record in records for each in loop_of(record).dropped_overflows):
+            yield f"an overflow before step {number}, whose step the script left out"
         if loop.provoked == "growth":
             unclipped = ", without clipping," if first.clips and not loop.clips else ""
             yield f"a growth of the scale on step {number}{unclipped}"

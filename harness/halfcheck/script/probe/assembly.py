@@ -6,19 +6,28 @@ from halfcheck.record.loop import Setup
 from halfcheck.script.probe.backward import BackwardWrappers
 from halfcheck.script.probe.clipping import ClippingWrappers
 from halfcheck.script.probe.custom_gradients import CustomGradients
+from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.hand_updates import HandUpdates
+from halfcheck.script.probe.hook_trials import HookTrials
+from halfcheck.script.probe.hooks import HookWrappers
 from halfcheck.script.probe.link import Link
+from halfcheck.script.probe.loop_record import LoopObserver
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry
 from halfcheck.script.probe.pass_taping import PassTaper
 from halfcheck.script.probe.patcher import Patcher
 from halfcheck.script.probe.promises import Promises
+from halfcheck.script.probe.recomputation import CheckpointWrappers
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.scaler_patches import ScalerWrappers
 from halfcheck.script.probe.scalers import ScalerRegistry
+from halfcheck.script.probe.schedules import Schedulers
 from halfcheck.script.probe.setup_patches import SetupWrappers
+from halfcheck.script.probe.stalling import StallDetector
 from halfcheck.script.probe.stepping import StepWrappers
+from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
 from halfcheck.script.probe.watch import ProbeWatch
 
@@ -32,12 +41,18 @@ class Probe:
         patcher = Patcher(link)
         frameworks = Frameworks()
         promises = Promises()
-        recorder = ScriptRecorder(frameworks, setup)
+        unwatched = UnwatchedSteps()
+        recorder = ScriptRecorder(frameworks, setup, link.cannot_follow)
         gradients = GradientTracker()
-        optimizers = OptimizerRegistry(patcher=patcher, recorder=recorder, frameworks=frameworks, gradients=gradients)
+        optimizers = OptimizerRegistry(
+            patcher=patcher, recorder=recorder, frameworks=frameworks, gradients=gradients, unwatched=unwatched
+        )
         scalers = ScalerRegistry()
+        trials = HookTrials(scalers, recorder.dataflow)
         names = WeightNames()
         usage = UsageTracker(names)
+        doubts = Doubts(frameworks)
+        self.schedulers = Schedulers()
         self.setup = setup
         self.patcher = patcher
         self.frameworks = frameworks
@@ -45,28 +60,26 @@ class Probe:
 
         # The wrappers, which the script's calls pass through and which tell those parts what happens.
         self.setup_wrappers = SetupWrappers(setup=setup, frameworks=frameworks)
-        self.custom_gradients = CustomGradients(patcher=patcher, recorder=recorder, frameworks=frameworks, setup=setup)
-        taper = PassTaper(
-            link=link,
+        self.custom_gradients = CustomGradients(patcher=patcher, recorder=recorder, frameworks=frameworks)
+        self.checkpoint_wrappers = CheckpointWrappers(patcher=patcher, recorder=recorder, frameworks=frameworks)
+        self.hook_wrappers = HookWrappers(
+            patcher=patcher, recorder=recorder, frameworks=frameworks, doubts=doubts, trials=trials
+        )
+        observer = LoopObserver(
             setup=setup,
-            patcher=patcher,
             recorder=recorder,
             frameworks=frameworks,
-            promises=promises,
-            optimizers=optimizers,
-            scalers=scalers,
-            usage=usage,
-        )
-        self.backward_wrappers = BackwardWrappers(
-            setup=setup,
-            patcher=patcher,
-            recorder=recorder,
-            taper=taper,
             optimizers=optimizers,
             gradients=gradients,
             scalers=scalers,
+            trials=trials,
+            usage=usage,
+            names=names,
+            doubts=doubts,
+            checkpoints=self.checkpoint_wrappers,
+            schedulers=self.schedulers,
         )
-        self.step_wrappers = StepWrappers(
+        self.step_wrappers = steps = StepWrappers(
             link=link,
             setup=setup,
             patcher=patcher,
@@ -78,14 +91,45 @@ class Probe:
             scalers=scalers,
             usage=usage,
             names=names,
+            unwatched=unwatched,
+            observer=observer,
+        )
+        taper = PassTaper(
+            link=link,
+            setup=setup,
+            patcher=patcher,
+            recorder=recorder,
+            frameworks=frameworks,
+            promises=promises,
+            optimizers=optimizers,
+            scalers=scalers,
+            usage=usage,
+            doubts=doubts,
+            unwatched=unwatched,
+        )
+        self.backward_wrappers = BackwardWrappers(
+            patcher=patcher,
+            recorder=recorder,
+            taper=taper,
+            optimizers=optimizers,
+            gradients=gradients,
+            usage=usage,
+            doubts=doubts,
+            trials=trials,
+            hand_updates=HandUpdates(recorder=recorder, optimizers=optimizers, steps=steps, unwatched=unwatched),
+            stalls=StallDetector(
+                link=link, recorder=recorder, optimizers=optimizers, gradients=gradients, usage=usage, steps=steps
+            ),
         )
         self.scaler_wrappers = ScalerWrappers(
+            setup=setup,
+            frameworks=frameworks,
             patcher=patcher,
             recorder=recorder,
             scalers=scalers,
             optimizers=optimizers,
             gradients=gradients,
-            steps=self.step_wrappers,
+            steps=steps,
         )
         self.clipping_wrappers = ClippingWrappers(
             setup=setup,
@@ -93,15 +137,17 @@ class Probe:
             recorder=recorder,
             optimizers=optimizers,
             gradients=gradients,
-            scalers=scalers,
-            steps=self.step_wrappers,
+            steps=steps,
+            usage=usage,
+            names=names,
         )
         self.watch = ProbeWatch(
             link=link,
             setup=setup,
+            doubts=doubts,
             patcher=patcher,
             recorder=recorder,
             promises=promises,
-            steps=self.step_wrappers,
+            steps=steps,
             clips=self.clipping_wrappers,
         )

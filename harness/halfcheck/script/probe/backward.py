@@ -7,62 +7,81 @@ from typing import Any
 
 import torch
 
-from halfcheck.record.loop import Setup
+from halfcheck.record.loop import REPEATS
 from halfcheck.script.probe import callers, overflow
+from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.hand_updates import HandUpdates
+from halfcheck.script.probe.hook_trials import HookTrials
 from halfcheck.script.probe.optimizers import OptimizerRegistry
 from halfcheck.script.probe.pass_taping import PassTaper
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.recorder import ScriptRecorder
-from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.shards import weights_of
+from halfcheck.script.probe.stalling import StallDetector
+from halfcheck.script.probe.usage import UsageTracker
 
 
 @dataclass(kw_only=True)
 class BackwardWrappers:
     """The wrappers of `torch.autograd.backward`, which `Tensor.backward` calls, and of `torch.autograd.grad`."""
 
-    setup: Setup
     patcher: Patcher
     recorder: ScriptRecorder
     taper: PassTaper
     optimizers: OptimizerRegistry
     gradients: GradientTracker
-    scalers: ScalerRegistry
+    usage: UsageTracker
+    doubts: Doubts
+    trials: HookTrials
+    hand_updates: HandUpdates
+    stalls: StallDetector
 
     def backward(self, original: Call, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         scope = self.recorder.scope
-        if scope.in_custom_function:
-            line = callers.source_line()
-            self.setup.inconclusive.add(f"a custom function runs a backward pass of its own, at {line}")
-        if scope.in_backward or scope.in_custom_function or not self.recorder.is_started:
-            return original(tensors, *args, **kwargs)
         roots = _as_list(tensors)
         if not all(torch.is_tensor(root) and root.requires_grad for root in roots):
             return original(tensors, *args, **kwargs)  # it is about to raise
+        if scope.in_custom_function:
+            reason = f"a custom function runs a backward pass of its own, at {callers.source_line()}"
+            with self.patcher.unobserved():
+                for root in roots:
+                    self.doubts.cover_behind(reason, root.grad_fn)
+        if scope.in_backward or scope.in_custom_function:
+            return original(tensors, *args, **kwargs)
+        if not self.recorder.is_started:
+            result = original(tensors, *args, **kwargs)
+            self.hand_updates.start_taping()
+            return result
         if isinstance(kwargs.get("inputs"), Iterator):
             kwargs["inputs"] = list(kwargs["inputs"])
         root_gradients = args[0] if args else kwargs.get("grad_tensors")
 
+        is_inside_hook = scope.running_pass is not None
+        if not is_inside_hook:
+            with self.patcher.unobserved():
+                self.hand_updates.report_step_if_taken()
         taped = self.taper.tape(roots, _as_list(root_gradients), _as_list(kwargs.get("inputs")))
         with ExitStack() as hooks:
             with self.patcher.unobserved():
-                self.optimizers.record_script_changes()
-                self.gradients.before_pass()
+                self.hand_updates.before_pass(taped)
+                self.taper.admit(taped)
+                if not is_inside_hook:  # there, the gradients may hold a part of the outer pass
+                    self._before_pass(taped)
                 for view in self.optimizers.views():
                     if hook := overflow.inject_if_due(taped, view):
                         hooks.enter_context(hook)
-            with self.recorder.backward_pass():
+            with self.recorder.backward_pass(taped.factors):
                 result = original(tensors, *args, **kwargs)
         with self.patcher.unobserved():
             self._count_pass(taped)
-            self.scalers.scale_read_since_backward = False
+            self._follow_gradients(taped)
             self.recorder.prune()
         return result
 
     def grad(self, original: Call, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Tape a call that returns gradients of weights. It counts as a pass if the script puts them into `.grad`."""
+        """Tape a call that returns gradients. It counts as a pass if the script puts those of weights into `.grad`."""
         if isinstance(inputs, Iterator):
             inputs = list(inputs)
         roots = _as_list(outputs)
@@ -71,21 +90,32 @@ class BackwardWrappers:
         create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph")
         if scope.in_backward or scope.in_custom_function or create_graph or kwargs.get("is_grads_batched"):
             return original(outputs, inputs, *args, **kwargs)
-        if not all(getattr(root, "requires_grad", False) for root in roots):
-            return original(outputs, inputs, *args, **kwargs)
-        with self.patcher.unobserved():
-            owned = self.optimizers.owned_weights()
-            self.optimizers.record_script_changes()
-        if not any(torch.is_tensor(tensor) and tensor in owned for tensor in _as_list(inputs)):
+        if not (self.recorder.is_started and all(getattr(root, "requires_grad", False) for root in roots)):
             return original(outputs, inputs, *args, **kwargs)
         root_gradients = args[0] if args else kwargs.get("grad_outputs")
 
         taped = self.taper.tape(roots, _as_list(root_gradients), _as_list(inputs))
-        with self.recorder.backward_pass():
+        with self.patcher.unobserved():
+            owned = self.optimizers.owned_weights()
+            is_for_weights = any(torch.is_tensor(tensor) and tensor in owned for tensor in _as_list(inputs))
+            if is_for_weights:
+                self.optimizers.record_script_changes()
+                self.taper.admit(taped)
+        with self.recorder.backward_pass(taped.factors):
             result = original(outputs, inputs, *args, **kwargs)
         with self.patcher.unobserved():
-            self.gradients.after_autograd_grad(taped, zip(_as_list(inputs), result, strict=True))
+            for gradient in _as_list(result):
+                self.recorder.dataflow.mark_gradient(gradient, taped.factors)
+            if is_for_weights:
+                self.gradients.after_autograd_grad(taped, zip(_as_list(inputs), _as_list(result), strict=True))
         return result
+
+    def _before_pass(self, taped: TapedPass) -> None:
+        self.optimizers.record_script_changes()
+        self.stalls.before_pass(taped)
+        self.gradients.before_pass()
+        self.usage.before_pass(taped, self.optimizers.owned_weights())
+        self.trials.begin_pass()
 
     def _count_pass(self, taped: TapedPass) -> None:
         """Add a finished pass to the history of each gradient that it reached, or to the list of its engine."""
@@ -96,7 +126,19 @@ class BackwardWrappers:
                 reached += tensors
             elif tensors:
                 view.tracked.engine_passes.append(taped)
+            if tensors and taped.scaler and view.tracked.repeated and view.tracked.provoke in REPEATS:
+                view.tracked.repeated.put_in(self.gradients, taped.loss.scale)
         self.gradients.after_pass(taped, dict.fromkeys(reached))  # two optimizers may share a tensor
+
+    def _follow_gradients(self, taped: TapedPass) -> None:
+        """Have the dataflow notice what the script does with the gradients that a pass has made."""
+        dataflow = self.recorder.dataflow
+        for tensor, history in self.gradients.histories.items():
+            dataflow.watch(self.gradients.half_weight_of.get(tensor, tensor).grad, history.access)
+        self.usage.after_pass(dataflow)
+        for leaf in taped.leaves.values():
+            if leaf.weights.isdisjoint(self.usage.reached):  # an input, or a cached activation
+                dataflow.mark_gradient(leaf.tensor.grad, taped.factors)
 
 
 def _as_list(items: Any) -> list[Any]:

@@ -47,11 +47,11 @@ def call_stack_hash() -> int:
     return hash(tuple((frame.f_code, frame.f_lasti) for frame in user_frames()))
 
 
-def calling_module() -> str:
+def calling_module(past: Iterable[str] = ()) -> str:
     """Return the name of the module that called the wrapped function or the operator that is running."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = _module_of(frame)
-        if not is_within(module, PASS_THROUGH_MODULES):
+        if not is_within(module, (*PASS_THROUGH_MODULES, *past)):
             return module
     return ""
 

@@ -1,10 +1,10 @@
-"""Tapes the script's custom autograd functions and gradient hooks, which a dispatch mode does not see.
+"""Tapes the script's custom autograd functions, which a dispatch mode does not see.
 
-Both shape the gradient that the script means to have, so a replay calls them too. Those of a framework should leave
-the gradient as it is, so a replay leaves them out, and shows it if they do not.
+Such a function shapes the gradient that the script means to have, so a replay calls it too. That of a framework should
+leave the gradient as it is, so a replay leaves it out, and shows it if it does not.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -12,56 +12,30 @@ from unittest import mock
 import torch
 
 from halfcheck import torch_internals
-from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
+from halfcheck.script.probe.dataflow import is_plain
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.patcher import Call, Patcher
-from halfcheck.script.probe.recorder import ScriptRecorder, is_plain
+from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.tape import functions
 from halfcheck.tape.tape import flat
 
 
-class ScriptHook:
-    """A gradient hook of the script. A replay calls the hook only if it has been seen to change a gradient."""
-
-    def __init__(self, function: Call, on_change: Callable[[], None]) -> None:
-        self.function = function
-        self.changes_gradient = False
-        self._on_change = on_change
-
-    def __call__(self, gradient: torch.Tensor | None) -> Any:
-        version = _version_of(gradient)
-        result = self.function(gradient)
-        replaced = result is not None and result is not gradient
-        if replaced or _version_of(gradient) != version:
-            self.changes_gradient = True
-            self._on_change()
-        return result
-
-
 class CustomGradients:
-    """The wrappers of `Tensor.register_hook` and `Function.apply`."""
+    """The wrappers of `Function.apply` and `Tensor.as_subclass`, which add to autograd's graph without an operator."""
 
-    def __init__(self, *, patcher: Patcher, recorder: ScriptRecorder, frameworks: Frameworks, setup: Setup) -> None:
+    def __init__(self, *, patcher: Patcher, recorder: ScriptRecorder, frameworks: Frameworks) -> None:
         self._patcher = patcher
         self._recorder = recorder
         self._frameworks = frameworks
-        self._setup = setup
 
-    def register_hook(self, original: Call, tensor: torch.Tensor, hook: Call) -> Any:
-        if self._frameworks.made_this_call():
-            return original(tensor, hook)
-        is_taped = tensor.is_leaf or id(tensor) in self._recorder.values
-        line = callers.source_line()
-
-        def on_change() -> None:
-            if not is_taped:
-                self._setup.inconclusive.add(f"the gradient hook from {line} is on a tensor that was not taped")
-
-        script_hook = ScriptHook(hook, on_change)
-        if not tensor.is_leaf:  # the hooks of a leaf are read from it at each backward pass
-            self._recorder.add_hook(tensor, script_hook)
-        return original(tensor, script_hook)
+    def as_subclass(self, original: Call, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A subclass that only carries metadata gives each result a new tensor, with no operator behind it."""
+        result = original(tensor, *args, **kwargs)
+        if self._recorder.is_started:
+            with self._patcher.unobserved():
+                self._recorder.add_alias(tensor, result)
+        return result
 
     def apply(self, function_class: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
@@ -121,7 +95,3 @@ def _reporting_no_grad(recorder: ScriptRecorder) -> Iterator[None]:
 
     with mock.patch.multiple(torch.no_grad, __enter__=enter_section, __exit__=exit_section):
         yield
-
-
-def _version_of(gradient: torch.Tensor | None) -> int | None:
-    return None if gradient is None else torch_internals.version_of(gradient)

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, TypeVar
@@ -66,6 +66,9 @@ class Frameworks:
 
     def is_transient(self, weight: torch.Tensor) -> bool:
         return any(framework.is_transient(weight) for framework in self._loaded)
+
+    def rank_divisors(self) -> dict[Hashable, float]:
+        return {weight: divisor for each in self._loaded for weight, divisor in each.rank_divisors().items()}
 
     def engine(self, optimizer: Optimizer) -> Engine | None:
         return _first(framework.engine(optimizer) for framework in self._loaded)

@@ -6,18 +6,21 @@ edited the gradient. So the tracker needs no list of the ways in which a script 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.amp import GradScaler
 
 from halfcheck.record.loop import Clip, Edit
+from halfcheck.script.probe.dataflow import Access
 from halfcheck.script.probe.passes import TapedPass
-from halfcheck.spec.precision import HALF
-from halfcheck.tensors.store import LazyTensor, TensorFile, load
-from halfcheck.tensors.values import is_empty, local, norm, same, wide
+from halfcheck.spec.objective import is_same_factor
+from halfcheck.spec.precision import HALF, is_finite
+from halfcheck.tensors.store import LazyTensor, TensorFile, load, parts
+from halfcheck.tensors.values import inner, is_empty, local, norm, same, wide
 
 
 @dataclass(eq=False, kw_only=True)
@@ -39,7 +42,10 @@ class GradientHistory:
     """A scaler has unscaled the gradient."""
     unscaled_by: float = 1.0
     """The number that the scaler was measured to divide by."""
+    unscalings: dict[TapedPass, tuple[GradScaler, float]] = field(default_factory=dict)
+    """For each pass that a scaler has unscaled, that scaler and the scale that it had."""
     clips: list[Clip] = field(default_factory=list)
+    access: Access = field(default_factory=Access)
     edit: Edit | None = None
     """How the script has changed the gradient by hand."""
     left_over_from: str | None = None
@@ -50,9 +56,18 @@ class GradientHistory:
     """The passes whose gradient was cleared before any step had used it."""
 
     @property
-    def is_still_scaled(self) -> bool:
-        """The last loss was scaled, and neither a scaler nor an edit can have divided the scale out."""
-        return self.passes[-1].loss.scale != 1 and not self.unscaled and not self.edit
+    def scale(self) -> float:
+        """The loss scale of the passes that no scaler has unscaled yet."""
+        return max((taped.loss.scale for taped in self.passes if taped not in self.unscalings), default=1.0)
+
+    @property
+    def has_unused_gradient(self) -> bool:
+        """The gradient has come from a pass, from other ranks or from an edit, and no step has used it."""
+        return bool(self.edit) or (not self.used_by and (bool(self.passes) or not is_empty(self.last_seen)))
+
+    @property
+    def is_finite(self) -> bool:
+        return self.last_seen is None or all(map(is_finite, parts(self.last_seen)))
 
     def sum_of_passes(self, file: TensorFile) -> LazyTensor | None:
         """Return the gradient that the passes made, unscaled as the script did it, but not clipped or edited."""
@@ -60,29 +75,26 @@ class GradientHistory:
             return self.after_last_pass
         return file.copy((wide(self.after_last_pass) - _or_zero(self.not_from_passes)) / self.unscaled_by)
 
+    def note_unscaling(self, scaler: GradScaler, scale: float) -> None:
+        self.unscaled = True
+        for taped in self.passes:
+            _, earlier = self.unscalings.get(taped, (scaler, 1.0))
+            self.unscalings[taped] = scaler, earlier * scale
+
     def note_edit(self, edited: LazyTensor | None) -> None:
-        """Record that the script has changed the gradient by hand. A clamp also counts as clipping by value."""
-        limit = _clamp_limit(self.last_seen, edited)
-        if limit is not None and self.passes and not self.used_by:
-            line = f"a line after {self.passes[-1].source_line}"
-            # The flags tell the judge whether this could be clipping of a scaled gradient. A clamp is noticed only
-            # later, when it is unknown what came before it and where its limit came from, so both are left possible.
-            self.clips.append(
-                Clip(
-                    line,
-                    limit,
-                    by_value=True,
-                    scaled=self.is_still_scaled,
-                    before_any_edit=True,
-                    may_allow_for_scale=True,
-                )
-            )
+        """Record that the script has changed the gradient by hand."""
         norm_before = _norm_or_zero(self.last_seen)
         if self.edit and self.edit.after:
             # Choose `before` so that after / before is the product of both edits' factors. That leaves out any
             # unscaling or clipping between them.
             norm_before = norm_before / self.edit.factor if self.edit.before else 0.0
-        self.edit = Edit(before=norm_before, after=_norm_or_zero(edited), scaled=not self.unscaled)
+        self.edit = Edit(
+            before=norm_before,
+            after=_norm_or_zero(edited),
+            scaled=not self.unscaled or (self.edit is not None and self.edit.scaled),
+            is_scalar=_is_multiple(edited, self.last_seen) and (self.edit is None or self.edit.is_scalar),
+            place=self.access.written_at,
+        )
         self.last_seen = edited
 
 
@@ -102,11 +114,13 @@ class GradientTracker:
         # Clearing does not show on a gradient that was zero, or of which this rank holds no part. Such a gradient
         # counts as cleared when all the others are.
         were_filled = [tensor for tensor, history in histories.items() if not is_empty(history.last_seen)]
-        all_cleared = bool(were_filled) and all(is_empty(self._gradient(tensor)) for tensor in were_filled)
+        all_cleared = bool(were_filled) and all(is_empty(self.gradient(tensor)) for tensor in were_filled)
         for tensor, history in histories.items():
-            gradient = self._gradient(tensor)
+            gradient = self.gradient(tensor)
             changed = not same(gradient, history.last_seen)
             if (changed or all_cleared) and is_empty(gradient):
+                if not history.used_by and history.passes and not history.is_finite:
+                    history.passes[-1].overflowed = True
                 discarded = [] if history.used_by else history.discarded + history.passes
                 self.histories[tensor] = GradientHistory(last_seen=_copy(gradient, file), discarded=discarded)
             elif changed and not self._count_returned_gradient(tensor, gradient, file):
@@ -126,19 +140,23 @@ class GradientTracker:
                     )
                 self.histories[tensor] = renewed
             elif not same(history.last_seen, history.after_last_pass):
-                change_since_last_pass = _or_zero(start) - _or_zero(history.after_last_pass)
-                not_from_passes = _or_zero(history.not_from_passes) + change_since_last_pass
+                not_from_passes = _or_zero(start) - _or_zero(history.sum_of_passes(file))
+                history.unscaled_by = 1.0  # an earlier unscaling does not touch the coming pass
                 history.not_from_passes = (
                     file.copy(not_from_passes) if isinstance(not_from_passes, torch.Tensor) else None
                 )
 
     def after_pass(self, taped: TapedPass, reached: Iterable[torch.Tensor]) -> None:
         for tensor in reached:
-            self.histories[tensor].passes.append(taped)
+            history = self.histories.setdefault(tensor, GradientHistory())
+            history.passes.append(taped)
+            taped.accesses.append(history.access)
+            for clip in history.clips:
+                clip.of_partial_sum |= clip.kept < 1
         file = TensorFile()
         # All gradients are copied, since the exchange between ranks also fills those that this rank did not reach.
         for tensor, history in self.histories.items():
-            history.last_seen = _copy(self._gradient(tensor), file)
+            history.last_seen = _copy(self.gradient(tensor), file)
             history.after_last_pass = history.last_seen
 
     def after_autograd_grad(self, taped: TapedPass, results: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
@@ -148,37 +166,49 @@ class GradientTracker:
             tensor: (taped, file.copy(local(gradient))) for tensor, gradient in results if gradient is not None
         }
 
-    def after_unscaling(self, tensors: Iterable[torch.Tensor]) -> None:
+    def after_unscaling(self, tensors: Iterable[torch.Tensor], scaler: GradScaler, scale: float) -> None:
         for history, before, after in self._take_changes():
             norm_after = norm(after)
             divisor = norm(before) / norm_after if norm_after else math.nan
             if 0 < divisor < math.inf:
                 history.unscaled_by *= divisor
         for tensor in tensors:
-            if tensor in self.histories:
-                # For a master that is kept by hand, the history is that of the half weight, which stays scaled.
-                self.histories[tensor].unscaled = tensor not in self.half_weight_of
+            # For a master that is kept by hand, the history is that of the half weight, which stays scaled.
+            if tensor not in self.half_weight_of:
+                self.histories.get(tensor, GradientHistory()).note_unscaling(scaler, scale)
 
-    def after_clipping(self, clip: Clip) -> bool:
-        """Add a clip to the histories, and return whether there was any gradient that a step had yet to use."""
-        pending = [history for history in self.histories.values() if history.passes and not history.used_by]
-        changed = [history for history, _, _ in self._take_changes() if history in pending]
+    def after_clipping(self, clip: Clip, given: Collection[torch.Tensor] | None) -> bool:
+        """Add a clip to the histories, and return whether it was given a gradient that a step had yet to use.
+
+        `given` is None if the call does not say which tensors it clips.
+        """
+        pending = [
+            history
+            for tensor, history in self.histories.items()
+            if history.has_unused_gradient and (given is None or tensor in given)
+        ]
+        changes = [change for change in self._take_changes() if change[0].has_unused_gradient]
+        changed = [history for history, _, _ in changes]
         clip.before_any_edit = any(not history.edit for history in changed)
-        clip.scaled = any(history.is_still_scaled for history in changed)
-        # A clip under its limit changes nothing, and so does not show which gradients it was given.
-        for history in changed or pending:
+        clip.scale = max((history.scale for history in changed), default=1.0)
+        if norm_before := math.hypot(*(norm(before) for _, before, _ in changes)):
+            clip.kept = math.hypot(*(norm(after) for _, _, after in changes)) / norm_before
+        for history in dict.fromkeys(changed + pending):
             history.clips.append(clip)
-        return bool(pending)
+        return bool(changed or pending)
 
-    def after_step(self, optimizer_id: int, tensors: Iterable[torch.Tensor]) -> None:
+    def after_step(self, optimizer_id: int, tensors: Iterable[torch.Tensor], has_just_ended: bool = True) -> None:
         file = TensorFile()
         for tensor in tensors:
             if history := self.histories.get(tensor):
-                gradient = self._gradient(tensor)
-                if not same(gradient, history.last_seen):  # some optimizers compute in the gradient's memory
+                gradient = self.gradient(tensor)
+                if has_just_ended and not same(
+                    gradient, history.last_seen
+                ):  # some optimizers compute in the gradient's memory
                     history.last_seen = _copy(gradient, file)
                 history.used_by.add(optimizer_id)
                 history.edit = None
+                history.discarded = []
 
     def pair_masters(self, masters: Iterable[torch.Tensor], weights: list[Any]) -> None:
         """Match each master to the half weight that is its rounded value. Among equal ones, the gradient decides."""
@@ -199,7 +229,7 @@ class GradientTracker:
         taped, returned = self._returned.pop(tensor)
         history = self.histories[tensor]
         if same(gradient, returned):
-            history = GradientHistory()
+            history = GradientHistory(discarded=[] if history.used_by else history.discarded + history.passes)
             self.histories[tensor] = history
         else:
             is_sum_of_passes = not history.used_by and not history.edit
@@ -211,7 +241,7 @@ class GradientTracker:
         history.after_last_pass = history.last_seen
         return True
 
-    def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
+    def gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
         gradient = self.half_weight_of.get(tensor, tensor).grad
         return None if gradient is None else local(gradient)
 
@@ -220,24 +250,16 @@ class GradientTracker:
         file = TensorFile()
         for tensor, history in self.histories.items():
             before = history.last_seen
-            after = self._gradient(tensor)
+            after = self.gradient(tensor)
             if before is not None and after is not None and not same(before, after):
                 history.last_seen = file.copy(after)
                 yield history, before, after
 
 
-def _clamp_limit(old: LazyTensor | None, new: LazyTensor | None) -> float | None:
-    """Return the limit if the new gradient is the old one clipped by value, and otherwise None."""
-    if old is None or new is None or is_empty(old) or not new.dtype.is_floating_point:
-        return None
-    before = load(old)
-    after = load(new)
-    sizes = before[before != 0].abs()
-    # Where all elements are alike in size, as in the bias of two classes, any division would look like a clamp.
-    if not 2 * sizes.min() < sizes.max() < math.inf:
-        return None
-    limit = after.abs().max().item()
-    return limit if same(before.clamp(-limit, limit), after) else None
+def _is_multiple(new: LazyTensor | None, old: LazyTensor | None) -> bool:
+    if new is None or old is None or new.shape != old.shape:
+        return False
+    return is_same_factor(inner(new, old) ** 2, inner(new, new) * inner(old, old))
 
 
 def _gradient_similarity(one: Any, other: Any) -> float:

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from halfcheck.errors import NoReference
 from halfcheck.script.messages import CannotFollow, Continue, ReplayRequest
-from halfcheck.tape import randomness
 
 ADDRESS = "HALFCHECK_RUN_SOCKET"
 
@@ -38,7 +37,7 @@ class Link:
         """Send a step's record, and call the methods of `replays` that the judge asks for until it has finished."""
         self.send(record)
         # A new thread has none of the script's modes: no autocast, no default device, no hooks on saved tensors.
-        with ThreadPoolExecutor(1) as thread, randomness.restored():
+        with ThreadPoolExecutor(1) as thread:
             while isinstance(request := self._receive(), ReplayRequest):
                 try:
                     answer = thread.submit(getattr(replays, request.method), *request.args).result()
@@ -46,6 +45,10 @@ class Link:
                 except NoReference as error:
                     self.cannot_follow(f"the step at {source_line} cannot be judged: {error}")
         return request
+
+    def note_provoked(self) -> None:
+        """Tell the guard of the user's files that the weights will no longer be those of an unwatched run."""
+        sys.audit("halfcheck.provoked")
 
     def cannot_follow(self, reason: str) -> NoReturn:
         """Tell the judge that there can be no verdict, and wait for it to end this process."""

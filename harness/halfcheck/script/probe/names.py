@@ -19,8 +19,8 @@ WRAPPER_ATTRIBUTES = {"module", "_forward_module", "_original_module", *torch_in
 class WeightOwner:
     """The modules that hold a weight."""
 
-    model_id: int
-    """The id of the outermost module."""
+    model: nn.Module
+    """The outermost module."""
     layer: nn.Module
 
 
@@ -47,7 +47,7 @@ class WeightNames:
             for weight, layer, path in _weights_in(model, unknown):
                 if weight not in paths:
                     paths[weight] = f"{_model_name(model, variables)}.{path}"
-                    self.owners[weight] = WeightOwner(id(model), layer)
+                    self.owners[weight] = WeightOwner(model, layer)
         for weight in unknown:
             by_shape = f"the weight of shape {list(getattr(weight, 'shape', ()))}"
             self._names[weight] = self._make_unique(paths.get(weight) or variables.get(id(weight)) or by_shape)

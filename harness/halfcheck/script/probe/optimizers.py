@@ -2,10 +2,13 @@
 
 import tempfile
 import weakref
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from halfcheck import torch_internals
@@ -19,7 +22,9 @@ from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.patcher import Patcher
 from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.probe.repetition import RepeatedGradient
 from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes
+from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.tensors import room
 
 
@@ -45,6 +50,14 @@ class TrackedOptimizer:
     provoke: Provocation | None = None
     """What the judge has ordered for the next step."""
     has_injected_inf: bool = False
+    repeated: RepeatedGradient | None = None
+    """The gradient that a provoked step would repeat."""
+    sizes: list[int] = field(default_factory=list)
+    """The number of elements in each tensor, by which a new optimizer is recognised as this one's successor."""
+    is_remade: bool = False
+    """A successor has taken this optimizer's place since the last step."""
+    was_skipped: bool = False
+    """The optimizer has stepped in the part of the run that `--skip` leaves out."""
 
     def first_lr(self, index: int) -> float | None:
         return self.first_rates[index] if index < len(self.first_rates) else None
@@ -60,10 +73,22 @@ class TrackedOptimizer:
         return max((rate for rate in rates if rate is not None), default=None)
 
 
+class HandOptimizer(Optimizer):
+    """Lists the weights of a script that updates them by hand, or with an optimizer that is not torch's."""
+
+    def __init__(self) -> None:
+        self.param_groups = [{"params": []}]
+        self.state = defaultdict(dict)
+
+    def step(self, closure: Any = None) -> Any:
+        raise NotImplementedError("only the script knows how its weights are updated")
+
+
 @dataclass(frozen=True)
 class OptimizerView:
     """An optimizer as it is at one moment. A framework may replace its tensors, or wrap it, at any time."""
 
+    optimizer: Optimizer
     tracked: TrackedOptimizer
     engine: Engine | None
     params: OwnedParams
@@ -73,22 +98,55 @@ class OptimizerRegistry:
     """All optimizers that the script has created and still holds."""
 
     def __init__(
-        self, *, patcher: Patcher, recorder: ScriptRecorder, frameworks: Frameworks, gradients: GradientTracker
+        self,
+        *,
+        patcher: Patcher,
+        recorder: ScriptRecorder,
+        frameworks: Frameworks,
+        gradients: GradientTracker,
+        unwatched: UnwatchedSteps,
     ) -> None:
+        self.by_hand: HandOptimizer | None = None
+        """Stands for whatever updates the weights, as long as the script has made no optimizer of torch's."""
+        self.has_seen_optimizer = False
+        self._unwatched = unwatched
+        self._latest: dict[str, TrackedOptimizer] = {}  # by the line that created it
         self._patcher = patcher
         self._recorder = recorder
         self._frameworks = frameworks
         self._gradients = gradients
         self._tracked: weakref.WeakKeyDictionary[Optimizer, TrackedOptimizer] = weakref.WeakKeyDictionary()
 
-    def register(self, optimizer: Optimizer) -> None:
+    def register(self, optimizer: Optimizer) -> TrackedOptimizer:
         """Note an optimizer. Taping begins with the first, so that data and models load at full speed."""
-        self._recorder.start()
+        if not self._unwatched.to_skip:
+            self._recorder.start()
         if optimizer not in self._tracked:
-            rates = [learning_rate(group) for group in optimizer.param_groups]
-            self._tracked[optimizer] = TrackedOptimizer(callers.source_line(), rates)
+            self.has_seen_optimizer = True
+            self.by_hand = None
             with self._patcher.unobserved():
-                _require_room_for_copies(optimizer)
+                self._track(optimizer)
+        return self._tracked[optimizer]
+
+    def hold_by_hand(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Follow the gradients of tensors that the script may update without an optimizer."""
+        self.by_hand = self.by_hand or HandOptimizer()
+        group = self.by_hand.param_groups[0]
+        group["params"] = list(dict.fromkeys([*group["params"], *tensors]))
+        if self.by_hand not in self._tracked:
+            self._track(self.by_hand)
+
+    def _track(self, optimizer: Optimizer) -> None:
+        """An optimizer that a line makes anew, for weights of the same sizes, goes on where the last one has stopped."""
+        line = callers.source_line()
+        sizes = [tensor.numel() for tensor in tensors_of(optimizer)]
+        tracked = self._latest.get(line)
+        if tracked and tracked.steps and tracked.sizes == sizes:
+            tracked.is_remade = True
+        else:
+            tracked = TrackedOptimizer(line, [learning_rate(group) for group in optimizer.param_groups], sizes=sizes)
+        self._tracked[optimizer] = self._latest[line] = tracked
+        _require_room_for_copies(optimizer)
 
     def view(self, optimizer: Optimizer) -> OptimizerView:
         engine = self._frameworks.engine(optimizer)
@@ -97,10 +155,13 @@ class OptimizerRegistry:
         else:
             working = self._gradients.half_weight_of
             params = {x: self._frameworks.shards(working.get(x, x)) for x in tensors_of(optimizer)}
-        return OptimizerView(self._tracked[optimizer], engine, params)
+        return OptimizerView(optimizer, self._tracked[optimizer], engine, params)
 
     def views(self) -> list[OptimizerView]:
-        return [self.view(optimizer) for optimizer in list(self._tracked)]
+        return [self.view(optimizer) for optimizer in list(self._tracked) if self._is_in_use(optimizer)]
+
+    def _is_in_use(self, optimizer: Optimizer) -> bool:
+        return optimizer is self.by_hand or not isinstance(optimizer, HandOptimizer)
 
     def owned_weights(self) -> set[Weight]:
         """Return the weights that any optimizer updates."""
@@ -122,22 +183,25 @@ class OptimizerRegistry:
         names.learn(weight for weights in owned.values() for weight in weights if weight not in stepped)
         lines = []
         for tracked, weights in owned.items():
-            if any(weight in names.owners or weight in reached for weight in weights.keys() - stepped):
+            is_due = any(weight in names.owners or weight in reached for weight in weights.keys() - stepped)
+            if is_due and not tracked.was_skipped and tracked.number is None:
                 lines.append(tracked.created_at)
         return lines
 
 
 def tensors_of(optimizer: Optimizer) -> list[Any]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    """Return an optimizer's tensors, without those of lazy layers that have not run yet."""
+    return [tensor for group in optimizer.param_groups for tensor in group["params"] if not is_lazy(tensor)]
 
 
 def learning_rate(group: dict[str, Any], key: str = "lr") -> float | None:
     return None if group.get(key) is None else float(group[key])
 
 
-def unwrapped(optimizer: Any) -> Optimizer:
+def unwrapped(optimizer: Any) -> Any:
     """Return the optimizer behind the proxies that frameworks hand out."""
-    inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
+    attributes = getattr(optimizer, "__dict__", {})
+    inner = attributes.get("optimizer") or attributes.get("_optimizer")
     if isinstance(inner, Optimizer) and inner is not optimizer:
         return unwrapped(inner)
     return optimizer

@@ -1,5 +1,6 @@
 """Builds the `TapedPass` of a backward pass that is about to run, from what the recorder has seen."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,21 +10,25 @@ import torch
 from halfcheck import torch_internals
 from halfcheck.record.loop import Setup
 from halfcheck.script.framework import Engine
-from halfcheck.script.probe import callers, losses
-from halfcheck.script.probe.custom_gradients import ScriptHook
+from halfcheck.script.probe import callers, data_digests, inner_scale, losses
+from halfcheck.script.probe.dataflow import Origin
+from halfcheck.script.probe.distributed import world_size
+from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.link import Link
 from halfcheck.script.probe.optimizers import OptimizerRegistry
-from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.passes import ScriptHook, TapedPass
 from halfcheck.script.probe.patcher import Patcher
 from halfcheck.script.probe.promises import Promises
-from halfcheck.script.probe.provenance import Leaf
+from halfcheck.script.probe.provenance import SCALER, Leaf
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.shards import weight_shapes
+from halfcheck.script.probe.terms import LossGraph
+from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
 from halfcheck.tape.recorder import aten
-from halfcheck.tape.tape import Tape, Value, flat, needed
+from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
 from halfcheck.tensors import tf32
 
 
@@ -40,6 +45,8 @@ class PassTaper:
     optimizers: OptimizerRegistry
     scalers: ScalerRegistry
     usage: UsageTracker
+    doubts: Doubts
+    unwatched: UnwatchedSteps
 
     def tape(self, roots: list[torch.Tensor], root_gradients: list[Any], inputs: list[Any]) -> TapedPass:
         """Return the pass that `torch.autograd.backward(roots, root_gradients, inputs=inputs)` is about to make."""
@@ -48,19 +55,17 @@ class PassTaper:
         total = _as_one_loss(roots, root_gradients) if len(roots) > 1 or has_root_gradient else roots[0]
         with self.patcher.unobserved():
             tape = self.recorder.tape_of(self.recorder.value_of(total))
-            differentiable = _values_with_gradient(tape)
-            self._require_whole_history(differentiable)
-            leaves, constant_leaves = self._split_leaves(tape, differentiable, inputs)
+            leaves, constant_leaves = self._split_leaves(tape, _values_with_gradient(tape), inputs)
             engines = self._engines_behind(leaves)
-            promise = self.promises.begin_backward_pass(self.frameworks.made_this_call())
+            started_by_framework = self.frameworks.made_this_call()
+            promise = self.promises.begin_backward_pass(started_by_framework)
             if promise is None and engines:
                 promise = engines[0].promise
             root_value = total.sum().item()
             loss = losses.take_apart(
                 tape,
-                self.recorder.value_of(roots[0]),
+                self.recorder.provenance,
                 value=root_value,
-                factor_modules=self.recorder.provenance.factor_modules,
                 is_framework_module=self.frameworks.is_framework_module,
                 engine_scale=self._loss_scale_of(engines),
                 target_count=promise.count if promise else None,
@@ -74,20 +79,66 @@ class PassTaper:
                 promise=promise,
                 source_line=callers.source_line(),
                 call_stack=callers.call_stack_hash(),
-                reentrant=self.recorder.saw_reentrant_checkpointing,
                 steps_before=self.recorder.steps,
+                scaler=self.scalers.last_used if self._has_scaler_factor(tape) else None,
             )
-            self.usage.add(taped, self._detached_leaves(taped, differentiable), self.optimizers.owned_weights())
-            self._note_limits(taped, len(engines), has_root_gradient)
+            self._add_carried_factors(taped, started_by_framework)
         return taped
+
+    def admit(self, taped: TapedPass) -> None:
+        """Take note of a pass whose gradient can end up in a step."""
+        differentiable = _values_with_gradient(taped.tape)
+        self._require_whole_history(differentiable)
+        self.usage.add(taped, self._detached_leaves(taped, differentiable), self.optimizers.owned_weights())
+        if world_size() > 1:
+            taped.data = data_digests.of_pass(taped.tape, list(taped.leaves.values()), self.recorder.provenance)
+        self._note_limits(taped)
+
+    def _add_carried_factors(self, taped: TapedPass, started_by_framework: bool) -> None:
+        """Give a pass the factors that reach it through cached gradients, and test any other use of the scale."""
+        provenance, loss = self.recorder.provenance, taped.loss
+        paths = LossGraph(taped.tape, provenance).carried()
+        carried = list(paths[0].values()) if paths else []
+        sources = [each.source for each in carried if each.source]
+        # A gradient from before the last step is a constant of the script's.
+        if any(source.steps_before != taped.steps_before for source in sources):
+            paths, carried, sources = [], [], []
+        for each in carried:
+            loss.scale *= each.scale
+            loss.factor *= each.scale * each.factor
+            loss.value /= each.scale * each.factor
+            taped.scaler = taped.scaler or (each.source.scaler if each.source else self.scalers.last_used)
+        if sources and not started_by_framework:
+            taped.continues = next((source for source in sources if source.promise), sources[0])
+        linear = {operator for path in paths for operator in path}
+        inner = {call: provenance.origins.get(call, {}) for call in taped.tape.operators if call not in linear}
+        if any(origin.scale for origins in inner.values() for origin in origins.values()):
+            self._test_inner_scale(taped, inner)
+
+    def _test_inner_scale(self, taped: TapedPass, inner: dict[Operator, dict[int, Origin]]) -> None:
+        constants: inner_scale.ScaledConstants = {}
+        for operator, origins in inner.items():
+            for at, origin in origins.items():
+                if origin.carried and not math.isclose(origin.carried.scale, 1, rel_tol=1e-6):
+                    constants.setdefault(operator, {})[at] = origin.carried.scale
+        if not constants:
+            return
+        may_unscale = self.recorder.dataflow.scale_was_read
+        undoing = inner_scale.small_factors(taped, inner_scale.largest_scale(constants)) if may_unscale else {}
+        known = {operator: scales for operator, scales in undoing.items() if not math.isnan(scales[1])}
+        effect = inner_scale.effect_of_scale(taped, constants | known)
+        if effect and undoing:
+            self.setup.not_seen.add(f"whether the loss scale changes the loss at {taped.source_line}, which reads it")
+        elif effect:
+            self.scalers.effects.append(effect)
 
     def _require_whole_history(self, differentiable: set[Value]) -> None:
         for value, description in self.recorder.provenance.untaped.items():
-            if value in differentiable:
+            if value in differentiable and not self.unwatched.excuse_step():
                 self.link.cannot_follow(
                     f"a part of the loss, which ends in {description}, could not be taped. It was computed by a kernel "
-                    "that bypasses torch's operators, on a tensor subclass, in another thread, or before any optimizer "
-                    "existed"
+                    "that bypasses torch's operators, on a tensor subclass with operators of its own, in another "
+                    "thread, or before any optimizer existed"
                 )
 
     def _split_leaves(
@@ -113,6 +164,10 @@ class PassTaper:
         views = self.optimizers.views()
         return [view.engine for view in views if view.engine and not weights.isdisjoint(weight_shapes(view.params))]
 
+    def _has_scaler_factor(self, tape: Tape) -> bool:
+        modules = self.recorder.provenance.factor_modules
+        return any(modules.get(operator) == SCALER for operator in tape.operators)
+
     def _loss_scale_of(self, engines: list[Engine]) -> float | None:
         for engine in engines:
             if engine.scaler:
@@ -135,17 +190,26 @@ class PassTaper:
                 for leaf in graph_break.leaves:
                     yield leaf, graph_break.source_line
 
-    def _note_limits(self, taped: TapedPass, engine_count: int, has_root_gradient: bool) -> None:
-        """Record what a replay of this pass cannot check, and why it might differ from the script without a fault."""
+    def _note_limits(self, taped: TapedPass) -> None:
+        """Note what a replay of this pass cannot check, and why it might differ from the script without a fault."""
         for name in taped.custom_kernels():
             self.setup.not_seen.add(f"whether the backward pass of {name} is right: the fp32 replay calls it too")
         this_pass = f"the backward pass at {taped.source_line}"
-        if engine_count > 1:
-            self.setup.inconclusive.add(f"{this_pass} reaches the weights of several engines")
-        if has_root_gradient and self.scalers.last_used and taped.loss.scale == 1:
-            self.setup.inconclusive.add(f"{this_pass} is given a gradient, which may hold the loss scale")
+        if len(self._engines_behind(taped.leaves)) > 1:
+            self.doubts.cover(f"{this_pass} reaches the weights of several engines", taped.reached)
+        if self.scalers.last_used and taped.loss.scale == 1 and self._reads_scale(taped):
+            self.doubts.cover(f"{this_pass} reads a gradient that may hold the loss scale", taped.reached)
         if _may_use_tf32(taped):
-            self.setup.inconclusive.add("fp32 operators may run in TF32, whose rounding is not part of the budget")
+            reason = "fp32 operators may run in TF32, whose rounding is not part of the budget"
+            self.doubts.cover(reason, taped.reached)
+
+    def _reads_scale(self, taped: TapedPass) -> bool:
+        """Tell whether a pass multiplies its whole loss by something that depends on the scale in an unknown way."""
+        origins = self.recorder.provenance.origins
+        graph = LossGraph(taped.tape, self.recorder.provenance)
+        return any(
+            each.scale and not each.carried for call in graph.products() for each in origins.get(call, {}).values()
+        )
 
 
 def _as_one_loss(roots: list[torch.Tensor], root_gradients: list[Any]) -> torch.Tensor:

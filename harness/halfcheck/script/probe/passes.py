@@ -1,24 +1,42 @@
 """One backward pass of a script, with the tape of the forward pass behind it."""
 
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
+from torch.amp import GradScaler
 
+from halfcheck import torch_internals
 from halfcheck.record.passes import Loss
 from halfcheck.replay import noise, operators, ranges
 from halfcheck.replay.interface import Peaks
 from halfcheck.replay.replay import Replay
 from halfcheck.replay.weights import ReplayWeights, Sink
 from halfcheck.script.framework import Shard
-from halfcheck.script.probe.custom_gradients import ScriptHook
+from halfcheck.script.probe.dataflow import Access, Carried
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import Weight
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.precision import HALF
 from halfcheck.tape.functions import CustomFunction
-from halfcheck.tape.tape import Tape, Value
+from halfcheck.tape.tape import Tape, Value, flat
+
+
+@dataclass(eq=False)
+class ScriptHook:
+    """A hook that the script has put on a tensor. A replay calls it only if it has been seen to change a gradient."""
+
+    function: Callable[..., Any]
+    place: str
+    call: Callable[["ScriptHook", torch.Tensor | None], Any]
+    """Calls the function for the real backward pass."""
+    changes_gradient: bool = False
+
+    def __call__(self, gradient: torch.Tensor | None) -> Any:
+        return self.call(self, gradient)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,16 +55,45 @@ class TapedPass:
     source_line: str
     call_stack: int
     """A hash that is equal for the micro-batches of one loop."""
-    reentrant: bool
-    """The script has used reentrant activation checkpointing."""
     steps_before: int
     """The number of steps, of any optimizer, before this pass."""
+    scaler: GradScaler | None = None
+    """The scaler that has scaled the loss."""
+    continues: "TapedPass | None" = None
+    """The pass that cached the gradient which this one hands on to the weights."""
+    data: list[int] = field(default_factory=list)
+    """With several ranks, a checksum of each tensor of data that the forward pass read."""
+    accesses: list[Access] = field(default_factory=list)
+    """What the script has done to each gradient that the pass added to."""
+    overflowed: bool = False
+    """The gradient was not finite when the script cleared it."""
     first_used_in: int | None = None
     """The index of the first step that applied this pass's gradient. All optimizers' steps are counted together."""
     injected_into: Weight | None = None
     """The weight whose gradient halfcheck made infinite in this pass."""
     _exact_losses: list[float] = field(default_factory=list)
     _noisy_losses: list[float] = field(default_factory=list)
+
+    @property
+    def origin(self) -> "TapedPass":
+        """The pass that began at the script's loss. The judge counts it and all that continue it as one."""
+        return self.continues or self
+
+    @property
+    def factors(self) -> Carried:
+        """What each gradient of this pass holds."""
+        return Carried(self.loss.scale, self.loss.factor / self.loss.scale, self.origin)
+
+    @property
+    def was_read(self) -> bool:
+        """The script's own operators have read a gradient that this pass added to."""
+        return any(access.was_read for access in self.accesses)
+
+    @property
+    def calls_script(self) -> bool:
+        """A replay runs code of the script, which may draw random numbers."""
+        has_hook = any(hook.changes_gradient for hook in flat(self.tape.hooks.values()))
+        return has_hook or any(isinstance(operator.function, CustomFunction) for operator in self.tape.operators)
 
     @cached_property
     def reached(self) -> set[Weight]:
@@ -98,14 +145,15 @@ class TapedPass:
                     add(shard, shard.of(gradient))
 
         rounding = noise.Rounding(errors, next(iter(self._half_dtypes), torch.float32)) if errors else None
-        replay = Replay(self._tape_to_replay, self._replay_weights(weights, add_shards), rounding)
+        replay = Replay(self._tape_to_replay(factor), self.replay_weights(weights, add_shards), rounding)
         losses = self._exact_losses if errors is None else self._noisy_losses
         losses.append(replay.loss.item())
         replay.backward(factor / self.loss.factor)
 
     def peaks(self) -> Peaks:
         """Return the largest magnitudes in the forward and the backward pass of the unscaled loss."""
-        return ranges.peaks([self._tape_to_replay], partial(self._replay_weights, self.reached), 1 / self.loss.factor)
+        weights = partial(self.replay_weights, self.reached)
+        return ranges.peaks([self._tape_to_replay(1.0)], weights, 1 / self.loss.factor)
 
     @property
     def replayed_loss(self) -> float:
@@ -125,16 +173,24 @@ class TapedPass:
     def _half_dtypes(self) -> set[torch.dtype]:
         return self.dtypes & set(HALF)
 
-    @cached_property
-    def _tape_to_replay(self) -> Tape:
-        """The tape without the hooks that only look at gradients, which must not log or count a second time."""
-        hooks = {
-            value: [hook.function for hook in hooks if isinstance(hook, ScriptHook) and hook.changes_gradient]
-            for value, hooks in self.tape.hooks.items()
-        }
+    def _tape_to_replay(self, factor: float) -> Tape:
+        """Return the tape without the hooks that only look at gradients, which must not log or count a second time."""
+        hooks: dict[Value, list[Callable[..., Any]]] = {}
+        for value, own in self.tape.hooks.items():
+            changing = [hook for hook in own if isinstance(hook, ScriptHook) and hook.changes_gradient]
+            hooks[value] = [partial(self._call_as_it_ran, hook, self.loss.factor / factor) for hook in changing]
         return replace(self.tape, hooks=hooks)
 
-    def _replay_weights(self, weights: Collection[Weight], sink: Sink) -> ReplayWeights:
+    def _call_as_it_ran(self, hook: ScriptHook, ratio: float, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """Hand a hook the gradient at the size that it had in the script. `hook_trials.py` tests the scale's effect."""
+        if gradient is None:
+            return None
+        given = gradient * ratio
+        with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
+            result = hook.function(given)
+        return (given if result is None else result).to(gradient.dtype) / ratio
+
+    def replay_weights(self, weights: Collection[Weight], sink: Sink) -> ReplayWeights:
         names = self.tape.weights
         values = {names[value]: leaf.contents for value, leaf in (self.leaves | self.constant_leaves).items()}
         wanted = {names[value] for value, leaf in self.leaves.items() if not leaf.weights.isdisjoint(weights)}

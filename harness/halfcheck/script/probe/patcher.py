@@ -45,7 +45,12 @@ class Patcher:
         was_unobserved = self.is_unobserved
         self.is_unobserved = True
         try:
-            with torch_internals.disable_dispatch_modes(), torch.no_grad(), torch_internals.disable_autocast():
+            with (
+                torch_internals.disable_dispatch_modes(),
+                torch_internals.disable_subclasses(),
+                torch_internals.disable_autocast(),
+                torch.no_grad(),
+            ):
                 yield
         except (BadInput, NoReference) as error:
             self._link.cannot_follow(str(error))

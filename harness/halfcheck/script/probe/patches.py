@@ -7,9 +7,10 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from halfcheck import torch_internals
 from halfcheck.errors import BadInput
@@ -60,14 +61,19 @@ def _wrap_torch(probe: Probe) -> None:
     wrap(DistributedDataParallel, "__init__", probe.setup_wrappers.ddp)
     wrap(torch.autocast, "__init__", probe.setup_wrappers.autocast)
     wrap(torch, "compile", probe.setup_wrappers.compile)
-    wrap(torch.Tensor, "register_post_accumulate_grad_hook", probe.setup_wrappers.opaque_hook)
-    wrap(nn.Module, "register_backward_hook", probe.setup_wrappers.opaque_hook)
-    wrap(nn.Module, "register_full_backward_hook", probe.setup_wrappers.opaque_hook)
-    wrap(nn.Module, "register_full_backward_pre_hook", probe.setup_wrappers.opaque_hook)
-    wrap(DistributedDataParallel, "register_comm_hook", probe.setup_wrappers.opaque_hook)
+    for scheduler in (lr_scheduler.LRScheduler, lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
+        wrap(scheduler, "__init__", probe.schedulers.create)
+
+    # Hooks on gradients
+    wrap(torch.Tensor, "register_hook", probe.hook_wrappers.on_tensor)
+    wrap(torch.Tensor, "register_post_accumulate_grad_hook", probe.hook_wrappers.after_accumulation)
+    for name in ("register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook"):
+        wrap(nn.Module, name, probe.hook_wrappers.on_module)
+    wrap(DistributedDataParallel, "register_comm_hook", probe.hook_wrappers.on_communication)
 
     # The forward pass. Its operators need no wrapper, since the recorder is a dispatch mode.
-    wrap(torch.Tensor, "register_hook", probe.custom_gradients.register_hook)
+    wrap(torch.Tensor, "as_subclass", probe.custom_gradients.as_subclass)
+    wrap(torch.utils.checkpoint, "checkpoint", probe.checkpoint_wrappers.checkpoint)
     functions.look_up_apply_at_each_call()
     torch_internals.FunctionBase.apply = classmethod(apply_function)
 

@@ -2,18 +2,21 @@
 
 import itertools
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from halfcheck import torch_internals
+from halfcheck.errors import NoReference
 from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
+from halfcheck.script.probe.dataflow import Carried, Dataflow, is_plain
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance
 from halfcheck.spec.precision import HALF, name_of
@@ -25,6 +28,7 @@ from halfcheck.tensors.values import same
 
 SUMS = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
 PRODUCTS = (aten.mul, aten.mul_, aten.div, aten.div_)
+MOST_LOOKUPS = 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Scope:
     """Autograd is off because a custom function's forward pass is running, but its operators still count."""
     in_framework_function: bool = False
     in_scaler: bool = False
+    running_pass: Carried | None = None
+    """The factors on the gradients of the backward pass that is running, also while it calls a hook of the script."""
+    on_operator: Callable[[Any, list[torch.Tensor], Any], None] | None = None
+    """Is told of each operator, with its tensors and its result."""
 
 
 class ScriptRecorder(Recorder):
@@ -47,14 +55,18 @@ class ScriptRecorder(Recorder):
 
     supports_higher_order_operators = True
 
-    def __init__(self, frameworks: Frameworks, setup: Setup) -> None:
+    def __init__(self, frameworks: Frameworks, setup: Setup, give_up: Callable[[str], None]) -> None:
+        """`give_up` ends the run without a verdict, for the reason that it is given."""
         super().__init__()
+        self.dataflow = Dataflow()
+        self._give_up = give_up
         self.is_started = False
         self.scope = Scope()
         self.provenance = Provenance()
         self.steps = 0
         """The number of steps that all optimizers together have taken."""
-        self.saw_reentrant_checkpointing = False
+        self.tokens: deque[torch.Tensor] = deque(maxlen=MOST_LOOKUPS)
+        """The indices of the latest lookups in embeddings."""
         self._frameworks = frameworks
         self._setup = setup
         self._constants = Constants(frameworks.is_transient)
@@ -64,6 +76,8 @@ class ScriptRecorder(Recorder):
         self._leaf_storages: set[int] = set()
         self._from_earlier_steps: set[Value] = set()
         self._item_sources: dict[float, Value] = {}  # each number that `.item()` returned, with the value it read
+        self._has_read_fresh_item = False  # since the last backward pass, of a value that is newer than that
+        self._from_earlier_passes: set[Value] = set()
         self._rounded_buffers: dict[int, str] = {}  # names, by the number of the storage
 
     def start(self) -> None:
@@ -75,10 +89,23 @@ class ScriptRecorder(Recorder):
     # The contexts through which the wrappers say what the script is doing
 
     @contextmanager
-    def backward_pass(self) -> Iterator[None]:
+    def backward_pass(self, factors: Carried) -> Iterator[None]:
         """Tape nothing, since autograd is running."""
-        with self.paused(), self._scoped(in_backward=True):
+        with self.paused(), self._scoped(in_backward=True, running_pass=factors):
             yield
+
+    @contextmanager
+    def script_hook(self) -> Iterator[None]:
+        """Tape again within a backward pass, since a hook may run forward and backward passes of its own."""
+        was_paused, self._paused = self._paused, False
+        try:
+            with self._scoped(in_backward=False):
+                yield
+        finally:
+            self._paused = was_paused
+
+    def reporting_to(self, on_operator: Callable[[Any, list[torch.Tensor], Any], None]) -> AbstractContextManager[None]:
+        return self._scoped(on_operator=on_operator)
 
     def scaling_loss(self) -> AbstractContextManager[None]:
         """Take each factor in this context for the loss scale."""
@@ -91,7 +118,6 @@ class ScriptRecorder(Recorder):
     @contextmanager
     def checkpointed_block(self) -> Iterator[None]:
         """Tape operators as differentiable, since the backward pass will run them again with autograd on."""
-        self.saw_reentrant_checkpointing = True
         with self.custom_function(), self.recomputation(True):
             yield
 
@@ -108,7 +134,7 @@ class ScriptRecorder(Recorder):
             yield
 
     @contextmanager
-    def _scoped(self, **changes: bool) -> Iterator[None]:
+    def _scoped(self, **changes: Any) -> Iterator[None]:
         outer = self.scope
         self.scope = replace(outer, **changes)
         try:
@@ -119,7 +145,17 @@ class ScriptRecorder(Recorder):
     # Taping
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            with torch_internals.disable_subclasses():
+                result = self._dispatch(func, types, args, kwargs or {})
+        except NoReference as error:  # such as a full temporary folder, which the script must not get to handle
+            self._give_up(str(error))
+            raise
+        if self.scope.on_operator:
+            self.scope.on_operator(func, [x for x in flat(args) if isinstance(x, torch.Tensor)], result)
+        return result
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._constants.has_borrowed and func.namespace == "aten" and schema_of(func).written:
             self._constants.before_writing(x for x in self._targets(func, args, kwargs) if is_float(x) and is_plain(x))
         if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:
@@ -129,17 +165,25 @@ class ScriptRecorder(Recorder):
         if self._paused or func.namespace == "higher_order":
             return func(*args, **kwargs)
         tensors = [x for x in flat((*args, *kwargs.values())) if isinstance(x, torch.Tensor)]
+        schema = schema_of(func)
+        if schema.reads_values:
+            self.dataflow.note_access(func, tensors, self._targets(func, args, kwargs))
         if not all(map(is_plain, tensors)):
             return func(*args, **kwargs)
+        if func is aten.embedding.default and args[1].dim() == 2 and torch.is_grad_enabled():
+            self.tokens.append(args[1].clone())  # a frozen embedding is not on the tape
+        count = len(self.operators)
         if self._should_tape(func, args, kwargs):
             for tensor in tensors:
                 self.track_input(tensor)
-            count = len(self.operators)
             result = super().__torch_dispatch__(func, types, args, kwargs)
-            if len(self.operators) > count and self.operators[-1].function is func:
-                self._note_provenance(self.operators[-1], result)
         else:
             result = func(*args, **kwargs)
+        if len(self.operators) > count and self.operators[-1].function is func:
+            self._note_provenance(self.operators[-1], args, result)
+        elif schema.reads_values:
+            reads_tape = any(tensor.requires_grad or id(tensor) in self.values for tensor in tensors)
+            self.dataflow.note_results(func, args, tensors, list(flat([result])), reads_tape)
         if self._rounded_buffers and getattr(result, "dtype", None) == torch.float32:
             self._note_rounded_inputs(tensors)
         return result
@@ -161,6 +205,17 @@ class ScriptRecorder(Recorder):
             value = self.new_value(tensor)
             self._append_constant(contents, value)
             self.provenance.untaped[value] = f"{type(tensor.grad_fn).__name__} at {callers.source_line()}"
+
+    def add_alias(self, source: torch.Tensor, alias: torch.Tensor) -> None:
+        """Tape a new tensor that shares its values and its gradient with another, and that no operator has returned."""
+        if self._paused or not (is_plain(source) and is_float(source)):
+            return
+        if alias.requires_grad:
+            self.track_input(source)
+        if self._is_taped(source):
+            call = self.call(aten.alias.default, (source,), {})
+            call.differentiable = alias.requires_grad or self.recomputing
+            self.append(call, alias)
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         self.track_input(tensor)
@@ -202,6 +257,8 @@ class ScriptRecorder(Recorder):
         """Drop the operators on which no tensor of the script depends any more."""
         storages = set(self._storage_numbers.values())
         self._item_sources.clear()
+        self._has_read_fresh_item = False
+        self._from_earlier_passes = set(self.values.values())
         self.overwritten = {storage: value for storage, value in self.overwritten.items() if storage in storages}
         alive = {*self.values.values(), *self.overwritten.values()}
         alive |= {self._detached_from[value] for value in alive if value in self._detached_from}
@@ -234,9 +291,14 @@ class ScriptRecorder(Recorder):
         self.provenance.leaves[value] = Leaf(tensor, copy, self._frameworks.shards(tensor), self.steps)
         self._leaf_storages.add(value.memory)
 
-    def _note_provenance(self, operator: Operator, result: Any) -> None:
+    def _note_provenance(self, operator: Operator, args: Any, result: Any) -> None:
         function = operator.function
+        constants = {at: x for at, x in enumerate(args) if isinstance(x, torch.Tensor) and not self._is_taped(x)}
+        origins = {at: origin for at, x in constants.items() if (origin := self.dataflow.origin(x))}
+        if origins and not self.scope.in_scaler:
+            self.provenance.origins[operator] = origins
         if function is torch_internals.ITEM:
+            self._has_read_fresh_item |= operator.inputs[0] not in self._from_earlier_passes
             # A number has no identity, so it is recognised by its value. A whole number could come from anywhere.
             if isinstance(result, float) and result % 1:
                 self._item_sources[result] = operator.inputs[0]
@@ -244,10 +306,16 @@ class ScriptRecorder(Recorder):
             for argument in operator.args:
                 if isinstance(argument, float):
                     self._note_graph_break(self._item_sources.get(argument), self.values.get(id(result)))
+            has_number = self._has_read_fresh_item and any(isinstance(x, float) for x in operator.args)
+            has_tensor = any(origin.weights for origin in origins.values())
+            if result.numel() == 1 and (has_number or has_tensor):
+                self.provenance.number_lines[operator] = callers.source_line()
         elif function is aten.detach.default and self.scope.in_framework_function:
             operator.function = aten.alias.default  # the function's backward pass hands the gradient on
         elif function is aten.detach.default:
             self.provenance.detach_lines[operator] = callers.source_line()
+            if result.numel() == 1 and result.is_floating_point():
+                self.provenance.detached_numbers[operator] = result.clone()
         elif function.overloadpacket in PRODUCTS:
             self.provenance.factor_modules[operator] = SCALER if self.scope.in_scaler else callers.calling_module()
 
@@ -280,6 +348,8 @@ class ScriptRecorder(Recorder):
             self._tensors[key] = weakref.ref(tensor, forget)
 
     def _copy(self, tensor: torch.Tensor) -> Any:
+        if type(tensor) not in (torch.Tensor, nn.Parameter) and is_plain(tensor):
+            tensor = tensor.detach()  # a plain tensor, without the methods of a subclass
         is_large = tensor.layout == torch.strided and tensor.is_floating_point() and store.is_large(tensor.nbytes)
         if is_large and is_plain(tensor):
             return self._constants.keep(tensor)
@@ -302,10 +372,3 @@ class ScriptRecorder(Recorder):
             return False
         whole = self.overwritten.get(self._memory(x))
         return whole is not None and (x.requires_grad or whole not in self._from_earlier_steps)
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Tell whether a tensor can be taped: it has memory, and is no subclass with operators of its own."""
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_meta or tensor.is_nested:
-        return False
-    return tensor.layout != torch.strided or not tensor.numel() or tensor.untyped_storage().nbytes() > 0

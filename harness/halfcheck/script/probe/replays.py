@@ -1,7 +1,7 @@
 """Answers the judge's questions about a step by replaying this rank's backward passes in fp32."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from halfcheck.script.framework import Shard
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.shards import Weight
+from halfcheck.tape import randomness
 from halfcheck.tensors import tf32
 
 
@@ -41,11 +42,14 @@ class Replays:
             totals.add(self.names[shard.weight], values.view(shard.shape))
 
         loss = 0.0
-        for index, (taped, loss_weight) in enumerate(zip(self.passes, loss_weights, strict=True)):
-            if loss_weight:
-                with _in_true_fp32(taped):
+        by_origin = dict(zip(origins_of(self.passes), loss_weights, strict=True))
+        for index, taped in enumerate(self.passes):
+            if loss_weight := by_origin[taped.origin]:
+                with in_true_fp32(taped):
                     taped.replay(self.passes[taped], loss_weight * scale, noise and noise.named(index), add)
-                loss += loss_weight * taped.replayed_loss
+        for origin, loss_weight in by_origin.items():
+            if loss_weight:
+                loss += loss_weight * (origin.replayed_loss if origin in self.passes else origin.loss.value)
         is_kinked = any(taped.is_kinked for taped in self.passes)
         return Result(
             gradients=totals.over(),
@@ -61,7 +65,7 @@ class Replays:
         """Return the largest magnitudes in the passes, which tell whether an overflow was bound to happen."""
         peaks = []
         for taped in self.passes:
-            with _in_true_fp32(taped):
+            with in_true_fp32(taped):
                 peaks.append(taped.peaks())
         return Peaks(max((peak.forward for peak in peaks), default=0), sum(peak.backward for peak in peaks))
 
@@ -70,13 +74,18 @@ class Replays:
         return [taped.source_line for taped in self.passes if not taped.is_faithful]
 
 
+def origins_of(passes: Iterable[TapedPass]) -> list[TapedPass]:
+    return list(dict.fromkeys(taped.origin for taped in passes))
+
+
 @contextmanager
-def _in_true_fp32(taped: TapedPass) -> Iterator[None]:
+def in_true_fp32(taped: TapedPass) -> Iterator[None]:
     """Suspend the script's process-wide settings that would make a replay compute with fewer bits."""
     default_dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.promote_types(default_dtype, torch.float32))
     try:
-        with tf32.turned_off(), replaying(taped.custom_kernels()):
+        draws = randomness.undisturbed() if taped.calls_script else nullcontext()
+        with tf32.turned_off(), replaying(taped.custom_kernels()), draws:
             yield
     finally:
         torch.set_default_dtype(default_dtype)

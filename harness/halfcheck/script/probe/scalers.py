@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from torch.amp import GradScaler
 
 from halfcheck import torch_internals
-from halfcheck.record.step import ScalerState
+from halfcheck.record.scaling import ScaleEffect, ScalerState, ScalerUpdate
 from halfcheck.script.framework import LossScaler
 
 
@@ -21,12 +21,50 @@ class GradScalerReader(LossScaler):
         self._identity = identity
         self._is_set_by_hand = False
         self._scale_after_update: float | None = None
+        self.updates: list[ScalerUpdate] = []
+        """The updates that no record has yet."""
+        self.overrides = 0
+        """How often halfcheck has set the scale."""
+        self._wanting_no_scale: set[object] = set()
+        self._own_scale: float | None = None  # while the scale is set to 1
 
-    def after_update(self, set_by_hand: bool) -> None:
+    @property
+    def has_checked(self) -> bool:
+        """The scaler has looked for overflows since its last update, so the next update is yet to come."""
+        return bool(torch_internals.overflow_flags(self._scaler))
+
+    @property
+    def saw_overflow(self) -> bool:
+        return any(flag.item() for flag in torch_internals.overflow_flags(self._scaler))
+
+    def after_update(self, before: ScalerState, saw_overflow: bool, set_by_hand: bool) -> None:
         """Note the scale that `GradScaler.update` has left. Any other scale later on is the script's doing."""
         self._scale_after_update = self._scaler.get_scale()
         if set_by_hand:
             self._is_set_by_hand = True
+        else:
+            self.updates.append(ScalerUpdate(before, saw_overflow, self._scaler.get_scale()))
+        self._override_scale()
+
+    def want_no_scale(self, who: object, wanted: bool) -> None:
+        """Have the scale set to 1 for as long as anyone wants that. It changes only where an update could change it."""
+        self._wanting_no_scale.discard(who)
+        if wanted:
+            self._wanting_no_scale.add(who)
+        if not self.has_checked:
+            self._override_scale()
+
+    def _override_scale(self) -> None:
+        if self._wanting_no_scale:
+            self._own_scale = self._own_scale or self._scaler.get_scale()
+            scale = 1.0
+        elif self._own_scale:
+            scale, self._own_scale = self._own_scale, None
+        else:
+            return
+        torch_internals.set_scale(self._scaler, scale)
+        self._scale_after_update = scale
+        self.overrides += 1
 
     def read(self) -> ScalerState:
         state = self._scaler.state_dict()
@@ -55,9 +93,8 @@ class ScalerRegistry:
     def __init__(self) -> None:
         self.last_used: GradScaler | None = None
         """The scaler that last scaled a loss."""
-        # A script that has asked for the scale may allow for it by hand, as in the limit of its clipping.
-        self.scale_read_since_step = False
-        self.scale_read_since_backward = False
+        self.effects: list[ScaleEffect] = []
+        """Where the scale has been found to change a result since the last step."""
         self._readers: weakref.WeakKeyDictionary[GradScaler, GradScalerReader] = weakref.WeakKeyDictionary()
         self._identities = itertools.count()
 
@@ -68,7 +105,3 @@ class ScalerRegistry:
         if scaler not in self._readers:
             self._readers[scaler] = GradScalerReader(scaler, next(self._identities))
         return self._readers[scaler]
-
-    def end_step(self) -> None:
-        self.scale_read_since_step = False
-        self.scale_read_since_backward = False

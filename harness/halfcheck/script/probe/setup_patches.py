@@ -1,4 +1,4 @@
-"""Wraps the calls that tell how a script is set up, and where the probe cannot see: autocast, DDP, hooks, compile."""
+"""Wraps the calls that tell how a script is set up, and where the probe cannot see: autocast, DDP, compile."""
 
 import functools
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.patcher import Call
-from halfcheck.spec.precision import name_of
+from halfcheck.spec.precision import HALF, name_of
 
 
 @dataclass(kw_only=True)
@@ -31,17 +31,17 @@ class SetupWrappers:
         original(context, *args, **kwargs)
         was_asked_for = args[2] if len(args) > 2 else kwargs.get("enabled", True)
         was_turned_off = was_asked_for and not torch_internals.autocast_is_enabled(context)
-        if was_turned_off and torch.is_grad_enabled() and not self.frameworks.made_this_call():
+        if (
+            was_turned_off
+            and context.fast_dtype in HALF
+            and torch.is_grad_enabled()
+            and not self.frameworks.made_this_call()
+        ):
             asker = f"{context.device} autocast at {callers.source_line()}"
-            self.setup.asked.setdefault(name_of(context.fast_dtype), asker)
-
-    def opaque_hook(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        """Note a hook that may change gradients, and that a replay cannot call."""
-        # A communication hook may compress gradients, whoever registers it.
-        if original.__name__ == "register_comm_hook" or not self.frameworks.made_this_call():
-            line = callers.source_line()
-            self.setup.inconclusive.add(f"the hook that {original.__name__} is given at {line} may change gradients")
-        return original(*args, **kwargs)
+            if context.device == "cuda" and not torch.cuda.is_available():
+                self.setup.needs_gpu.add(asker)
+            else:
+                self.setup.asked.setdefault(name_of(context.fast_dtype), asker)
 
     def compile(self, original: Call, model: Any = None, **kwargs: Any) -> Any:
         """Make compiled code run eagerly, since it could not be taped otherwise, and have the verdict say so."""

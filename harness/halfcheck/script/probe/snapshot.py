@@ -23,13 +23,18 @@ class OptimizerSnapshot:
     """
 
     def __init__(
-        self, params: OwnedParams, state_of: Callable[[torch.Tensor], Mapping[str, Any]], names: WeightNames
+        self,
+        params: OwnedParams,
+        state_of: Callable[[torch.Tensor], Mapping[str, Any]],
+        names: WeightNames,
+        earlier: Mapping[torch.Tensor, LazyTensor] | None = None,
     ) -> None:
+        """`earlier` has the masters from before a step that is noticed only after it was taken."""
         self._params = params
         self._state_of = state_of
         self._names = names
         file = TensorFile()
-        self.masters = {tensor: file.copy(local(tensor)) for tensor in params}
+        self.masters = {x: earlier[x] if earlier and x in earlier else file.copy(local(x)) for x in params}
         self._digests_before = self._state_digests()
         self._counts_before = self._step_counts()
         self.dummy_step = self._find_dummy_step()

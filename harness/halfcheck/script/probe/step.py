@@ -1,6 +1,7 @@
 """What the probe gathers during one optimizer step on one rank."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch.optim import Optimizer
 
 from halfcheck import torch_internals
-from halfcheck.record.step import ScalerState, Update
+from halfcheck.record.scaling import ScalerState
+from halfcheck.record.step import Update
 from halfcheck.script.probe import callers, updates
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
@@ -22,6 +24,15 @@ from halfcheck.tensors.values import local, same, wide
 
 # What an optimizer had for each tensor as it began its update: the weight, the gradient, the state and the settings.
 UpdateInputs = list[updates.TensorInputs]
+
+
+@dataclass(frozen=True)
+class HandUpdate:
+    """A change of the weights that no optimizer of torch's has made."""
+
+    place: str
+    earlier: dict[torch.Tensor, LazyTensor]
+    """The weights as the last pass before the change read them."""
 
 
 class OptimizerStep:
@@ -39,7 +50,9 @@ class OptimizerStep:
         gradients: GradientTracker,
         frameworks: Frameworks,
         names: WeightNames,
+        by_hand: HandUpdate | None = None,
     ) -> None:
+        self.by_hand = by_hand
         self._optimizers = optimizers
         self._gradients = gradients
         self._frameworks = frameworks
@@ -47,7 +60,7 @@ class OptimizerStep:
         self.optimizer = optimizer
         self.tracked = view.tracked
         self.engine = view.engine
-        self.source_line = callers.source_line()
+        self.source_line = by_hand.place if by_hand else callers.source_line()
         self.params = {
             tensor: shards
             for tensor, shards in view.params.items()
@@ -56,7 +69,8 @@ class OptimizerStep:
         """The tensors that the step may update."""
         self.shapes = weight_shapes(self.params)
         names.learn(self.shapes)
-        self.snapshot = OptimizerSnapshot(self.params, partial(frameworks.state, optimizer), names)
+        earlier = by_hand.earlier if by_hand else None
+        self.snapshot = OptimizerSnapshot(self.params, partial(frameworks.state, optimizer), names, earlier)
         self.groups = [dict(group) for group in optimizer.param_groups]
         """A copy of each parameter group from the start of the step."""
         self._live_groups = list(optimizer.param_groups)
@@ -74,7 +88,12 @@ class OptimizerStep:
     @property
     def was_skipped(self) -> bool:
         """No optimizer was called, or a fused one was told of an overflow."""
-        return self._latest_inputs is None or self._skipped_by_kernel
+        return not self.by_hand and (self._latest_inputs is None or self._skipped_by_kernel)
+
+    @property
+    def received(self) -> dict[torch.Tensor, LazyTensor]:
+        """The gradient that the update was given for each tensor."""
+        return {} if self.was_skipped else {given.master: given.gradient for given in self._latest_inputs or ()}
 
     def before_update(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> UpdateInputs:
         """Copy what an optimizer has been given and complete the window, just before `optimizer.step(**kwargs)`."""
@@ -85,7 +104,7 @@ class OptimizerStep:
         fused_scale = torch_internals.fused_loss_scale(optimizer)
         if fused_scale is not None:  # a fused optimizer unscales inside its kernel
             multiplier /= float(fused_scale)
-            self.window.unscaled = True
+            self.window.unscale_in_kernel(float(fused_scale))
         inputs = []
         file = TensorFile()
         for group in optimizer.param_groups:
@@ -134,7 +153,8 @@ class OptimizerStep:
         if self.engine:
             self.window.passes = {taped: set(self.shapes) for taped in self.tracked.engine_passes}
         else:
-            self._optimizers.record_script_changes()
+            if not self.by_hand:  # or else the gradients may have been cleared since
+                self._optimizers.record_script_changes()
             all_owned = self._optimizers.owned_weights()
             self.window = collect_window(self._gradients, self.params, id(self.tracked), all_owned)
 

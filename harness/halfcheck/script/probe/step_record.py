@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cache
 
-from halfcheck.processes import devices
-from halfcheck.record.loop import Clip, Loop, Setup
+from halfcheck.record.loop import Loop, Setup
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.step import (
     Checkpoint,
@@ -24,15 +22,11 @@ from halfcheck.record.step import (
 from halfcheck.script.probe import distributed
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.names import WeightNames
-from halfcheck.script.probe.optimizers import OptimizerRegistry, learning_rate
-from halfcheck.script.probe.provenance import Leaf
-from halfcheck.script.probe.scalers import ScalerRegistry
+from halfcheck.script.probe.optimizers import learning_rate
+from halfcheck.script.probe.replays import origins_of
 from halfcheck.script.probe.step import OptimizerStep
-from halfcheck.script.probe.usage import UsageTracker
 from halfcheck.spec.precision import name_of
 from halfcheck.spec.state_kinds import MASTER, STEP_COUNT
-
-_describe_hardware = cache(devices.describe)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +36,8 @@ class RecordBuilder:
     step: OptimizerStep
     setup: Setup
     names: WeightNames
-    usage: UsageTracker
-    optimizers: OptimizerRegistry
     frameworks: Frameworks
-    scalers: ScalerRegistry
+    loop: Loop
 
     def build(self, reported_skipped: bool | None) -> StepRecord:
         """`reported_skipped` is the framework's own word on the step, if it gives one."""
@@ -67,7 +59,7 @@ class RecordBuilder:
             ),
             early_changes=[EarlyChange(STEP_COUNT, name, 1, True)] if (name := self._dummy_step()) else None,
             checkpoint=Checkpoint(not_loaded=engine.not_loaded) if engine and engine.loaded else None,
-            loop=self._loop(),
+            loop=self.loop,
         )
 
     def _optimizer(self) -> OptimizerInfo:
@@ -83,25 +75,30 @@ class RecordBuilder:
             )
             for index, group in enumerate(step.groups)
         ]
-        kind = type(step.optimizer).__name__
+        kind = "" if step.by_hand else type(step.optimizer).__name__
         return OptimizerInfo(number=tracked.number, kind=kind, created_at=tracked.created_at, groups=groups)
 
     def _passes(self) -> list[BackwardPass]:
-        return [
-            BackwardPass(
-                place=taped.source_line,
-                loss=taped.loss,
-                promise=taped.promise,
-                has_injected_inf=taped.injected_into in weights,
-                reentrant=taped.reentrant,
+        window = self.step.window
+        passes = []
+        for origin in origins_of(window.passes):
+            parts = {taped: weights for taped, weights in window.passes.items() if taped.origin is origin}
+            passes.append(
+                BackwardPass(
+                    place=origin.source_line,
+                    loss=origin.loss,
+                    promise=origin.promise,
+                    has_injected_inf=any(taped.injected_into in weights for taped, weights in parts.items()),
+                    unscalings=[each for taped in parts for each in window.unscalings.get(taped, ())],
+                    data=[checksum for taped in parts for checksum in taped.data],
+                )
             )
-            for taped, weights in self.step.window.passes.items()
-        ]
+        return passes
 
     def _precision(self) -> Precision:
         step = self.step
         working = defaultdict(set)
-        for leaf in self._leaves():
+        for leaf in self.step.window.leaves:
             for weight in step.shapes.keys() & leaf.weights:
                 working[self.names[weight]].add(name_of(leaf.contents.dtype))
         return Precision(
@@ -112,7 +109,7 @@ class RecordBuilder:
         )
 
     def _weights(self, precision: Precision) -> Weights:
-        step, snapshot, leaves = self.step, self.step.snapshot, self._leaves()
+        step, snapshot, leaves = self.step, self.step.snapshot, self.step.window.leaves
         has_other_ranks = distributed.world_size() > 1
         stale = [
             StaleWeight(name, " or ".join(sorted(precision.working[name])), bool(self._dummy_step()))
@@ -157,33 +154,6 @@ class RecordBuilder:
         return (
             LossScale(before=state.scale, after=scaler.read().scale, state=state) if state and scaler else LossScale()
         )
-
-    def _loop(self) -> Loop:
-        step, window, engine = self.step, self.step.window, self.step.engine
-        waiting = self.optimizers.yet_to_step(self.names, self.usage.reached)
-        # The masters may be offloaded, so the working weights say where the script computes.
-        working = [leaf.contents for leaf in self._leaves() if step.shapes.keys() & leaf.weights]
-        device = next((tensor.device.type for tensor in (*working, *step.params)), "cpu")
-        return Loop(
-            place=step.source_line,
-            device=device,
-            hardware=_describe_hardware(device),
-            setup=self.setup,
-            usage=self.usage.describe(step.shapes, window.not_replayable, self.optimizers.owned_weights(), waiting),
-            has_engine=engine is not None,
-            clips=[Clip("", engine.clip_norm, by_value=False)] if engine and engine.clip_norm else window.clips,
-            left_over={self.names[weight]: line for weight, line in window.left_over.items()},
-            discarded=[taped.source_line for taped in window.lost_micro_batches(set(self.usage.reached))],
-            edit=window.edit,
-            unscaled=window.unscaled,
-            scale_was_read=self.scalers.scale_read_since_backward,
-            provoked=step.tracked.provoke,
-        )
-
-    def _leaves(self) -> list[Leaf]:
-        """Return the weights as this step's forward passes read them."""
-        passes = (*self.step.window.discarded, *self.step.window.passes)
-        return list(dict.fromkeys(leaf for taped in passes for leaf in taped.leaves.values()))
 
     def _dummy_step(self) -> str | None:
         """Return a weight whose state shows that an engine has stepped on a zero gradient before training began."""

@@ -18,15 +18,17 @@ from halfcheck.script.probe import callers
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.link import Link
+from halfcheck.script.probe.loop_record import LoopObserver
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry, learning_rate, tensors_of, unwrapped
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.promises import Promises
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.replays import Replays
-from halfcheck.script.probe.scalers import ScalerRegistry
-from halfcheck.script.probe.step import OptimizerStep, UpdateInputs
+from halfcheck.script.probe.scalers import GradScalerReader, ScalerRegistry
+from halfcheck.script.probe.step import HandUpdate, OptimizerStep, UpdateInputs
 from halfcheck.script.probe.step_record import RecordBuilder
+from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
 
 # Loading a checkpoint may step an optimizer on zeros, but not this often.
@@ -48,19 +50,26 @@ class StepWrappers:
     scalers: ScalerRegistry
     usage: UsageTracker
     names: WeightNames
+    unwatched: UnwatchedSteps
+    observer: LoopObserver
     current: OptimizerStep | None = None
     _optimizers_numbered: int = 0
     _empty_steps: int = 0
+    _is_skipping: bool = False
 
     @contextmanager
     def stepping(self, optimizer: Any, skipped: Callable[[], bool] | None = None) -> Iterator[None]:
         """Treat this context as one step, and report it at the end. A context within another adds nothing."""
-        if self.current:
+        optimizer = unwrapped(optimizer)
+        if self.current or self._is_skipping or (self.optimizers.by_hand and not isinstance(optimizer, Optimizer)):
             yield
             return
-        if self.recorder.scope.in_backward:
+        if not self.recorder.is_started and self.unwatched.to_skip:
+            with self._skipping(optimizer):
+                yield
+            return
+        if self.recorder.scope.running_pass:
             self.link.cannot_follow(f"an optimizer steps inside the backward pass, at {callers.source_line()}")
-        optimizer = unwrapped(optimizer)
         self.optimizers.register(optimizer)
         with ExitStack() as stack:
             with self.patcher.unobserved():
@@ -80,10 +89,16 @@ class StepWrappers:
             finally:
                 self.current = None
         with self.patcher.unobserved():
-            if self._is_worth_reporting(step):
-                self._require_promise(step)
-                self._report(step, skipped)
-                self._prepare_next(step)
+            self._end(step, skipped)
+
+    def report_hand_update(self, optimizer: Optimizer, update: HandUpdate) -> None:
+        self._end(self._begin(optimizer, update))
+
+    def report_skips_by_script(self, optimizer: Optimizer) -> None:
+        """Report a skipped step, in place of those that the script keeps leaving out."""
+        step = self._begin(optimizer)
+        self._set_scaler(step, step.window.dropped_overflows()[-1].scaler)
+        self._end(step)
 
     def note_scaler(self, scaler: GradScaler) -> None:
         """Note the scaler through which the present step is taken, unless the loss has shown it already."""
@@ -99,11 +114,38 @@ class StepWrappers:
             if self.patcher.is_unobserved:
                 return step_function(optimizer, *args, **kwargs)
             with self.stepping(optimizer):
+                if self._is_skipping:
+                    return step_function(optimizer, *args, **kwargs)
                 return self._update(optimizer, step_function, args, kwargs)
 
         return step
 
-    def _begin(self, optimizer: Optimizer) -> OptimizerStep:
+    @contextmanager
+    def _skipping(self, optimizer: Any) -> Iterator[None]:
+        """Let a step of `--skip` go by, and begin to tape after the last one."""
+        if isinstance(optimizer, Optimizer):
+            self.optimizers.register(optimizer).was_skipped = True
+        self._is_skipping = True
+        try:
+            yield
+        finally:
+            self._is_skipping = False
+        self.unwatched.let_go()
+        if not self.unwatched.to_skip:
+            self.unwatched.taping_began_late()
+            self.recorder.start()
+
+    def _end(self, step: OptimizerStep, skipped: Callable[[], bool] | None = None) -> None:
+        if not self._is_worth_reporting(step):
+            return
+        if self.unwatched.let_go():
+            step.tracked.was_skipped = True
+        else:
+            self._require_promise(step)
+            self._report(step, skipped)
+        self._prepare_next(step)
+
+    def _begin(self, optimizer: Optimizer, by_hand: HandUpdate | None = None) -> OptimizerStep:
         self._pair_masters(optimizer)
         step = OptimizerStep(
             optimizer,
@@ -111,13 +153,10 @@ class StepWrappers:
             gradients=self.gradients,
             frameworks=self.frameworks,
             names=self.names,
+            by_hand=by_hand,
         )
-        if step.engine:
-            self._set_scaler(step, step.engine.scaler)
-        elif any(taped.loss.scale != 1 for taped in step.window.passes):
-            self._set_scaler(step, self.scalers.last_used)
-        else:
-            self._set_scaler(step, None)
+        scalers = (taped.scaler for taped in reversed(step.window.passes) if taped.scaler)
+        self._set_scaler(step, step.engine.scaler if step.engine else next(scalers, None))
         return step
 
     def _pair_masters(self, optimizer: Optimizer) -> None:
@@ -188,14 +227,16 @@ class StepWrappers:
             step=step,
             setup=self.setup,
             names=self.names,
-            usage=self.usage,
-            optimizers=self.optimizers,
             frameworks=self.frameworks,
-            scalers=self.scalers,
+            loop=self.observer.loop_of(step),
         )
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
         order = self.link.report(record, Replays(step.window.passes, self.names), step.source_line)
         step.tracked.provoke = order.provoke
+        if order.provoke:
+            self.link.note_provoked()
+        if isinstance(step.tracked.scaler, GradScalerReader):
+            step.tracked.scaler.want_no_scale(step.tracked, order.provoke == "repeat_unscaled")
 
     def _prepare_next(self, step: OptimizerStep) -> None:
         for taped in step.window.passes:
@@ -203,11 +244,11 @@ class StepWrappers:
                 taped.first_used_in = self.recorder.steps
         tracked = step.tracked
         tracked.has_injected_inf = False
+        tracked.is_remade = False
         tracked.engine_passes = []
         tracked.last_call_stacks = {taped.call_stack for taped in step.window.passes}
         tracked.last_step = self.recorder.steps
         tracked.last_rates = [learning_rate(group) for group in step.groups]
         if not step.engine:
-            self.gradients.after_step(id(tracked), step.params)
+            self.gradients.after_step(id(tracked), step.params, has_just_ended=not step.by_hand)
         self.recorder.end_step()
-        self.scalers.end_step()

@@ -1,16 +1,29 @@
 """Notes which weights the losses have depended on, to find those that an optimizer holds and cannot train."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from halfcheck.record.loop import WeightUsage
+from halfcheck.script.probe.dataflow import Access, Dataflow
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import Weight
-from halfcheck.tensors.values import same
+from halfcheck.tensors.values import is_empty, local, same
+
+
+@dataclass
+class UnheldGradient:
+    """The gradient of a weight that no optimizer holds."""
+
+    scale: float
+    steps_before: int
+    """The number of steps before the first pass that is still in the gradient."""
+    piles_up: bool = False
+    access: Access = field(default_factory=Access)
 
 
 class UsageTracker:
@@ -22,6 +35,7 @@ class UsageTracker:
         self.last_pass: str | None = None
         """The line of the last backward pass."""
         self._names = names
+        self._unheld: dict[torch.Tensor, UnheldGradient] = {}
         self._detached: dict[Weight, tuple[Leaf, str]] = {}  # as it was first read, with the line of the detach
         self._set_by_hand: set[Weight] = set()
 
@@ -38,6 +52,30 @@ class UsageTracker:
                     first_read, _ = self._detached.setdefault(shard.weight, (leaf, line))
                     if not same(first_read.contents, leaf.contents):
                         self._set_by_hand.add(shard.weight)
+
+    def before_pass(self, taped: TapedPass, all_owned: set[Weight]) -> None:
+        """Note what a pass is about to add to the gradients of the weights that no optimizer holds."""
+        for weight in taped.reached - all_owned:
+            if not isinstance(weight, nn.Parameter):
+                continue
+            if weight not in self._unheld or weight.grad is None or is_empty(local(weight.grad)):
+                self._unheld[weight] = UnheldGradient(taped.loss.scale, taped.steps_before)
+            gradient = self._unheld[weight]
+            gradient.scale = taped.loss.scale
+            gradient.piles_up = gradient.steps_before < taped.steps_before
+
+    def after_pass(self, dataflow: Dataflow) -> None:
+        for weight, gradient in self._unheld.items():
+            dataflow.watch(weight.grad, gradient.access)
+
+    def scale_in(self, weight: torch.Tensor) -> float:
+        """Return the loss scale in the gradient of a weight that no optimizer holds, unless the script has edited it."""
+        gradient = self._unheld.get(weight)
+        return gradient.scale if gradient and not gradient.access.written_at else 1.0
+
+    def is_piling_up(self, weight: torch.Tensor) -> bool:
+        """Tell whether the gradient of a weight that no optimizer holds still has that of an earlier step in it."""
+        return weight in self._unheld and self._unheld[weight].piles_up
 
     def describe(
         self, shapes: dict[Weight, torch.Size], not_replayable: set[Weight], all_owned: set[Weight], waiting: list[str]
@@ -77,8 +115,8 @@ class UsageTracker:
         idle = [weight for weight in shapes if weight not in used and weight not in not_replayable]
         replaced: list[Weight] = [x for x in idle if x not in owners and isinstance(x, nn.Parameter)]
         # A model that has been copied never runs, and its copy has the same shapes.
-        running_models = {owners[weight].model_id for weight in used if weight in owners}
-        in_idle_models = [x for x in idle if x in owners and owners[x].model_id not in running_models]
+        running_models = {owners[weight].model for weight in used if weight in owners}
+        in_idle_models = [x for x in idle if x in owners and owners[x].model not in running_models]
         if {shapes[weight] for weight in in_idle_models} <= {self.reached[weight] for weight in unowned}:
             replaced += in_idle_models
         return replaced

@@ -11,6 +11,7 @@ import torch
 from halfcheck.record.loop import Setup
 from halfcheck.script.framework import Watch
 from halfcheck.script.probe.clipping import ClippingWrappers
+from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.link import Link
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.promises import Promises
@@ -25,6 +26,7 @@ class ProbeWatch(Watch):
 
     link: Link
     setup: Setup
+    doubts: Doubts
     patcher: Patcher
     recorder: ScriptRecorder
     promises: Promises
@@ -67,7 +69,7 @@ class ProbeWatch(Watch):
         self.recorder.watch_rounded_buffer(name, buffer)
 
     def doubt(self, reason: str) -> None:
-        self.setup.inconclusive.add(reason)
+        self.doubts.cover_all(reason)
 
     def cannot_follow(self, reason: str) -> NoReturn:
         self.link.cannot_follow(reason)

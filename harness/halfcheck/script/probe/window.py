@@ -1,14 +1,17 @@
 """Gathers what led up to an optimizer step: its backward passes, their gradient, and what the script did to that."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from halfcheck.record.loop import Clip, Edit
+from halfcheck.record.passes import Unscaling
 from halfcheck.script.probe.gradients import GradientHistory, GradientTracker
 from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes, weights_of
+from halfcheck.spec.objective import is_same_factor
 from halfcheck.tensors.store import LazyTensor, TensorFile
 from halfcheck.tensors.values import is_empty, local, norm
 
@@ -33,6 +36,8 @@ class AccumulationWindow:
     clips: list[Clip] = field(default_factory=list)
     edit: Edit | None = None
     unscaled: bool = False
+    unscalings: dict[TapedPass, dict[Unscaling, None]] = field(default_factory=dict)
+    """What scalers have done to the gradients of each pass."""
 
     @property
     def is_empty(self) -> bool:
@@ -40,19 +45,44 @@ class AccumulationWindow:
         has_gradient = not all(map(is_empty, self.gradients.values()))  # it may have come from other ranks
         return not (self.passes or self.discarded or self.not_replayable or self.left_over or has_gradient)
 
-    def lost_micro_batches(self, weights: set[Weight]) -> list[TapedPass]:
-        """Return the discarded passes that look like micro-batches of this step.
+    @property
+    def leaves(self) -> list[Leaf]:
+        """The weights as the window's forward passes read them."""
+        return list(dict.fromkeys(leaf for taped in (*self.discarded, *self.passes) for leaf in taped.leaves.values()))
 
-        Scripts discard other passes on purpose: one that another optimizer has used, one that also reaches a tensor
-        outside `weights`, as an adversarial attack does, and one from other calls than the passes that count.
-        """
+    def unscale_in_kernel(self, scale: float) -> None:
+        """Note that a fused optimizer divides all gradients by this scale."""
+        self.unscaled = True
+        for taped, unscalings in self.unscalings.items():
+            self.unscalings[taped] = {replace(each, divisor=each.divisor * scale): None for each in unscalings}
+
+    def lost_micro_batches(self, weights: set[Weight]) -> list[TapedPass]:
+        """Return the wasted passes that come from the same calls as those which count, or all if none counts."""
         counting = {_origin(taped) for taped in self.passes}
-        lost = []
-        for taped in self.discarded:
-            was_used = taped.first_used_in is not None or taped in self.passes
-            if not was_used and taped.reached <= weights and (not counting or _origin(taped) in counting):
-                lost.append(taped)
-        return lost
+        # A script that sets gradients by hand may have put in what it has read from the cleared ones.
+        is_set_by_hand = bool(self.edit or self.not_replayable)
+        wasted = [taped for taped in self._wasted(weights) if not (taped.was_read and is_set_by_hand)]
+        return [taped for taped in wasted if not counting or _origin(taped) in counting]
+
+    def unused_passes(self, weights: set[Weight]) -> list[TapedPass]:
+        """Return the other wasted passes, if the script has not even read their gradient."""
+        lost = self.lost_micro_batches(weights)
+        return [taped for taped in self._wasted(weights) if taped not in lost and not taped.was_read]
+
+    def dropped_overflows(self) -> list[TapedPass]:
+        """Return the scaled passes with a finite loss whose gradient overflowed, and was cleared without a step."""
+        dropped = [taped for taped in self.discarded if taped.overflowed and taped.first_used_in is None]
+        return [taped for taped in dropped if taped.scaler and math.isfinite(taped.loss.value)]
+
+    def _wasted(self, weights: set[Weight]) -> list[TapedPass]:
+        """Return the discarded passes that were of no use to anything else.
+
+        Another optimizer may have used a pass, or it may also reach a tensor outside `weights`, as an adversarial
+        attack does. A window that overflowed is discarded for good reason.
+        """
+        last_overflow = max((at for at, taped in enumerate(self.discarded) if taped.overflowed), default=-1)
+        unused = [taped for taped in self.discarded[last_overflow + 1 :] if taped.first_used_in is None]
+        return [taped for taped in unused if taped not in self.passes and taped.reached <= weights]
 
 
 def collect_window(
@@ -80,10 +110,19 @@ def collect_window(
         window.edit = Edit(
             before=math.hypot(*(edit.before for edit in edits)),
             after=math.hypot(*(edit.after for edit in edits)),
-            scaled=all(edit.scaled for edit in edits),
+            scaled=any(edit.scaled for edit in edits),
+            is_scalar=_is_one_factor(edits, window),
+            place=next((edit.place for edit in edits if edit.place), None),
         )
     _add_left_over_from_other_optimizers(window, set(weight_shapes(params)), all_owned)
     return window
+
+
+def _is_one_factor(edits: list[Edit], window: AccumulationWindow) -> bool:
+    """Tell whether these edits have multiplied all of a window's gradients by the same number."""
+    filled = sum(not is_empty(gradient) for gradient in window.gradients.values())
+    alike = all(edit.is_scalar and is_same_factor(edit.factor, edits[0].factor) for edit in edits)
+    return alike and len(edits) >= filled
 
 
 def _add_used_history(window: AccumulationWindow, history: GradientHistory, weights: set[Weight]) -> None:
@@ -97,6 +136,10 @@ def _add_used_history(window: AccumulationWindow, history: GradientHistory, weig
 def _add_fresh_history(window: AccumulationWindow, history: GradientHistory, weights: set[Weight]) -> None:
     for taped in history.passes:
         window.passes.setdefault(taped, set()).update(weights)
+        scaler, divisor = history.unscalings.get(taped, (taped.scaler, 1.0))
+        loss = taped.loss
+        unscaling = Unscaling(taped.source_line, loss.scale, divisor, loss.partly_scaled, scaler is not taped.scaler)
+        window.unscalings.setdefault(taped, {})[unscaling] = None
     if history.left_over_from:
         window.left_over |= dict.fromkeys(weights, history.left_over_from)
     if history.edit and not history.passes and history.after_last_pass is None:

@@ -1,0 +1,56 @@
+"""Ends the run of a script whose backward passes lead to no step, and says why."""
+
+from dataclasses import dataclass
+
+from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.link import Link
+from halfcheck.script.probe.optimizers import OptimizerRegistry
+from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.probe.stepping import StepWrappers
+from halfcheck.script.probe.usage import UsageTracker
+
+MOST_PASSES = 1024  # in one step, which is more than anyone accumulates
+MOST_WASTED_PASSES = 32  # that nothing has read. An estimate of the Fisher information makes many, but reads them
+MOST_OVERFLOWS = 3  # in a row, at one and the same scale
+
+
+@dataclass(kw_only=True)
+class StallDetector:
+    """Counts the backward passes since the last step."""
+
+    link: Link
+    recorder: ScriptRecorder
+    optimizers: OptimizerRegistry
+    gradients: GradientTracker
+    usage: UsageTracker
+    steps: StepWrappers
+    _passes: int = 0
+    _steps_before: int = 0
+
+    def before_pass(self, taped: TapedPass) -> None:
+        self._passes = self._passes + 1 if self._steps_before == self.recorder.steps else 1
+        self._steps_before = self.recorder.steps
+        for view in self.optimizers.views():
+            histories = [self.gradients.histories.get(tensor) for tensor in view.params]
+            discarded = max((history.discarded for history in histories if history), key=len, default=[])
+            since_step = [each for each in discarded if each.steps_before == self.recorder.steps]
+            scales = [each.loss.scale for each in since_step if each.overflowed and each.scaler]
+            if scales[-MOST_OVERFLOWS:] == [taped.loss.scale] * MOST_OVERFLOWS:
+                self.steps.report_skips_by_script(view.optimizer)
+                return
+            wasted = [each for each in since_step if self._is_wasted(each)]
+            if len(wasted) >= MOST_WASTED_PASSES and not self.recorder.steps:
+                self._give_up(
+                    f"the gradients of {len(wasted)} backward passes at {taped.source_line} were cleared unused"
+                )
+        if self._passes > MOST_PASSES and not self.recorder.steps:
+            self._give_up(f"{MOST_PASSES} backward passes have gone by, the last at {taped.source_line}")
+
+    def _is_wasted(self, taped: TapedPass) -> bool:
+        return not (taped.was_read or taped.overflowed) and taped.reached <= self.usage.reached.keys()
+
+    def _give_up(self, what: str) -> None:
+        places = [view.tracked.created_at for view in self.optimizers.views() if not self.optimizers.by_hand]
+        why = f"the optimizer from {places[0]} has not stepped" if places else "no weight has changed"
+        self.link.cannot_follow(f"no step can be found: {what}, and {why}. If training begins later, pass --skip 1")
