@@ -31,6 +31,8 @@ def proof(device: str, every: int) -> Iterator[Task]:
     yield script("evidence/proofs/real_model.py", 600 / min(every, 2), *sized, ranks=2)
     scripts = script("evidence/correct_scripts/run.py", 3000 / min(every, 36), sized[1])
     yield replace(scripts, name="proofs-correct_scripts")
+    if every == 1:  # the table in the docs can be held only against a whole run
+        yield replace(script("evidence/libraries/run.py", 2400, "--check"), name="proofs-libraries")
 
 
 PARTS = {"findings": findings, "regressions": regressions, "proof": proof}

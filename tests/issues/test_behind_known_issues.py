@@ -54,6 +54,7 @@ BEHIND = {
     "hf-trainer-own-loss-undivided": ("trainer_own_loss-hf_trainer-bf16", *LATER),
     "hf-trainer-router-loss-summed": ("trainer_router_loss-hf_trainer-bf16", *LATER),
     "hf-trainer-count-ignored": ("head_bert_classification-hf_trainer-bf16", *LATER),
+    "hf-trainer-shift-miscounted": ("trainer_tokens_unmasked_gpt2-hf_trainer-bf16", *LATER),
     "accelerate-fsdp2-unties": ("head_t5_seq2seq-hf_trainer_fsdp2-bf16", "raises_another_error"),
     "hf-trainer-fsdp2-smoothing-unshifted": (
         "setting_label_smoothing-hf_trainer_fsdp2-bf16",

@@ -16,6 +16,8 @@ from halfcheck.judge.verdict import Verdict
 from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.rounding import Bias
 from halfcheck.record.loop import Clip, Edit, Loop, Setup, WeightUsage
+from halfcheck.record.passes import Unscaling
+from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect
 from halfcheck.record.step import (
     Buffers,
     Checkpoint,
@@ -167,19 +169,42 @@ def gradients_were_cleared(wrong):
 
 
 @case("not_unscaled")
-def scale_is_taken_out(wrong):
-    return [step(record(passes=SCALED, loop=loop(unscaled=not wrong)))]
+def passes_are_unscaled_by_their_scale(wrong):
+    scaled = replace(SCALED[0], unscalings=[Unscaling("train.py:7", 1024.0, 1.0 if wrong else 1024.0)])
+    return [step(record(passes=[scaled], loop=loop(unscaled=not wrong)))]
 
 
-@case("unscaled_loss")
-def scale_is_taken_out_once(wrong):
-    edit = Edit(before=1024.0, after=1.0 if wrong else 512.0, scaled=True)
-    return [step(record(passes=SCALED, loop=loop(unscaled=True, scale_was_read=True, edit=edit)))]
+@case("scale_dependent")
+def hooks_and_losses_ignore_the_scale(wrong):
+    return [step(record(loop=loop(scale_effects=[ScaleEffect("loss", "train.py:7", 1024.0, 30.0)] if wrong else [])))]
 
 
-@case("unscaled_loss")
-def whole_loss_is_scaled(wrong):
-    return [step(record(passes=[backward()] if wrong else SCALED, scale=SCALE, loop=loop(unscaled=True)))]
+@case("scale_dependent")
+def repeated_gradient_ignores_the_scale(wrong):
+    runs = np.array([[1.0, 0.0], [1.0, wrong], [1.0, wrong], [1.0, 0.0]])
+    repetition = Repetition([1024.0, 1.0, 1.0, 1024.0], (runs @ runs.T).tolist())
+    return [step(record(loop=loop())), step(record(loop=loop(provoked="repeat_scaled", repetition=repetition)))]
+
+
+@case("uneven_ranks")
+def ranks_count_alike_in_all_weights(wrong):
+    shapes = dict.fromkeys("uvw", TRUE.shape)
+    return [step(record(weights=Weights(shapes=shapes), loop=loop(rank_divisors={"u": 2.0 if wrong else 1.0})))]
+
+
+@case("not_lowered")
+def scaler_hears_of_each_overflow(wrong):
+    state = ScalerState(name="", scale=8.0 if wrong else 4.0, interval=100)
+    after_overflow = loop(dropped_overflows=[DroppedOverflow("train.py:7", 8.0, True)])
+    return [step(record(scale=LossScale(before=state.scale, state=state), loop=after_overflow))]
+
+
+@case("growth")
+def own_scale_comes_out_again(wrong):
+    edits = [Edit(256.0, after, True, is_scalar=True) for after in (1.0, 0.5 if wrong else 1.0)]
+    return [
+        step(record(passes=[backward(own_weight=256.0)], precision=in_half(), loop=loop(edit=edit))) for edit in edits
+    ]
 
 
 @case("accumulation_twice")
@@ -190,7 +215,7 @@ def mean_is_taken_once(wrong):
 
 @case("clipped_while_scaled")
 def clipping_comes_after_unscaling(wrong):
-    clips = [Clip("train.py:8", 1.0, False, scaled=wrong)]
+    clips = [Clip("train.py:8", 1.0, False, scale=1024.0 if wrong else 1.0)]
     return [step(record(passes=SCALED, loop=loop(unscaled=True, clips=clips)))]
 
 
@@ -201,9 +226,9 @@ def clipping_comes_after_own_unscaling(wrong):
 
 
 @case("clipped_while_scaled")
-def own_clipping_comes_after_unscaling(wrong):
-    edits = [Edit(before, 1.0 if wrong else before / 2, True) for before in (900.0, 2000.0, 5000.0)]
-    return [step(record(passes=SCALED, scale=SCALE, loop=loop(unscaled=True, edit=edit))) for edit in edits]
+def untested_limits_allow_for_the_scale(wrong):
+    clips = [Clip("train.py:8", 1.0 if wrong else 1024.0, False, scale=1024.0, may_allow_for_scale=True)]
+    return [step(record(passes=SCALED, loop=loop(unscaled=True, clips=clips)))]
 
 
 @case("wrong_norm")
@@ -377,8 +402,9 @@ def test_a_resumed_run_is_held_against_the_unbroken_one(changes, wanted):
 
 
 def test_every_check_has_a_case():
+    """tests/script/test_warnings.py has those of the warnings."""
     on_resume = {"resumed_run_agrees", "export_is_the_masters"}
-    assert {check.run.__name__ for check in checks.TABLE} == CASES.keys() | on_resume
+    assert {check.run.__name__ for check in checks.TABLE if not check.warns} == CASES.keys() | on_resume
 
 
 @pytest.mark.parametrize(
@@ -391,9 +417,11 @@ def test_every_check_has_a_case():
         (99, (8.0, 32.0), {"wrong_growth"}),
     ],
 )
-def test_a_scripts_scaler_is_followed_from_its_own_counters(clean, scales, wanted):
+def test_an_engines_scaler_is_followed_from_its_own_counters(clean, scales, wanted):
     states = [ScalerState(name="", scale=scale, interval=100, clean=clean) for scale in scales]
-    steps = [step(record(scale=LossScale(before=state.scale, state=state), loop=loop())) for state in states]
+    steps = [
+        step(record(scale=LossScale(before=state.scale, state=state), loop=loop(has_engine=True))) for state in states
+    ]
     assert found(judged(*steps)) == wanted
 
 

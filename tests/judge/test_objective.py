@@ -20,6 +20,11 @@ def test_the_promised_weights():
     assert weights(Promise(by=""), [1, 3], own_factors=[0.5]) == [[1, 1]]
 
 
-def test_a_count_may_include_one_shifted_target_of_each_row_and_no_more():
-    assert weights(Promise(by="", over_tokens=True, count=10, rows=1), [4, 4], divided_by_count=True) == [[1, 1]]
+def test_a_count_that_includes_a_shifted_target_of_each_row_is_wrong():
+    assert weights(Promise(by="", over_tokens=True, count=10, rows=1), [4, 4], divided_by_count=True) == [[1.25, 1.25]]
     assert weights(Promise(by="", over_tokens=True, count=16, rows=1), [4, 4], divided_by_count=True) == [[2, 2]]
+
+
+def test_a_scripts_own_loss_may_leave_out_more_targets_than_a_shift_would():
+    assert weights(Promise(by="", count=10, rows=1), [4, 4], divided_by_count=True) == [[1.25, 1.25]]
+    assert weights(Promise(by="", count=16, rows=1), [4, 4], divided_by_count=True) == [[1, 1]]

@@ -126,8 +126,8 @@ def test_a_script_that_does_not_train_is_no_pass(main, tmp_path, capsys, argumen
             "another loss than the script had",
         ),
         (
-            {"before": "model[4].register_full_backward_hook(lambda m, given, _: (given[0] / 3,))"},
-            "register_full_backward_hook",
+            {"before": "model.register_full_backward_pre_hook(lambda m, given: (given[0] / 3,))"},
+            "register_full_backward_pre_hook",
         ),
         (
             {

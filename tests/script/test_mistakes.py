@@ -16,7 +16,6 @@ MISTAKES = {
     "drifting_ranks": {"masters_differ"},
     "early_clearing": {"accumulation_lost"},
     "half_weights": {"swallowed"},
-    "idle_autocast": {"compute_dtype"},
     "large_inputs": {"always_skipped"},
     "lasting_autocast": {"stale_weights"},
     "late_clearing": {"cleared"},

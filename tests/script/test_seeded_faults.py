@@ -2,7 +2,7 @@
 
 import pytest
 
-from halfcheck.judge.checks import SIGNATURES
+from halfcheck.judge.checks import SIGNATURES, TABLE
 from tests.script.test_mistakes import MISTAKES
 from tests.support.launch import signatures
 from tests.support.paths import SCRIPTS
@@ -27,6 +27,9 @@ CONSEQUENCES = {
 }
 # test_frameworks.py has a released framework with each of these faults.
 IN_FRAMEWORKS = {"wrong_mean", "not_orthogonal", "counted_at_start", "unreported", "advanced_on_skip", "raised"}
+IN_FRAMEWORKS |= {"compute_dtype"}
+# test_scale_law.py, test_weights_law.py and test_following.py have a script with each of these.
+OF_LAWS = {"scale_dependent", "wrong_scaler", "uneven_ranks", "recomputed"}
 NOT_IN_SCRIPTS = {
     "a script that cannot be judged gets no verdict, and no finding": set(SIGNATURES["run"]) - {"raised"},
     "only a policy or a scenario declares what these hold a stack to": {
@@ -56,5 +59,6 @@ def test_the_seeded_fault_is_found_under_its_name(tmp_path, signature):
 
 def test_every_signature_has_a_wrong_script_or_cannot_arise_in_one():
     every = {name for names in SIGNATURES.values() for name in names}
-    tested = SEEDED.keys() | IN_FRAMEWORKS | set().union(*MISTAKES.values())
+    every -= {name for check in TABLE if check.warns for name in check.signatures}
+    tested = SEEDED.keys() | IN_FRAMEWORKS | OF_LAWS | set().union(*MISTAKES.values())
     assert tested == every.difference(*NOT_IN_SCRIPTS.values())

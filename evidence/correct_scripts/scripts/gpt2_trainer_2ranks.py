@@ -30,7 +30,9 @@ with tempfile.TemporaryDirectory() as output_dir:
         disable_tqdm=True,
         seed=seed,
     )
-    Trainer(model=GPT2LMHeadModel(config), args=args, train_dataset=blocks).train()
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # or else the Trainer counts the first label of each row, which is no target
+    Trainer(model=model, args=args, train_dataset=blocks).train()
 
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()

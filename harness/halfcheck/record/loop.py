@@ -6,8 +6,10 @@ from typing import Literal
 
 from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect, ScalerUpdate
 
-# The last two hand the script the gradient of an earlier step again: under a loss scale of 1, or under its own.
-Provocation = Literal["growth", "overflow", "repeat_unscaled", "repeat_scaled"]
+Provocation = Literal["growth", "overflow", "nan", "repeat_unscaled", "repeat_scaled"]
+# A real overflow leaves infinities and NaNs. A script that has clamped the infinity away is then given a NaN.
+OVERFLOWS = ("overflow", "nan")
+# These hand the script the gradient of an earlier step again: under a loss scale of 1, or under its own.
 REPEATS = ("repeat_unscaled", "repeat_scaled")
 
 

@@ -38,6 +38,8 @@ class Loss:
     """The loss was divided by the count of targets that the framework handed it."""
     undivided_factors: list[list[float]] = field(default_factory=list)
     """If only some terms were divided by that count, the script's factors on each of the others."""
+    crossed_rows: int | None = None
+    """The number of rows, if a term compares a column of predictions with a row of targets, each with each."""
     dead_terms: list[tuple[str, float]] = field(default_factory=list)
     """The place and the value of each summand that was computed from the weights and gives them no gradient."""
 

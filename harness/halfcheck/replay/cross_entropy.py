@@ -18,6 +18,15 @@ def targets(tape: Tape) -> int:
     return max(1, int((labels != ignored).sum()))
 
 
+def rows(tape: Tape) -> int:
+    """Return the number of sequences whose logits go into a pass's last cross-entropy, or 0 if there are none."""
+    if not (last := _last_cross_entropy(tape)):
+        return 0
+    earlier = tape.operators[: tape.operators.index(last)]
+    shapes = (value.shape for operator in reversed(earlier) for value in operator.inputs)
+    return next((shape[0] for shape in shapes if len(shape) == 3), 0)
+
+
 def has_added_terms(tape: Tape) -> bool:
     """Tell whether the model adds something to its cross-entropy, such as a router's balancing loss."""
     if not (last := _last_cross_entropy(tape)):

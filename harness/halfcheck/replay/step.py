@@ -71,9 +71,9 @@ class TapedStep:
     def unfaithful(self) -> list[str]:
         return []  # these tapes come from plain PyTorch, where nothing happens out of the recorder's sight
 
-    def targets(self) -> list[list[int]]:
-        """Return the number of targets in each micro-batch of each rank."""
-        return [[cross_entropy.targets(tape) for tape in tapes] for tapes in self.tapes]
+    def targets(self) -> list[list[tuple[int, int]]]:
+        """Return the number of targets, and that of rows, in each micro-batch of each rank."""
+        return [[(cross_entropy.targets(tape), cross_entropy.rows(tape)) for tape in tapes] for tapes in self.tapes]
 
     def peaks(self) -> Peaks:
         with replaying():

@@ -92,9 +92,10 @@ class StopRule:
             tally.attempts += 1
             injected = any(record.has_injected_inf for record in records)
             injected |= any(loop_of(record).dropped_overflows for record in records)
-            worked = {"overflow": injected, None: True}.get(due[0], not first.update.skipped)
+            worked = {"overflow": injected, "nan": injected, None: True}.get(due[0], not first.update.skipped)
             if worked or tally.attempts == MOST_ATTEMPTS:
-                del due[0]
+                was_absorbed = any(record.has_injected_inf for record in records) and not first.update.skipped
+                due[:1] = ["nan"] if due[0] == "overflow" and was_absorbed and not loop_of(first).has_engine else []
                 tally.attempts = 0
         if first.update.skipped:
             tally.skipped += 1

@@ -63,9 +63,9 @@ def _counting_targets() -> Iterator[Scenario]:
         padded, name="trainer_tokens_evaluation", about="the same, with evaluation", needs=("evaluation",), wide=True
     )
     yield replace(padded, name="trainer_tokens_single", about="the same, without accumulation", accumulation=1)
-    yield _scenario(
-        "trainer_tokens_unmasked", "labels that are the inputs, so that the first is no target", "unmasked", wide=True
-    )
+    yield _scenario("trainer_tokens_unmasked", "labels that are the inputs, so that the first is no target", "unmasked")
+    about = "the same for GPT-2, whose class is not named like the other causal models"
+    yield _scenario("trainer_tokens_unmasked_gpt2", about, "unmasked_gpt2")
     yield _scenario(
         "trainer_own_loss",
         "a subclass whose compute_loss returns a mean",

@@ -48,7 +48,6 @@ class Loop:
             promise=None,
             source_line=line,
             call_stack=hash(line),
-            reentrant=False,
             steps_before=self.steps,
         )
 
@@ -66,20 +65,20 @@ class Loop:
         self.record_script_changes()
         for tensor in self.optimizers[0]:
             tensor.grad /= scale
-        self.tracker.after_unscaling(self.optimizers[0])
+        self.tracker.after_unscaling(self.optimizers[0], None, scale)
 
     def clip(self, limit):
         """Return the record of the clip, and whether it found a gradient."""
         self.record_script_changes()
         torch.nn.utils.clip_grad_norm_(self.optimizers[0], limit)
         clip = Clip("train.py:2", limit, by_value=False)
-        return clip, self.tracker.after_clipping(clip)
+        return clip, self.tracker.after_clipping(clip, set(self.optimizers[0]))
 
     def step(self, optimizer=0):
         """Return the window of the step."""
         self.record_script_changes()
-        working = self.tracker.half_weight_of
-        params = {tensor: whole(working.get(tensor, tensor)) for tensor in self.optimizers[optimizer]}
+        working = self.tracker.half_weights_of
+        params = {tensor: whole(*working.get(tensor, [tensor])) for tensor in self.optimizers[optimizer]}
         all_owned = {tensor for tensors in self.optimizers for tensor in tensors}
         window = collect_window(self.tracker, params, optimizer, all_owned)
         for taped in window.passes:

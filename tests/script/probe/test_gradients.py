@@ -78,7 +78,7 @@ def test_a_clip_knows_whether_the_gradient_was_still_scaled(w, loop, unscale_fir
     if unscale_first:
         loop.unscale(1024)
     clip, found = loop.clip(1.0)
-    assert (found, clip.before_any_edit, clip.scaled) == (True, True, not unscale_first)
+    assert (found, clip.before_any_edit, clip.scale) == (True, True, 1 if unscale_first else 1024)
     assert loop.step().clips == [clip]
 
 
@@ -101,18 +101,19 @@ def test_a_clip_after_the_step_finds_no_gradient(w, loop):
     assert not found
 
 
-def test_a_clamp_by_hand_is_a_clip_by_value(w, loop):
-    loop.backward({w: FIRST}, scale=2)
-    w.grad.clamp_(-3, 3)
-    (clip,) = loop.step().clips
-    assert (clip.limit, clip.by_value, clip.scaled) == (3, True, True)
+def test_only_one_factor_on_all_elements_is_a_scalar_edit(w, loop):
+    for edit, is_scalar in ((lambda: w.grad.clamp_(-1, 1), False), (lambda: w.grad.div_(4), True)):
+        w.grad = None
+        loop.backward({w: [1.0, -2.0, 8.0]})
+        edit()
+        assert loop.step().edit.is_scalar == is_scalar
 
 
-def test_dividing_equal_elements_is_no_clamp(w, loop):
-    loop.backward({w: [2.0, -2.0, 2.0]})
-    w.grad /= 4
-    window = loop.step()
-    assert (window.clips, window.edit.factor) == ([], 0.25)
+def test_a_pass_after_unscaling_is_not_divided(w, loop):
+    loop.backward({w: FIRST}, scale=1024)
+    loop.unscale(1024)
+    loop.backward({w: SECOND})
+    assert gradient_in(loop.step(), w) == BOTH
 
 
 def test_edits_join_into_one_factor_without_the_unscaling_between_them(w, loop):
@@ -153,5 +154,5 @@ def test_a_master_that_is_kept_by_hand_follows_the_half_weight_with_its_gradient
     master.grad = half.grad.float() / 8
     loop = Loop([master])
     loop.tracker.pair_masters([master], [lookalike, half])
-    assert loop.tracker.half_weight_of[master] is half
+    assert loop.tracker.half_weights_of[master][0] is half
     assert loop.step().edit.factor == pytest.approx(1 / 8)

@@ -13,7 +13,7 @@ TARGETS = torch.tensor([0, 1, -100, 2])
 
 
 def taken_apart(function, count=None):
-    recorder = ScriptRecorder(Frameworks(), Setup())
+    recorder = ScriptRecorder(Frameworks(), Setup(), give_up=pytest.fail)
 
     def scaled(x):
         with recorder.scaling_loss():
@@ -24,9 +24,8 @@ def taken_apart(function, count=None):
     root = recorder.value_of(loss)
     return losses.take_apart(
         recorder.tape_of(root),
-        root,
+        recorder.provenance,
         value=0.0,
-        factor_modules=recorder.provenance.factor_modules,
         is_framework_module=lambda _: False,
         target_count=count,
     )
@@ -36,7 +35,11 @@ def taken_apart(function, count=None):
     ("function", "expected"),
     [
         (lambda x, _: F.cross_entropy(x, TARGETS) / 4, {"own_weight": 0.25, "own_divisors": [4], "targets": 3}),
-        (lambda x, _: x.sum() / torch.tensor(7.0), {"own_weight": 1, "reductions": ["mean"]}),
+        (lambda x, _: x.sum() / torch.tensor(12.0), {"own_weight": 1, "reductions": ["mean"]}),
+        (lambda x, _: x.sum() / 7, {"reductions": ["sum"], "sum_is_divided": True}),
+        (lambda x, _: (x[:, 0] * (TARGETS > 0)).sum() / 2 / 5, {"own_weight": 0.2, "reductions": ["mean"]}),
+        (lambda x, _: F.cross_entropy(x, TARGETS, reduction="none").sum() / 3, {"reductions": ["mean"]}),
+        (lambda x, _: torch.stack([x.mean(), x.sum()]).mean(), {"totals": [[6.0, 2.0], [0.5]]}),
         (lambda x, _: 0.5 * F.mse_loss(x, x * 0, reduction="sum"), {"own_weight": 0.5, "reductions": ["sum"]}),
         (lambda x, _: x.mean() / 4 + x.square().mean() / 4, {"own_weight": 1, "own_factors": [0.25]}),
         (lambda x, _: x.mean() + 0.5 * x.square().mean(), {"own_factors": []}),

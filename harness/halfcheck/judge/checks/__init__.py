@@ -55,6 +55,7 @@ TABLE = (
     OfLoop("gradient", scale_law.hooks_and_losses_ignore_the_scale, scale_law.SIGNATURES),
     OfLoop("gradient", scale_law.clipping_comes_after_unscaling, ["clipped_while_scaled"]),
     OfLoop("gradient", scale_law.clipping_comes_after_own_unscaling, ["clipped_while_scaled"]),
+    OfLoop("gradient", scale_law.own_scale_comes_out_again, ["growth", "backoff"]),
     OfLoop("gradient", scale_law.repeated_gradient_ignores_the_scale, scale_law.SIGNATURES),
     OfLoop("gradient", loop.mean_is_taken_once, ["accumulation_twice"]),
     OfLoop("gradient", loop.ranks_count_alike_in_all_weights, ["uneven_ranks"]),
@@ -106,6 +107,7 @@ TABLE = (
 
     Warns("gradient", warnings.gradients_do_not_underflow, ["underflow"], at=("step",)),
     Warns("gradient", warnings.targets_are_the_next_tokens, ["shifted_targets"], at=("step",)),
+    Warns("gradient", warnings.predictions_meet_their_own_targets, ["broadcast_loss"], at=("step",)),
     Warns("gradient", warnings.clipping_touches_a_gradient, ["idle_clipping"]),
     Warns("gradient", warnings.clipping_cuts_the_whole_sum, ["partial_clipping"]),
     Warns("gradient", warnings.clipping_counts_only_used_gradients, ["clipping_counts_unused"]),

@@ -36,7 +36,7 @@ RECOMPUTED = {
         "Pass preserve_rng_state=True, and draw only from torch's global generator",
     ),
     "other_weights": ("does not read those weights when it runs again", SAME_AGAIN),
-    "other_result": ("gives another result when it runs again", SAME_AGAIN),
+    "other_result": ("computes something else when it runs again", SAME_AGAIN),
 }
 
 
@@ -83,7 +83,7 @@ def _require_a_faithful_tape(facts: Facts) -> None:
 def _with_circumstances(facts: Facts, finding: Finding) -> Finding:
     """Add the step's place, and the likely cause where a promise knows of one."""
     promise, loop = facts.first.passes[-1].promise, facts.first.loop
-    message, tags = finding.message + facts.in_the_step, facts.tags
+    message, tags = finding.message + facts.in_the_step, facts.tags + finding.tags
     if loop and facts.fp32.norm_overflows:
         message += "; every element is finite, but the norm overflows fp32"
     summed = {"accumulation_summed", "ranks_summed"} & set(finding.signature)
@@ -110,7 +110,7 @@ def _misweighted(facts: Facts, finding: Finding) -> Finding:
     if rest:
         signature += rest[0].signature
         message += f"; against that, it {rest[0].message}"
-    return replace(finding, signature=tuple(signature), message=message, stray=0.0)
+    return replace(finding, signature=tuple(signature), message=message, stray=0.0, tags=weighting.tags)
 
 
 def _broken_promise(facts: Facts, finding: Finding) -> Finding | None:
@@ -137,10 +137,12 @@ def _broken_promise(facts: Facts, finding: Finding) -> Finding | None:
     )
     tags = facts.tags
     if facts.first.passes[-1].loss.divided_by_count and not facts.loop.rank_divisors and promise.count:
-        targets = sum(each.loss.targets or 0 for each in objective.pooled_passes(promise, facts.first, facts.records))
+        pooled = objective.pooled_passes(promise, facts.first, facts.records)
+        targets = sum(each.loss.targets or 0 for each in pooled)
         if targets not in (0, promise.count):
             message += f". It counts {promise.count:g} targets, and the loss has {targets}"
-            tags += ("miscounted",)
+            rows = sum(each.promise.rows for each in pooled if each.promise)
+            tags += ("miscounted",) if 0 < promise.count - targets <= rows else ()
     elif facts.loop.rank_divisors:
         message += ". That includes the divisor which the script has set for the sum over the ranks"
     elif promise.hint:

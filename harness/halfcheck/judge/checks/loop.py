@@ -63,6 +63,14 @@ def clipping_takes_the_whole_norm(facts: Facts) -> Iterator[Finding]:
         return
     for record in facts.records[1:]:
         assert record.loop
+        own, theirs = facts.loop.edit, record.loop.edit
+        if own and theirs and own.is_scalar and theirs.is_scalar and not is_same_factor(own.factor, theirs.factor):
+            where = f"at {own.place}" if own.place else f"before the step at {facts.loop.place}"
+            message = (
+                f"the script multiplies each rank's shard of the gradient by another number {where}: {own.factor:.3g} "
+                f"on rank 0, and {theirs.factor:.3g} on rank {record.rank}. Take the norm or the count over all ranks"
+            )
+            yield facts.finding("wrong_norm", message)
         for clip, other in zip(facts.loop.clips, record.loop.clips, strict=False):
             if clip.norm is None or other.norm is None or not math.isfinite(clip.limit + clip.norm + other.norm):
                 continue

@@ -73,6 +73,32 @@ def clipping_comes_after_own_unscaling(facts: Facts) -> Iterator[Finding]:
                 yield _clipped_while_scaled(facts, clip, scale, "Divide by the scale first")
 
 
+def own_scale_comes_out_again(facts: Facts) -> Iterator[Finding]:
+    """A script that scales its loss by hand divides the gradient by the same number, also when that changes."""
+    last = facts.earlier[-1].first if facts.earlier else None
+    if not (last and (was := own_scale(last)) and (now := own_scale(facts.first))):
+        return
+    factor, divisor = now
+    ratio = (factor / divisor) / (was[0] / was[1])
+    # The scale changes between two steps, so a step that still has the old factor has to have the old divisor.
+    if factor == was[0] and len(last.passes) == len(facts.first.passes) and not is_same_factor(ratio, 1):
+        message = (
+            f"applied {ratio:.3g} of the true gradient: the loss at {facts.first.passes[-1].place} has the last step's "
+            f"scale, and its gradient is divided by {divisor:g} in place of {was[1]:g}. Change the scale after unscaling"
+        )
+        yield facts.finding("growth" if ratio < 1 else "backoff", message, ratio=ratio)
+
+
+def own_scale(record: StepRecord) -> tuple[float, float] | None:
+    """Return the factor on an fp16 loss, and the power of two that the gradient is then divided by, if there are such."""
+    edit = record.loop.edit if record.loop else None
+    if not (edit and edit.is_scalar and record.passes and 0 < edit.factor < 1 and record.scale.state is None):
+        return None
+    factor, divisor = record.passes[-1].loss.own_weight, 2.0 ** round(-math.log2(edit.factor))
+    is_scale = factor > len(record.passes) and math.isclose(edit.factor * divisor, 1, rel_tol=1e-6)
+    return (factor, divisor) if is_scale and "fp16" in record.precision.computed_in else None
+
+
 def repeated_gradient_ignores_the_scale(facts: Facts) -> Iterator[Finding]:
     runs = Runs.of(facts.records)
     if not runs or runs.outcome != "differs" or _is_explained(facts):
@@ -108,7 +134,7 @@ def untested_limits_allow_for_the_scale(facts: Facts) -> Iterator[Finding]:
         return
     for record in records:
         for clip in record.loop.clips if record.loop and record.loop.unscaled and not record.update.skipped else ():
-            if clip.scale != 1 and clip.limit < LOWEST_USUAL_LIMIT * clip.scale:
+            if clip.scale != 1 and clip.may_allow_for_scale and clip.limit < LOWEST_USUAL_LIMIT * clip.scale:
                 yield _clipped_while_scaled(facts, clip, clip.scale, UNSCALE_FIRST, step=record.number)
 
 

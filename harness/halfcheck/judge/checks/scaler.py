@@ -70,6 +70,13 @@ def scaler_hears_of_each_overflow(facts: Facts) -> Iterator[Finding]:
     loop, now = facts.loop, facts.first.scale.state
     if loop.has_engine or not (now and now.interval) or len(_recent_scalers(facts)) > 1:
         return
+    if loop.provoked == "nan" and facts.has_injected_inf and facts.was_applied and loop.edit and loop.edit.scaled:
+        where = f"at {loop.edit.place}" if loop.edit.place else f"before the step at {loop.place}"
+        message = (
+            f"the script makes the gradient finite {where}, before the scaler has checked it. So a step that overflows "
+            "is taken, and the scale only ever grows. Call scaler.unscale_(optimizer) first"
+        )
+        yield facts.finding("not_lowered", message)
     overflows = [
         (each.place, each.scale) for record in facts.records if record.loop for each in record.loop.dropped_overflows
     ]

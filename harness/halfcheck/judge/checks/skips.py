@@ -7,7 +7,8 @@ from halfcheck.judge.verdict import Finding
 
 
 def overflows_are_skipped(facts: Facts) -> Iterator[Finding]:
-    if facts.found_in("gradient") or not facts.took_an_overflow:
+    is_bypassed = facts.first.loop and any("not_unscaled" in each.signature for each in facts.earlier_findings)
+    if facts.found_in("gradient") or is_bypassed or not facts.took_an_overflow:
         return  # a script that bypasses its scaler has been told so already
     change = facts.first_non_finite or facts.first_change
     assert change

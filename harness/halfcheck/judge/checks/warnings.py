@@ -91,7 +91,7 @@ def every_term_has_a_gradient(facts: Facts) -> Iterator[Finding]:
 def mean_is_a_mean(facts: Facts) -> Iterator[Finding]:
     """A mean loss may have any weight, but one that is just the count of ranks or of micro-batches is seldom meant."""
     steps = [records for records in facts.steps if records[0].passes and records[0].is_natural]
-    if not steps or any(finding.check == "gradient" for finding in facts.earlier_findings):
+    if not steps or facts.loop.doubts or any(finding.check == "gradient" for finding in facts.earlier_findings):
         return
     record, ranks = steps[0][0], len(steps[0])
     count = len(record.passes)
@@ -163,6 +163,16 @@ def targets_are_the_next_tokens(facts: Facts) -> Iterator[Finding]:
         effect = f"the token {offset} places ahead. Shift the labels once: a model of transformers does that itself"
     message = f"the causal model behind the loss at {facts.first.passes[-1].place} is trained to predict {effect}"
     yield facts.finding("shifted_targets", message + f" (an offset of {offset}, in place of 1)")
+
+
+def predictions_meet_their_own_targets(facts: Facts) -> Iterator[Finding]:
+    for each in facts.first.passes if facts.number == 1 else ():
+        if rows := each.loss.crossed_rows:
+            message = (
+                f"the loss at {each.place} compares each of {rows} predictions with all {rows} targets, since shapes "
+                f"({rows}, 1) and ({rows},) broadcast to ({rows}, {rows}). Give both the same shape"
+            )
+            yield facts.finding("broadcast_loss", message)
 
 
 def gradients_do_not_underflow(facts: Facts) -> Iterator[Finding]:

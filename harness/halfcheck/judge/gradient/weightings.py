@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from halfcheck.judge import objective
 from halfcheck.record.step import StepRecord
 from halfcheck.replay.interface import Reference
-from halfcheck.spec.expectations import Expectations
+from halfcheck.spec.expectations import Expectations, LossWeights
 from halfcheck.spec.objective import Promise
 
 TERM_SUMMED = (
     "the sum over the micro-batches and ranks, in place of the mean, of a term that the model adds to its "
     "cross-entropy, such as a router's balancing loss"
 )
+MISCOUNTED = "the sum over a count that includes the first label of each row, which the loss shifts out"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Weighting:
     """None where the weighting keeps the promise as well as the declared one does."""
     may_have_second_cause: bool = False
     """The weighting still counts as found if a named wrong factor comes on top of it."""
+    tags: tuple[str, ...] = ()
 
 
 def guesses(records: list[StepRecord], expected: Expectations, reference: Reference) -> Iterator[Weighting]:
@@ -42,6 +44,8 @@ def guesses(records: list[StepRecord], expected: Expectations, reference: Refere
             yield Weighting(averaged, "", signature=None)
         if summed := reference.with_added_terms(expected.ranks if promise.across_ranks else 1):
             yield Weighting(summed, TERM_SUMMED, "added_term_summed")
+        if miscounted := _with_shifted_labels_counted(records, promise, expected.loss_weights):
+            yield Weighting(reference.reweighted(miscounted), MISCOUNTED, tags=("miscounted",))
         others = [replace(promise, over_tokens=False, across_ranks=False)]
         if promise.across_ranks:
             others.append(replace(promise, across_ranks=False))
@@ -54,6 +58,19 @@ def guesses(records: list[StepRecord], expected: Expectations, reference: Refere
     elif window < full:
         message = f"the mean of a short window, declared to be divided by {full}"
         yield Weighting(under(replace(promise, weight=None)), message)
+
+
+def _with_shifted_labels_counted(records: list[StepRecord], promise: Promise, due: LossWeights) -> LossWeights | None:
+    """Return the weights that result if one more target is counted in each row."""
+    weights = []
+    for record, own in zip(records, due, strict=True):
+        passes = objective.pooled_passes(promise, record, records)
+        targets = sum(each.loss.targets or 0 for each in passes)
+        rows = sum(each.promise.rows for each in passes if each.promise)
+        if not (targets and rows):
+            return None
+        weights.append([weight * targets / (targets + rows) for weight in own])
+    return weights
 
 
 def _words_for(promise: Promise) -> str:

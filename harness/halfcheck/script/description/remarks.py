@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from halfcheck.judge import half_weights, objective
+from halfcheck.judge.checks.scale_law import own_scale
 from halfcheck.judge.half_weights import Steps
 from halfcheck.judge.repetitions import Runs
 from halfcheck.record.step import StepRecord
@@ -56,6 +57,8 @@ def _gaps_of_optimizer(steps: Steps) -> Iterator[str]:
         yield f"the update of {kind}, which cannot be repeated in fp32; its gradient was judged"
     if loop_of(records[-1]).by_hand:
         yield "the update and any last change to the gradient, which the script makes in its own way"
+    if any(map(own_scale, records)):
+        yield "how the script's own loss scale grows and meets an overflow, since neither can be brought on"
     if _scale_is_untested(steps):
         yield "whether the loss scale changes what the script does to the gradient by hand"
     if any(each[0].passes and objective.has_own_divisor(each) for each in steps):

@@ -78,7 +78,7 @@ def _provoked(steps: Steps, first: Loop) -> Iterator[str]:
             unclipped = ", without clipping," if first.clips and not loop.clips else ""
             yield f"a growth of the scale on step {number}{unclipped}"
         if any(record.has_injected_inf for record in records):
-            yield f"an overflow on step {number}"
+            yield f"{'a NaN' if loop.provoked == 'nan' else 'an overflow'} on step {number}"
 
 
 def _precision(records: list[StepRecord]) -> str:

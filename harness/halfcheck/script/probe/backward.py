@@ -134,7 +134,8 @@ class BackwardWrappers:
         """Have the dataflow notice what the script does with the gradients that a pass has made."""
         dataflow = self.recorder.dataflow
         for tensor, history in self.gradients.histories.items():
-            dataflow.watch(self.gradients.half_weight_of.get(tensor, tensor).grad, history.access)
+            for holder in self.gradients.holders(tensor):
+                dataflow.watch(holder.grad, history.access)
         self.usage.after_pass(dataflow)
         for leaf in taped.leaves.values():
             if leaf.weights.isdisjoint(self.usage.reached):  # an input, or a cached activation

@@ -92,7 +92,7 @@ class ClippingWrappers:
             return True
         filled = [tensor for tensor in given or () if tensor.grad is not None]
         half_weights = [tensor for tensor in filled if tensor.dtype in HALF and tensor not in self.gradients.histories]
-        return bool(half_weights) or any(tensor in self.gradients.half_weight_of for tensor in filled)
+        return bool(half_weights) or any(tensor in self.gradients.half_weights_of for tensor in filled)
 
     def _note_whether_idle(self, clip: Clip, found_gradient: bool) -> None:
         if found_gradient:

@@ -103,8 +103,8 @@ class GradientTracker:
 
     def __init__(self) -> None:
         self.histories: dict[torch.Tensor, GradientHistory] = {}
-        self.half_weight_of: dict[torch.Tensor, torch.Tensor] = {}
-        """For each fp32 master that the script keeps by hand, the half weight in which its gradient arises."""
+        self.half_weights_of: dict[torch.Tensor, list[torch.Tensor]] = {}
+        """For each fp32 master that the script keeps by hand, the half weights in which its gradient arises."""
         self._returned: dict[torch.Tensor, tuple[TapedPass, LazyTensor]] = {}  # by the last `autograd.grad`
 
     def record_script_changes(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -114,9 +114,9 @@ class GradientTracker:
         # Clearing does not show on a gradient that was zero, or of which this rank holds no part. Such a gradient
         # counts as cleared when all the others are.
         were_filled = [tensor for tensor, history in histories.items() if not is_empty(history.last_seen)]
-        all_cleared = bool(were_filled) and all(is_empty(self.gradient(tensor)) for tensor in were_filled)
+        all_cleared = bool(were_filled) and all(is_empty(self._gradient(tensor)) for tensor in were_filled)
         for tensor, history in histories.items():
-            gradient = self.gradient(tensor)
+            gradient = self._gradient(tensor)
             changed = not same(gradient, history.last_seen)
             if (changed or all_cleared) and is_empty(gradient):
                 if not history.used_by and history.passes and not history.is_finite:
@@ -156,7 +156,7 @@ class GradientTracker:
         file = TensorFile()
         # All gradients are copied, since the exchange between ranks also fills those that this rank did not reach.
         for tensor, history in self.histories.items():
-            history.last_seen = _copy(self.gradient(tensor), file)
+            history.last_seen = _copy(self._gradient(tensor), file)
             history.after_last_pass = history.last_seen
 
     def after_autograd_grad(self, taped: TapedPass, results: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
@@ -174,7 +174,7 @@ class GradientTracker:
                 history.unscaled_by *= divisor
         for tensor in tensors:
             # For a master that is kept by hand, the history is that of the half weight, which stays scaled.
-            if tensor not in self.half_weight_of:
+            if tensor not in self.half_weights_of:
                 self.histories.get(tensor, GradientHistory()).note_unscaling(scaler, scale)
 
     def after_clipping(self, clip: Clip, given: Collection[torch.Tensor] | None) -> bool:
@@ -201,7 +201,7 @@ class GradientTracker:
         file = TensorFile()
         for tensor in tensors:
             if history := self.histories.get(tensor):
-                gradient = self.gradient(tensor)
+                gradient = self._gradient(tensor)
                 if has_just_ended and not same(
                     gradient, history.last_seen
                 ):  # some optimizers compute in the gradient's memory
@@ -211,16 +211,25 @@ class GradientTracker:
                 history.discarded = []
 
     def pair_masters(self, masters: Iterable[torch.Tensor], weights: list[Any]) -> None:
-        """Match each master to the half weight that is its rounded value. Among equal ones, the gradient decides."""
+        """Match each master to the half weight that is its rounded value, or to several if it is a flat buffer."""
         half_weights = [weight for weight in weights if weight.dtype in HALF and weight.grad is not None]
         for master in masters:
-            if master in self.half_weight_of:
+            if master in self.half_weights_of:
                 continue
-            copies = [weight for weight in half_weights if same(local(master).to(weight.dtype), local(weight))]
-            if copies:
-                similarities = [_gradient_similarity(master, weight) for weight in copies]
-                self.half_weight_of[master] = copies[similarities.index(max(similarities))]
+            values = local(master)
+            copies = [weight for weight in half_weights if same(values.to(weight.dtype), local(weight))]
+            if copies:  # among equal ones, the gradient decides
+                similarities = [_gradient_similarity(master.grad, weight.grad) for weight in copies]
+                halves = [copies[similarities.index(max(similarities))]]
+            else:
+                halves = _laid_end_to_end(master, half_weights)
+            if halves:
+                self.half_weights_of[master] = halves
                 self.histories.pop(master, None)
+
+    def holders(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Return the tensors in whose `.grad` the backward passes leave this one's gradient."""
+        return self.half_weights_of.get(tensor, [tensor])
 
     def _count_returned_gradient(self, tensor: torch.Tensor, gradient: torch.Tensor | None, file: TensorFile) -> bool:
         """If the script has stored or added what `autograd.grad` returned, count that as a pass and return True."""
@@ -241,16 +250,18 @@ class GradientTracker:
         history.after_last_pass = history.last_seen
         return True
 
-    def gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        gradient = self.half_weight_of.get(tensor, tensor).grad
-        return None if gradient is None else local(gradient)
+    def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        gradients = [local(holder.grad) for holder in self.holders(tensor) if holder.grad is not None]
+        if len(gradients) < len(self.holders(tensor)):
+            return None
+        return gradients[0] if len(gradients) == 1 else torch.cat([each.reshape(-1) for each in gradients])
 
     def _take_changes(self) -> Iterator[tuple[GradientHistory, LazyTensor, torch.Tensor]]:
         """Yield each history whose gradient has changed, with the old and the new gradient, and renew its copy."""
         file = TensorFile()
         for tensor, history in self.histories.items():
             before = history.last_seen
-            after = self.gradient(tensor)
+            after = self._gradient(tensor)
             if before is not None and after is not None and not same(before, after):
                 history.last_seen = file.copy(after)
                 yield history, before, after
@@ -262,8 +273,26 @@ def _is_multiple(new: LazyTensor | None, old: LazyTensor | None) -> bool:
     return is_same_factor(inner(new, old) ** 2, inner(new, new) * inner(old, old))
 
 
+def _laid_end_to_end(master: Any, weights: list[Any]) -> list[torch.Tensor]:
+    """Return the weights whose values fill a flat master, in their order there, or none if some part is not theirs."""
+    if master.dim() != 1:
+        return []
+    found: dict[torch.Tensor, None] = {}
+    rest, gradient = local(master), local(master.grad)
+    while rest.numel():
+        unused = (weight for weight in weights if weight not in found)
+        fitting = [x for x in unused if x.numel() and same(rest[: x.numel()].to(x.dtype), local(x).reshape(-1))]
+        if not fitting:
+            return []
+        similarities = [_gradient_similarity(gradient[: weight.numel()], weight.grad) for weight in fitting]
+        part = fitting[similarities.index(max(similarities))]
+        found[part] = None
+        rest, gradient = rest[part.numel() :], gradient[part.numel() :]
+    return list(found)
+
+
 def _gradient_similarity(one: Any, other: Any) -> float:
-    return float(F.cosine_similarity(local(one.grad).double().flatten(), local(other.grad).double().flatten(), dim=0))
+    return float(F.cosine_similarity(local(one).double().flatten(), local(other).double().flatten(), dim=0))
 
 
 def _copy(gradient: torch.Tensor | None, file: TensorFile) -> LazyTensor | None:

@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from torch.optim import Optimizer
 
 from halfcheck import torch_internals
 from halfcheck.errors import BadInput
-from halfcheck.record.loop import Provocation
-from halfcheck.script.framework import Engine, LossScaler
+from halfcheck.record.loop import OVERFLOWS, Provocation
+from halfcheck.script.framework import Engine, LossScaler, Shard
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
@@ -150,15 +151,18 @@ class OptimizerRegistry:
 
     def view(self, optimizer: Optimizer) -> OptimizerView:
         engine = self._frameworks.engine(optimizer)
-        if engine:
-            params = dict(engine.masters)
-        else:
-            working = self._gradients.half_weight_of
-            params = {x: self._frameworks.shards(working.get(x, x)) for x in tensors_of(optimizer)}
+        params = dict(engine.masters) if engine else {x: self._shards(x) for x in tensors_of(optimizer)}
         return OptimizerView(optimizer, self._tracked[optimizer], engine, params)
 
     def views(self) -> list[OptimizerView]:
         return [self.view(optimizer) for optimizer in list(self._tracked) if self._is_in_use(optimizer)]
+
+    def _shards(self, tensor: torch.Tensor) -> list[Shard]:
+        holders = self._gradients.holders(tensor)
+        if len(holders) == 1:
+            return self._frameworks.shards(holders[0])
+        offsets = accumulate((holder.numel() for holder in holders), initial=0)
+        return [Shard.whole(holder, holder.shape, offset) for holder, offset in zip(holders, offsets, strict=False)]
 
     def _is_in_use(self, optimizer: Optimizer) -> bool:
         return optimizer is self.by_hand or not isinstance(optimizer, HandOptimizer)
@@ -174,7 +178,7 @@ class OptimizerRegistry:
                 self._gradients.record_script_changes(view.params)
 
     def overflow_is_due(self) -> bool:
-        return any(tracked.provoke == "overflow" for tracked in self._tracked.values())
+        return any(tracked.provoke in OVERFLOWS for tracked in self._tracked.values())
 
     def yet_to_step(self, names: WeightNames, reached: Collection[Weight]) -> list[str]:
         """Return the lines that created the optimizers which hold a model's weight that no step has covered yet."""

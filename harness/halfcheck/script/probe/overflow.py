@@ -5,6 +5,7 @@ import math
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from halfcheck.record.loop import OVERFLOWS
 from halfcheck.script.probe.distributed import rank, world_size
 from halfcheck.script.probe.optimizers import OptimizerView
 from halfcheck.script.probe.passes import TapedPass
@@ -18,7 +19,7 @@ def inject_if_due(taped: TapedPass, view: OptimizerView) -> RemovableHandle | No
     one that counted in the optimizer's last step, since the script may discard the gradient of any other.
     """
     tracked = view.tracked
-    if tracked.provoke != "overflow" or tracked.has_injected_inf:
+    if tracked.provoke not in OVERFLOWS or tracked.has_injected_inf:
         return None
     if taped.call_stack not in tracked.last_call_stacks or rank() != world_size() - 1:
         return None
@@ -39,7 +40,7 @@ def inject_if_due(taped: TapedPass, view: OptimizerView) -> RemovableHandle | No
         taped.injected_into = shard.weight
         tracked.has_injected_inf = True
         overflowed = gradient.contiguous().clone()
-        overflowed.view(-1)[shard.offset] = math.inf
+        overflowed.view(-1)[shard.offset] = math.nan if tracked.provoke == "nan" else math.inf
         return overflowed
 
     return leaf.tensor.register_hook(make_infinite)

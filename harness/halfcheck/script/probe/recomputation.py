@@ -15,7 +15,7 @@ from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.shards import Weight, weights_of
-from halfcheck.tape.schemas import schema_of
+from halfcheck.tape.schemas import name_of_operator, schema_of
 from halfcheck.tensors.values import digest, local
 from halfcheck.torch_internals import tree_leaves
 
@@ -27,6 +27,8 @@ class BlockRun:
     weights: set[torch.Tensor] = field(default_factory=set)
     draws: list[int] = field(default_factory=list)
     """A checksum of each random result."""
+    products: list[torch.Size] = field(default_factory=list)
+    """The shape of each matrix product."""
     results: list[int] | None = None
     """A checksum of each tensor that the block returned, if it ran to its end."""
 
@@ -71,6 +73,8 @@ class CheckpointWrappers:
     def _run(self, run: BlockRun, block: Callable[[], Any]) -> Any:
         def on_operator(operator: Any, tensors: list[torch.Tensor], result: Any) -> None:
             run.weights.update(x for x in tensors if isinstance(x, nn.Parameter) and x.requires_grad)
+            if name_of_operator(operator).endswith("mm") and torch.is_tensor(result):
+                run.products.append(result.shape)
             if operator.namespace == "aten" and schema_of(operator).draws:
                 run.draws += self._digests(result[-1] if isinstance(result, tuple) else result)
 
@@ -88,7 +92,7 @@ class CheckpointWrappers:
             self._note(place, "other_draws", first.weights)
         elif second.results is not None and first.weights - second.weights:
             self._note(place, "other_weights", first.weights - second.weights)
-        elif second.results not in (None, first.results):
+        elif second.results is not None and (second.results, second.products) != (first.results, first.products):
             self._note(place, "other_result", first.weights)
 
     def _note(self, place: str, cause: str, tensors: set[torch.Tensor]) -> None:

@@ -39,7 +39,7 @@ class RepeatedGradient:
         """Overwrite the gradients that a backward pass has just made under this scale."""
         first_scale, _ = self.runs[0]
         for tensor, kept in self.gradients.items():
-            gradient = tracker.half_weight_of.get(tensor, tensor).grad
+            gradient = tracker.holders(tensor)[0].grad
             if gradient is not None and not gradient.is_sparse and local(gradient).shape == kept.shape:
                 local(gradient).copy_(wide(kept) * (scale / first_scale))
                 self.present_scale = scale

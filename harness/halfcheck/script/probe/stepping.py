@@ -74,6 +74,8 @@ class StepWrappers:
         with ExitStack() as stack:
             with self.patcher.unobserved():
                 step = self._begin(optimizer)
+                if step.tracked.provoke:
+                    self.link.note_provoked()
                 if step.tracked.scaler and step.tracked.provoke == "growth":
                     # `hastened` makes the scale grow in this step. It also turns an engine's clipping off, which
                     # would hide a wrong factor, so the engine's limit has to be read again.
@@ -233,8 +235,6 @@ class StepWrappers:
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
         order = self.link.report(record, Replays(step.window.passes, self.names), step.source_line)
         step.tracked.provoke = order.provoke
-        if order.provoke:
-            self.link.note_provoked()
         if isinstance(step.tracked.scaler, GradScalerReader):
             step.tracked.scaler.want_no_scale(step.tracked, order.provoke == "repeat_unscaled")
 

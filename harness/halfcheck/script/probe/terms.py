@@ -92,6 +92,22 @@ class LossGraph:
         scales = {math.prod(each.scale for each in path.values()) for path in paths}
         return paths if all(paths) and len(scales) == 1 else []
 
+    def crossed_rows(self, term: Term) -> int | None:
+        """Return N if a term is a function of the difference of shapes (N, 1) and (N,), which broadcasts to (N, N)."""
+        operator = term.operator
+        while operator and len(operator.inputs) == 1:
+            value = operator.inputs[0]
+            name, others = name_of_operator(operator.function), [x for x in operator.args[:2] if torch.is_tensor(x)]
+            inner = self._producers.get(value)
+            if others and name.endswith("loss") and inner and name_of_operator(inner.function) == "expand":
+                is_square = len(value.shape) == 2 and value.shape[0] == value.shape[1] == _size(inner.inputs[0])
+                return value.shape[0] if is_square and value.shape[0] > 1 else None
+            if others and name in ("sub", "rsub"):
+                rows = _size(value)
+                return rows if rows > 1 and {value.shape, others[0].shape} == {(rows, 1), (rows,)} else None
+            operator = inner if name in (*REDUCING, *RESHAPING, "pow", "abs", "sqrt") else None
+        return None
+
     def products(self) -> list[Operator]:
         """Return the multiplications by constants that lie between the model and the loss."""
         return [operator for path in self._linear_paths() for operator in path]

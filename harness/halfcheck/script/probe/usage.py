@@ -38,6 +38,7 @@ class UsageTracker:
         self._unheld: dict[torch.Tensor, UnheldGradient] = {}
         self._detached: dict[Weight, tuple[Leaf, str]] = {}  # as it was first read, with the line of the detach
         self._set_by_hand: set[Weight] = set()
+        self._given_gradient: set[Weight] = set()  # by the script, and not by a backward pass
 
     def add(self, taped: TapedPass, detached: Iterable[tuple[Leaf, str]], all_owned: set[Weight]) -> None:
         """Note a backward pass, with the leaves that its loss read past a detach, and the line of each detach."""
@@ -112,7 +113,8 @@ class UsageTracker:
             return []
         owners = self._names.owners
         used = self.reached.keys() | self._detached.keys()
-        idle = [weight for weight in shapes if weight not in used and weight not in not_replayable]
+        self._given_gradient |= not_replayable
+        idle = [weight for weight in shapes if weight not in used and weight not in self._given_gradient]
         replaced: list[Weight] = [x for x in idle if x not in owners and isinstance(x, nn.Parameter)]
         # A model that has been copied never runs, and its copy has the same shapes.
         running_models = {owners[weight].model for weight in used if weight in owners}

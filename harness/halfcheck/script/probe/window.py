@@ -101,7 +101,7 @@ def collect_window(
             continue
         window.gradients[tensor] = history.sum_of_passes(file)
         _add_fresh_history(window, history, weights)
-        if tensor in tracker.half_weight_of and history.last_seen is not None and tensor.grad is not None:
+        if tensor in tracker.half_weights_of and history.last_seen is not None and tensor.grad is not None:
             # Whatever the script did on the way from the half weight to its master counts as an edit.
             edits.append(Edit(before=norm(history.last_seen), after=norm(local(tensor.grad)), scaled=False))
         elif history.edit and history.passes:
@@ -142,7 +142,7 @@ def _add_fresh_history(window: AccumulationWindow, history: GradientHistory, wei
         window.unscalings.setdefault(taped, {})[unscaling] = None
     if history.left_over_from:
         window.left_over |= dict.fromkeys(weights, history.left_over_from)
-    if history.edit and not history.passes and history.after_last_pass is None:
+    if history.edit and not history.passes and is_empty(history.after_last_pass):
         window.not_replayable |= weights
     if history.unscaled:
         window.unscaled = True

@@ -96,8 +96,10 @@ class StateReader:
         inputs = working.inputs(case, model, state.number, state)
         tapes, promise = self.references.at(inputs), expectations.promise_of(case)
         for record, targets in zip(records, tapes.targets(), strict=True):
-            losses = (Loss(float("nan"), reductions=["mean"], targets=count) for count in targets)
-            record.passes = [BackwardPass("", loss, promise) for loss in losses]
+            record.passes = [
+                BackwardPass("", Loss(float("nan"), reductions=["mean"], targets=count), replace(promise, rows=rows))
+                for count, rows in targets
+            ]
         expected = replace(self._expected(state), loss_weights=objective.promised(records))
         fp32 = Fp32Step(
             tapes.reweighted(expected.loss_weights),

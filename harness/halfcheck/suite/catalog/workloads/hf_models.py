@@ -141,6 +141,7 @@ CAUSAL = [family for family in FAMILIES if family not in ("bert", "t5", "bart", 
 WORKLOADS = {
     "hf_padded": Tiny("llama", "CausalLM", _padded),
     "hf_unmasked": Tiny("llama", "CausalLM", _unmasked),
+    "hf_unmasked_gpt2": Tiny("gpt2", "CausalLM", _unmasked),
     "hf_smoothed": Tiny("llama", "CausalLM", _full, smoothing=0.25),
     "hf_frozen_embedding": Tiny("llama", "CausalLM", _full, _freeze_embedding),
     "hf_balanced": Tiny("mixtral", "CausalLM", _padded, _balance_experts),
