@@ -39,6 +39,13 @@ FOLLOWED = {
         ["F.cross_entropy(batch[0] @ w, batch[1]).backward()", "w.data -= w.grad; w.grad = None"],
         "w = torch.randn(9, 5, requires_grad=True)",
     ),
+    "steps inside the backward pass": (
+        [BACKWARD],
+        [
+            "own = {w: torch.optim.AdamW([w]) for w in weights}",
+            "for w in weights: w.register_post_accumulate_grad_hook(lambda w: own[w].step() or own[w].zero_grad())",
+        ],
+    ),
     "a trial pass before the optimizer": (
         [BACKWARD, STEP],
         ["for batch in batches(2): " + BACKWARD, "model.zero_grad()", ADAM],

@@ -21,6 +21,13 @@ PENALIZED = "scaler.scale(loss + 1e-3 * sum(each.square().sum() for each in slop
 IS_FINITE = "all(w.grad.isfinite().all() for w in weights)"
 HEAD_ONLY = "optimizer = torch.optim.AdamW(model[4].parameters())"
 SECOND_SCALER = [ADAM, "other = torch.amp.GradScaler('cpu', init_scale=256)"]
+INJECTING = [
+    ADAM,
+    "class AddPenalty(torch.autograd.Function):",
+    "    forward = staticmethod(lambda context, loss, penalty: loss.clone())",
+    "    backward = staticmethod(lambda context, gradient: (gradient, torch.tensor(seed)))",
+]
+INJECTED = "scaler.scale(AddPenalty.apply(half_loss(batch), weights[0].square().mean())).backward()  # here"
 
 # The body of each loop, and what comes before it.
 RIGHT = {
@@ -70,6 +77,7 @@ RIGHT = {
         [SLOPES, "slopes = [each * (1 / scaler.get_scale()) for each in slopes]", PENALIZED, SCALED_STEP],
         ADAM,
     ),
+    "an injected gradient that is scaled": (["seed = scaler.get_scale()", INJECTED, SCALED_STEP], INJECTING),
     "no step if the norm is not finite": (
         [
             BACKWARD,
@@ -142,6 +150,17 @@ WRONG = {
         ADAM,
     ),
     "a penalty on scaled gradients": ("scale_dependent", [SLOPES, PENALIZED, SCALED_STEP], ADAM),
+    "a penalty with the first scale": (
+        "scale_dependent",
+        [SLOPES, "slopes = [each * inverse for each in slopes]", PENALIZED.replace("1e-3", "0.1"), SCALED_STEP],
+        [ADAM, "inverse = 1 / scaler.get_scale()"],
+    ),
+    "an injected gradient": ("unscaled_loss", ["seed = 1.0", INJECTED, SCALED_STEP], INJECTING),
+    "an injected gradient, with the scale logged": (
+        "unscaled_loss",
+        ["seed = 1.0", LOG_SCALE, INJECTED, SCALED_STEP],
+        INJECTING,
+    ),
     "an edit in place of unscaling": ("not_unscaled", [BACKWARD, "for w in weights: w.grad /= 2  # here", STEP], ADAM),
     "a pass after unscaling": ("not_unscaled", [BACKWARD, UNSCALE, f"{BACKWARD}  # here", SCALED_STEP], ADAM),
     "a cached gradient that is scaled again": (

@@ -11,6 +11,7 @@ from halfcheck.judge.verdict import Finding
 from halfcheck.record.loop import REPEATS, Loop
 from halfcheck.record.step import StateChange, StepRecord
 from halfcheck.spec.expectations import Expectations
+from halfcheck.spec.precision import is_finite
 from halfcheck.tensors.store import TensorStore
 
 # A check of a script's loop that finds one of these has already measured what is wrong with the gradient.
@@ -130,6 +131,11 @@ class Facts:
         return bool(self.first.loop and self.first.loop.provoked in REPEATS)
 
     @property
+    def has_bypassed_scaler(self) -> bool:
+        """A script was found to step without its scaler, which explains why it takes a step that overflows."""
+        return bool(self.first.loop) and any("not_unscaled" in each.signature for each in self.earlier_findings)
+
+    @property
     def may_skip(self) -> bool:
         """Some value could have overflowed in half precision."""
         return self.has_injected_inf or self.fp32.may_skip
@@ -162,12 +168,20 @@ class Facts:
         return not (self.overflowed or self.first_non_finite)
 
     @cached_property
+    def applied_an_overflow(self) -> bool:
+        """The backward passes overflowed, and the script has made the gradient finite and taken the step."""
+        loop = self.first.loop
+        if not (loop and (loop.edit or loop.clips) and self.first.gradients and self.was_applied):
+            return False
+        return not all(map(is_finite, self.gradient.applied.values()))
+
+    @cached_property
     def has_gradient(self) -> bool:
         """The step applied a gradient that can be held against the true one, and that is not yet known to be wrong."""
         gradients = self.first.gradients
         if not (gradients and self.first.passes and self.was_applied) or self.has_injected_inf or self.is_repeated:
             return False
-        if self.found(*GRADIENT_IS_WRONG) or self.replayed_other_weights:
+        if self.found(*GRADIENT_IS_WRONG) or self.replayed_other_weights or self.applied_an_overflow:
             return False
         return not (self.fp32.must_skip or self.gradient.was_dropped)
 

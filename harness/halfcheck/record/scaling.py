@@ -45,7 +45,7 @@ class DroppedOverflow:
 class ScaleEffect:
     """A part of the script that gave another result when it was run again without the loss scale."""
 
-    part: Literal["hook", "loss"]
+    part: Literal["hook", "function", "loss"]
     place: str
     scale: float
     ratio: float

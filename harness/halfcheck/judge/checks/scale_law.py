@@ -44,13 +44,20 @@ def hooks_and_losses_ignore_the_scale(facts: Facts) -> Iterator[Finding]:
                 f"the hook from {effect.place} works on a gradient that is still scaled by {effect.scale:g}, and its "
                 f"result is {size} without the scale. Make that change after scaler.unscale_(optimizer)"
             )
+        elif effect.part == "function":
+            message = (
+                f"a custom function in the backward pass at {effect.place} adds a gradient of its own without the loss "
+                f"scale, so that is divided by {effect.scale:g} with the rest. Multiply it by scaler.get_scale()"
+            )
         else:
             message = (
                 f"the loss at {effect.place} is computed from gradients that are still scaled by {effect.scale:g}, "
-                f"and is {size} without the scale. Divide those by scaler.get_scale() first"
+                f"and is {size} without the scale. Divide those by scaler.get_scale(), read anew in each step"
             )
-        is_cut = effect.part == "hook" and effect.ratio < 1 / 2
-        yield facts.finding("clipped_while_scaled" if is_cut else "scale_dependent", message, ratio=effect.ratio)
+        signature = "unscaled_loss" if effect.part == "function" else "scale_dependent"
+        if effect.part == "hook" and effect.ratio < 1 / 2:
+            signature = "clipped_while_scaled"
+        yield facts.finding(signature, message, ratio=effect.ratio)
 
 
 def clipping_comes_after_unscaling(facts: Facts) -> Iterator[Finding]:

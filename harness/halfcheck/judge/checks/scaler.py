@@ -70,8 +70,11 @@ def scaler_hears_of_each_overflow(facts: Facts) -> Iterator[Finding]:
     loop, now = facts.loop, facts.first.scale.state
     if loop.has_engine or not (now and now.interval) or len(_recent_scalers(facts)) > 1:
         return
-    if loop.provoked == "nan" and facts.has_injected_inf and facts.was_applied and loop.edit and loop.edit.scaled:
-        where = f"at {loop.edit.place}" if loop.edit.place else f"before the step at {loop.place}"
+    # A clamp takes an infinity away, but lets the NaNs of a real overflow through to the scaler.
+    is_hidden = facts.applied_an_overflow and (loop.edit.scaled if loop.edit else loop.clips[0].scale != 1)
+    if is_hidden and loop.provoked != "overflow" and not facts.is_repeated:
+        place = loop.edit.place if loop.edit else loop.clips[0].place
+        where = f"at {place}" if place else f"before the step at {loop.place}"
         message = (
             f"the script makes the gradient finite {where}, before the scaler has checked it. So a step that overflows "
             "is taken, and the scale only ever grows. Call scaler.unscale_(optimizer) first"

@@ -7,8 +7,7 @@ from halfcheck.judge.verdict import Finding
 
 
 def overflows_are_skipped(facts: Facts) -> Iterator[Finding]:
-    is_bypassed = facts.first.loop and any("not_unscaled" in each.signature for each in facts.earlier_findings)
-    if facts.found_in("gradient") or is_bypassed or not facts.took_an_overflow:
+    if facts.found_in("gradient") or facts.has_bypassed_scaler or not facts.took_an_overflow:
         return  # a script that bypasses its scaler has been told so already
     change = facts.first_non_finite or facts.first_change
     assert change

@@ -38,7 +38,7 @@ def nothing_has_moved_at_the_start(facts: Facts) -> Iterator[Finding]:
 
 def state_is_finite(facts: Facts) -> Iterator[Finding]:
     broken = facts.first_non_finite
-    if not broken or facts.found_in("skip", "gradient"):
+    if not broken or facts.found_in("skip", "gradient") or facts.has_bypassed_scaler:
         return
     message = f"its {broken.kind} is not finite after a healthy step{facts.at_place}"
     gradients = facts.first.gradients

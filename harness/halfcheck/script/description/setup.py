@@ -58,7 +58,7 @@ def _optimizer(own: list[StepRecord]) -> str:
     record = own[-1]
     size = sum(shape.numel() for shape in record.weights.shapes.values())
     if loop_of(record).by_hand:
-        return f"none of torch's: the script updates {size:,} parameters in its own way"
+        return f"the script updates {size:,} parameters in a way of its own"
     text = f"{record.optimizer.kind} from {record.optimizer.created_at}, {size:,} parameters"
     if rates := some(dict.fromkeys(f"{rate:.3g}" for rate in record.schedule.rates if rate is not None)):
         text += f", learning rate {rates}"

@@ -63,7 +63,13 @@ class Probe:
         self.custom_gradients = CustomGradients(patcher=patcher, recorder=recorder, frameworks=frameworks)
         self.checkpoint_wrappers = CheckpointWrappers(patcher=patcher, recorder=recorder, frameworks=frameworks)
         self.hook_wrappers = HookWrappers(
-            patcher=patcher, recorder=recorder, frameworks=frameworks, doubts=doubts, trials=trials
+            patcher=patcher,
+            recorder=recorder,
+            frameworks=frameworks,
+            optimizers=optimizers,
+            gradients=gradients,
+            doubts=doubts,
+            trials=trials,
         )
         observer = LoopObserver(
             setup=setup,

@@ -106,6 +106,7 @@ class GradientTracker:
         self.half_weights_of: dict[torch.Tensor, list[torch.Tensor]] = {}
         """For each fp32 master that the script keeps by hand, the half weights in which its gradient arises."""
         self._returned: dict[torch.Tensor, tuple[TapedPass, LazyTensor]] = {}  # by the last `autograd.grad`
+        self._before_hooks: dict[torch.Tensor, LazyTensor | None] = {}
 
     def record_script_changes(self, tensors: Iterable[torch.Tensor]) -> None:
         """Record what the script has done to the gradients of one optimizer's tensors since the last comparison."""
@@ -156,8 +157,14 @@ class GradientTracker:
         file = TensorFile()
         # All gradients are copied, since the exchange between ranks also fills those that this rank did not reach.
         for tensor, history in self.histories.items():
-            history.last_seen = _copy(self._gradient(tensor), file)
+            history.last_seen = self._before_hooks.pop(tensor, None)
+            if history.last_seen is None:
+                history.last_seen = _copy(self._gradient(tensor), file)
             history.after_last_pass = history.last_seen
+
+    def keep_before_hook(self, tensor: torch.Tensor) -> None:
+        """Copy a gradient within the backward pass, since a hook is about to step on it and clear it."""
+        self._before_hooks[tensor] = _copy(self._gradient(tensor), TensorFile())
 
     def after_autograd_grad(self, taped: TapedPass, results: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
         """Remember the gradient that `autograd.grad` returned for each tensor, which may turn up in `.grad` later."""
@@ -167,15 +174,17 @@ class GradientTracker:
         }
 
     def after_unscaling(self, tensors: Iterable[torch.Tensor], scaler: GradScaler, scale: float) -> None:
-        for history, before, after in self._take_changes():
-            norm_after = norm(after)
-            divisor = norm(before) / norm_after if norm_after else math.nan
-            if 0 < divisor < math.inf:
-                history.unscaled_by *= divisor
+        measured = {
+            history: norm(before) / (norm(after) or math.nan) for history, before, after in self._take_changes()
+        }
         for tensor in tensors:
             # For a master that is kept by hand, the history is that of the half weight, which stays scaled.
-            if tensor not in self.half_weights_of:
-                self.histories.get(tensor, GradientHistory()).note_unscaling(scaler, scale)
+            if tensor in self.histories and tensor not in self.half_weights_of:
+                history = self.histories[tensor]
+                # A gradient that has been cut to zero, or is not finite, does not show its divisor.
+                divisor = measured.get(history, math.nan if is_empty(history.last_seen) else 1.0)
+                history.unscaled_by *= divisor if 0 < divisor < math.inf else scale
+                history.note_unscaling(scaler, scale)
 
     def after_clipping(self, clip: Clip, given: Collection[torch.Tensor] | None) -> bool:
         """Add a clip to the histories, and return whether it was given a gradient that a step had yet to use.

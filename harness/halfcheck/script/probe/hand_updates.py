@@ -1,4 +1,4 @@
-"""Finds the steps of a script that has no optimizer of torch's.
+"""Finds the steps of a script that has no optimizer of torch's, or that steps it inside the backward pass.
 
 A step by hand is noticed at the next backward pass, when most weights are no longer those that the last pass read.
 """
@@ -50,9 +50,9 @@ class HandUpdates:
 
     def before_pass(self, taped: TapedPass) -> None:
         """Take the weights that a pass is about to reach for ones that the script may update."""
-        if self.optimizers.has_seen_optimizer:
-            return
         leaves = list(taped.leaves.values())
+        if self.optimizers.has_seen_optimizer:
+            leaves = [leaf for leaf in leaves if leaf.tensor in self.optimizers.stepped_in_backward]
         weights = [leaf for leaf in leaves if isinstance(leaf.tensor, nn.Parameter)]
         # A model may consist of plain tensors. Unlike an input, such a tensor is there again in the next pass.
         weights = weights or [leaf for leaf in leaves if id(leaf.tensor) in self._earlier_leaves]

@@ -17,7 +17,9 @@ from halfcheck import torch_internals
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.hook_trials import HookTrials
+from halfcheck.script.probe.optimizers import OptimizerRegistry
 from halfcheck.script.probe.passes import ScriptHook
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.recorder import ScriptRecorder
@@ -52,6 +54,8 @@ class HookWrappers:
     patcher: Patcher
     recorder: ScriptRecorder
     frameworks: Frameworks
+    optimizers: OptimizerRegistry
+    gradients: GradientTracker
     doubts: Doubts
     trials: HookTrials
 
@@ -82,8 +86,11 @@ class HookWrappers:
 
         def watched(weight: torch.Tensor) -> Any:
             gradient = weight.grad
+            if weight in self.optimizers.stepped_in_backward:
+                with self.patcher.unobserved():
+                    self.gradients.keep_before_hook(weight)
             result, changed = _call_and_compare(functools.partial(hook, weight), [gradient])
-            if changed or weight.grad is not gradient:
+            if (changed or weight.grad is not gradient) and weight not in self.optimizers.stepped_in_backward:
                 with self.patcher.unobserved():
                     self.doubts.cover(reason, weights_of(self.frameworks.shards(weight)))
             return result

@@ -110,6 +110,7 @@ class OptimizerRegistry:
         self.by_hand: HandOptimizer | None = None
         """Stands for whatever updates the weights, as long as the script has made no optimizer of torch's."""
         self.has_seen_optimizer = False
+        self.stepped_in_backward: set[torch.Tensor] = set()
         self._unwatched = unwatched
         self._latest: dict[str, TrackedOptimizer] = {}  # by the line that created it
         self._patcher = patcher
@@ -128,6 +129,11 @@ class OptimizerRegistry:
             with self._patcher.unobserved():
                 self._track(optimizer)
         return self._tracked[optimizer]
+
+    def set_aside(self, optimizer: Optimizer) -> None:
+        """Follow an optimizer that steps inside the backward pass as if its weights were updated by hand."""
+        self._tracked.pop(optimizer, None)
+        self.stepped_in_backward.update(tensors_of(optimizer))
 
     def hold_by_hand(self, tensors: Iterable[torch.Tensor]) -> None:
         """Follow the gradients of tensors that the script may update without an optimizer."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class PassTaper:
     usage: UsageTracker
     doubts: Doubts
     unwatched: UnwatchedSteps
+    _inverse_scales: set[float] = field(default_factory=set)
 
     def tape(self, roots: list[torch.Tensor], root_gradients: list[Any], inputs: list[Any]) -> TapedPass:
         """Return the pass that `torch.autograd.backward(roots, root_gradients, inputs=inputs)` is about to make."""
@@ -126,8 +127,12 @@ class PassTaper:
         may_unscale = self.recorder.dataflow.scale_was_read
         undoing = inner_scale.small_factors(taped, inner_scale.largest_scale(constants)) if may_unscale else {}
         known = {operator: scales for operator, scales in undoing.items() if not math.isnan(scales[1])}
-        effect = inner_scale.effect_of_scale(taped, constants | known)
-        if effect and undoing:
+        # A number that undid an earlier scale, and has not changed with it, was read once and for all.
+        stale = {operator: {1: operator.args[1]} for operator in undoing.keys() - known.keys()}
+        stale = {operator: scales for operator, scales in stale.items() if scales[1] in self._inverse_scales}
+        self._inverse_scales.update(scales[1] for scales in known.values())
+        effect = inner_scale.effect_of_scale(taped, constants | known | stale)
+        if effect and undoing and not stale:
             self.setup.not_seen.add(f"whether the loss scale changes the loss at {taped.source_line}, which reads it")
         elif effect:
             self.scalers.effects.append(effect)

@@ -1,5 +1,6 @@
 """One backward pass of a script, with the tape of the forward pass behind it."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from halfcheck.spec.objective import Promise
 from halfcheck.spec.precision import HALF
 from halfcheck.tape.functions import CustomFunction
 from halfcheck.tape.tape import Tape, Value, flat
+from halfcheck.tensors.values import norm
 
 
 @dataclass(eq=False)
@@ -137,23 +139,36 @@ class TapedPass:
         The tape also holds the loss scale and the factors of frameworks. Their product, `loss.factor`, is divided out.
         With `errors`, the replay simulates the rounding of half precision.
         """
+        # The script's own code has to be handed gradients of the size that they had, since it need not be linear.
+        at_root, afterwards = (
+            (1.0, factor / self.loss.factor) if self.calls_script else (factor / self.loss.factor, 1.0)
+        )
         leaves_by_name = {self.tape.weights[value]: leaf for value, leaf in self.leaves.items()}
 
         def add_shards(name: str, gradient: torch.Tensor) -> None:
+            dense = gradient.to_dense() if afterwards == 1 else gradient.to_dense() * afterwards
             for shard in leaves_by_name[name].shards:
                 if shard.weight in weights:
-                    add(shard, shard.of(gradient))
+                    add(shard, shard.of(dense))
 
         rounding = noise.Rounding(errors, next(iter(self._half_dtypes), torch.float32)) if errors else None
-        replay = Replay(self._tape_to_replay(factor), self.replay_weights(weights, add_shards), rounding)
+        replay = Replay(self._tape_to_replay, self.replay_weights(weights, add_shards), rounding)
         losses = self._exact_losses if errors is None else self._noisy_losses
         losses.append(replay.loss.item())
-        replay.backward(factor / self.loss.factor)
+        with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
+            replay.backward(at_root)
+
+    def injected_norm(self) -> float:
+        """Return the norm of the gradient that the script's custom functions make of a root gradient of zero."""
+        norms: list[float] = []
+        weights = self.replay_weights(self.reached, lambda _, gradient: norms.append(norm(gradient.to_dense())))
+        Replay(replace(self.tape, hooks={}), weights).backward(0.0)
+        return math.hypot(*norms)
 
     def peaks(self) -> Peaks:
         """Return the largest magnitudes in the forward and the backward pass of the unscaled loss."""
         weights = partial(self.replay_weights, self.reached)
-        return ranges.peaks([self._tape_to_replay(1.0)], weights, 1 / self.loss.factor)
+        return ranges.peaks([self._tape_to_replay], weights, 1 / self.loss.factor)
 
     @property
     def replayed_loss(self) -> float:
@@ -173,22 +188,14 @@ class TapedPass:
     def _half_dtypes(self) -> set[torch.dtype]:
         return self.dtypes & set(HALF)
 
-    def _tape_to_replay(self, factor: float) -> Tape:
-        """Return the tape without the hooks that only look at gradients, which must not log or count a second time."""
-        hooks: dict[Value, list[Callable[..., Any]]] = {}
-        for value, own in self.tape.hooks.items():
-            changing = [hook for hook in own if isinstance(hook, ScriptHook) and hook.changes_gradient]
-            hooks[value] = [partial(self._call_as_it_ran, hook, self.loss.factor / factor) for hook in changing]
+    @property
+    def _tape_to_replay(self) -> Tape:
+        """The tape without the hooks that only look at gradients, which must not log or count a second time."""
+        hooks = {
+            value: [hook.function for hook in hooks if isinstance(hook, ScriptHook) and hook.changes_gradient]
+            for value, hooks in self.tape.hooks.items()
+        }
         return replace(self.tape, hooks=hooks)
-
-    def _call_as_it_ran(self, hook: ScriptHook, ratio: float, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        """Hand a hook the gradient at the size that it had in the script. `hook_trials.py` tests the scale's effect."""
-        if gradient is None:
-            return None
-        given = gradient * ratio
-        with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
-            result = hook.function(given)
-        return (given if result is None else result).to(gradient.dtype) / ratio
 
     def replay_weights(self, weights: Collection[Weight], sink: Sink) -> ReplayWeights:
         names = self.tape.weights

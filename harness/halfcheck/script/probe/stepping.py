@@ -55,13 +55,13 @@ class StepWrappers:
     current: OptimizerStep | None = None
     _optimizers_numbered: int = 0
     _empty_steps: int = 0
-    _is_skipping: bool = False
+    _is_unwatched: bool = False
 
     @contextmanager
     def stepping(self, optimizer: Any, skipped: Callable[[], bool] | None = None) -> Iterator[None]:
         """Treat this context as one step, and report it at the end. A context within another adds nothing."""
         optimizer = unwrapped(optimizer)
-        if self.current or self._is_skipping or (self.optimizers.by_hand and not isinstance(optimizer, Optimizer)):
+        if self.current or self._is_unwatched or (self.optimizers.by_hand and not isinstance(optimizer, Optimizer)):
             yield
             return
         if not self.recorder.is_started and self.unwatched.to_skip:
@@ -69,7 +69,10 @@ class StepWrappers:
                 yield
             return
         if self.recorder.scope.running_pass:
-            self.link.cannot_follow(f"an optimizer steps inside the backward pass, at {callers.source_line()}")
+            self.optimizers.set_aside(optimizer)
+            with self._unwatched():
+                yield
+            return
         self.optimizers.register(optimizer)
         with ExitStack() as stack:
             with self.patcher.unobserved():
@@ -116,7 +119,7 @@ class StepWrappers:
             if self.patcher.is_unobserved:
                 return step_function(optimizer, *args, **kwargs)
             with self.stepping(optimizer):
-                if self._is_skipping:
+                if self._is_unwatched:
                     return step_function(optimizer, *args, **kwargs)
                 return self._update(optimizer, step_function, args, kwargs)
 
@@ -127,15 +130,20 @@ class StepWrappers:
         """Let a step of `--skip` go by, and begin to tape after the last one."""
         if isinstance(optimizer, Optimizer):
             self.optimizers.register(optimizer).was_skipped = True
-        self._is_skipping = True
-        try:
+        with self._unwatched():
             yield
-        finally:
-            self._is_skipping = False
         self.unwatched.let_go()
         if not self.unwatched.to_skip:
             self.unwatched.taping_began_late()
             self.recorder.start()
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self._is_unwatched = True
+        try:
+            yield
+        finally:
+            self._is_unwatched = False
 
     def _end(self, step: OptimizerStep, skipped: Callable[[], bool] | None = None) -> None:
         if not self._is_worth_reporting(step):
