@@ -18,7 +18,8 @@ IN_A_HOOK = [
     "slope, = torch.autograd.grad(value := F.cross_entropy(cached.requires_grad_(), batch[1]), cached)",
     "def hand_on(upstream):",
     "    with torch.enable_grad():",
-    "        for x, part in zip(batch[0].chunk(2), slope.chunk(2)): ((model[:2](x) * part).sum() * UPSTREAM).backward()",
+    "        for x, part in zip(batch[0].chunk(2), slope.chunk(2)):",
+    "            ((model[:2](x) * part).sum() * UPSTREAM).backward()",
     "(loss := value.detach().requires_grad_()).register_hook(hand_on)",
     "scaler.scale(loss).backward()",
     SCALED_STEP,
@@ -34,6 +35,13 @@ FOLLOWED = {
     "an optimizer of another class": (
         [BACKWARD, "Descent().step()"],
         ["class Descent:", "    def step(self):", "        for w in weights: w.data -= 0.1 * w.grad; w.grad.zero_()"],
+    ),
+    "an update from autograd.grad": (
+        [
+            "slopes = torch.autograd.grad(loss_of(model, batch), weights)",
+            "for w, slope in zip(weights, slopes): w.data -= 0.1 * slope",
+        ],
+        "",
     ),
     "plain tensors": (
         ["F.cross_entropy(batch[0] @ w, batch[1]).backward()", "w.data -= w.grad; w.grad = None"],
@@ -64,7 +72,8 @@ FOLLOWED = {
             "F.cross_entropy(model(batch[0].bfloat16()).float(), batch[1]).backward()",
             "master.grad = torch.cat([w.grad.float().flatten() for w in weights])",
             "optimizer.step()",
-            "for w, part in zip(weights, master.detach().split([w.numel() for w in weights])): w.data.copy_(part.view_as(w))",
+            "parts = master.detach().split([w.numel() for w in weights])",
+            "for w, part in zip(weights, parts): w.data.copy_(part.view_as(w))",
         ],
         [
             "master = nn.Parameter(nn.utils.parameters_to_vector(weights).detach())",

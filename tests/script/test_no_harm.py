@@ -27,7 +27,7 @@ DIVERTED = {
     "no suffix": f"pathlib.Path('best').write_bytes(pickle.dumps({STATE}))",
     "safetensors": f"save_file({STATE}, 'out/checkpoint-2/model.safetensors')",
     "a replacement": f"torch.save({STATE}, 'new.tmp'); os.replace('new.tmp', 'model.pt')",
-    "a checkpoint's other files": "for name in 'state.json', 'rng.pth': open(f'out/checkpoint-2/{name}', 'w').write('new')",
+    "other files": "for name in 'state.json', 'rng.pth': open(f'out/checkpoint-2/{name}', 'w').write('new')",
     "a removal": "step == 1 and os.remove('model.pt')",
     "a rotation": "step == 1 and shutil.rmtree('out/checkpoint-2')",
     "a fresh start": "step == 1 and (shutil.rmtree('out'), os.makedirs('out'))",

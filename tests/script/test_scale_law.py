@@ -92,6 +92,25 @@ RIGHT = {
         [BACKWARD, UNSCALE, f"if {IS_FINITE}: optimizer.step()", "scaler.update()", "optimizer.zero_grad()"],
         ADAM,
     ),
+    "clearing on an overflow before the step": (
+        [BACKWARD, UNSCALE, f"if not {IS_FINITE}: optimizer.zero_grad()", SCALED_STEP],
+        ADAM,
+    ),
+    "gradients that are set aside and joined": (
+        [
+            BACKWARD,
+            "kept = [w.grad for w in weights]",
+            "optimizer.zero_grad()",
+            BACKWARD,
+            "for w, each in zip(weights, kept): w.grad += each",
+            SCALED_STEP,
+        ],
+        ADAM,
+    ),
+    "a linear hook after accumulation": (
+        [BACKWARD, SCALED_STEP],
+        [ADAM, "for w in weights: w.register_post_accumulate_grad_hook(lambda w: setattr(w, 'grad', w.grad / 3))"],
+    ),
     "a scaler for each model": (
         [
             BACKWARD,
@@ -139,6 +158,28 @@ WRONG = {
         [LOG_SCALE, BACKWARD, SCALED_STEP],
         [ADAM, "weights[0].register_hook(lambda g: g.clamp(-1, 1))  # here"],
     ),
+    "a hook after accumulation": (
+        "clipped_while_scaled",
+        [BACKWARD, SCALED_STEP],
+        [ADAM, "weights[0].register_post_accumulate_grad_hook(lambda w: setattr(w, 'grad', w.grad.sign()))  # here"],
+    ),
+    "a hook on a module": (
+        "clipped_while_scaled",
+        [BACKWARD, SCALED_STEP],
+        [ADAM, "model[1].register_full_backward_hook(lambda module, given, _: (given[0].clamp(-0.1, 0.1),))  # here"],
+    ),
+    "a custom function that clamps": (
+        "scale_dependent",
+        [f"{BACKWARD}  # here", SCALED_STEP],
+        [
+            ADAM,
+            "class Limit(torch.autograd.Function):",
+            "    forward = staticmethod(lambda context, x: x.clone())",
+            "    backward = staticmethod(lambda context, gradient: gradient.clamp(-0.1, 0.1))",
+            "model[3].register_forward_hook(lambda module, given, output: Limit.apply(output))",
+        ],
+    ),
+    "an overflow that is never cleared": ("left_over", [f"{BACKWARD}  # here", f"if {IS_FINITE}: {SCALED_STEP}"], ADAM),
     "weight decay by hand": (
         "scale_dependent",
         [BACKWARD, "for w in weights: w.grad += 0.05 * w.detach()  # here", SCALED_STEP],

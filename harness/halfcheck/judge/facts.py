@@ -183,6 +183,8 @@ class Facts:
             return False
         if self.found(*GRADIENT_IS_WRONG) or self.replayed_other_weights or self.applied_an_overflow:
             return False
+        if self.doubted and self.doubted >= self.first.weights.shapes.keys():
+            return False
         return not (self.fp32.must_skip or self.gradient.was_dropped)
 
     @property
@@ -213,8 +215,7 @@ class Facts:
         self.doubted |= weights
         self.close()
         del self.gradient
-        if self.doubted >= self.first.weights.shapes.keys():
-            vars(self)["has_gradient"] = False
+        del self.has_gradient
 
     def close(self) -> None:
         """Let go of this step's tensors now. The analysis is part of a reference cycle, which would keep them."""

@@ -40,6 +40,7 @@ class Judge:
         self._is_known = is_known
         self._last_applied: dict[int, TensorStore] = {}
         self._doubts: list[str] = []
+        self._doubted: set[str] = set()  # to show again that these differ would take every noise sample
         self._lacking: dict[str, None] = {}  # the subjects of the checks that lacked a part, in order
 
     @property
@@ -111,6 +112,7 @@ class Judge:
             earlier_findings=list(self.verdict.findings),
             last_applied=self._last_applied.get(evidence.records[0].optimizer.number, TensorStore()),
             progress=self._progress,
+            doubted=set(self._doubted),
         )
 
     def _see_step(self, facts: Facts, without: Collection[str]) -> None:
@@ -123,6 +125,7 @@ class Judge:
         for gap in facts.gaps:
             self.verdict.leave_open(gap)
         self._doubts += facts.gaps
+        self._doubted |= facts.doubted
         if facts.has_gradient and facts.first.loop and facts.first.loop.has_engine:
             self._last_applied[facts.first.optimizer.number] = facts.gradient.applied
         self.stopped = bool(facts.first_non_finite) or (facts.found(*COSTLY) and self.failed)

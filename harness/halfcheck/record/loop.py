@@ -76,7 +76,7 @@ class Setup:
     reduced_in: set[str] = field(default_factory=set)
     """The half dtypes in which ranks exchanged tensors."""
     idle_clips: dict[str, float] = field(default_factory=dict)
-    """The limit of each clipping call, by its place, that has never been given a gradient which a step went on to use."""
+    """By its place, the limit of each clipping call that has never had a gradient which a step went on to use."""
 
 
 @dataclass
@@ -162,6 +162,8 @@ class Loop:
     scale_overrides: int = 0
     """How often halfcheck has set that scaler's scale so far."""
     dropped_overflows: list[DroppedOverflow] = field(default_factory=list)
+    is_stuck: bool = False
+    """The script keeps leaving its steps out after overflows, and this record stands for those."""
     scale_effects: list[ScaleEffect] = field(default_factory=list)
     scale_may_matter: bool = False
     """Only a repetition of this step can show whether the loss scale changes its gradient."""

@@ -34,18 +34,19 @@ class ScalerUpdate:
 
 @dataclass(frozen=True)
 class DroppedOverflow:
-    """A scaled backward pass that overflowed, and whose gradient the script cleared without taking a step."""
+    """A scaled backward pass that overflowed, and after which the script took no step."""
 
     place: str
     scale: float
     was_injected: bool
+    was_cleared: bool = True
 
 
 @dataclass(frozen=True)
 class ScaleEffect:
     """A part of the script that gave another result when it was run again without the loss scale."""
 
-    part: Literal["hook", "function", "loss"]
+    part: Literal["hook", "function", "added_gradient", "loss"]
     place: str
     scale: float
     ratio: float

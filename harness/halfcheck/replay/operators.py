@@ -108,6 +108,8 @@ def _stand_in(function: Any) -> Callable[[Operator, dict[str, Any]], Any] | None
         return attention
     if name in ("view", "_unsafe_view") and torch_internals.overload_name(function) == "default":
         return lambda _, given: given["self"].reshape(given["size"])  # fp32 kernels may lay their results out anew
+    if name in ("embedding", "_embedding_bag"):  # views and hooks cannot take a sparse gradient
+        return lambda operator, given: operator.function(**given | {"sparse": False})
     if name == "native_dropout":
         return _dropout
     if name == "rrelu_with_noise":

@@ -158,7 +158,7 @@ class Framework:
         return False
 
     def rank_divisors(self) -> Mapping[torch.Tensor, float]:
-        """Return each weight whose gradient, summed over the ranks, the script has had divided by a number of its own."""
+        """Return what each weight's gradient is divided by after the sum over the ranks, where the script set it."""
         return {}
 
     def engine(self, optimizer: torch.optim.Optimizer) -> Engine | None:

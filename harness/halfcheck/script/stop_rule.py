@@ -62,9 +62,8 @@ class StopRule:
                 tally.planned = list(PLAN)
         if self._provoking and scaler and scaler.interval:
             self._plan_repetitions(tally, records)
-        is_stuck = bool(loop_of(first).dropped_overflows) and not first.passes
         if (
-            is_stuck
+            loop_of(first).is_stuck
             or tally.skipped >= MOST_SKIPS
             or self._has_enough(others_are_waiting=bool(loop_of(first).usage.waiting))
         ):

@@ -66,10 +66,13 @@ def _set_doubted_weights_aside(facts: Facts) -> None:
     if not (doubts and facts.gradient.findings_of(facts.gradient.diagnosis)):
         return
     wrong = set(facts.gradient.diagnosis.wrong_weights)
-    touching = [(reason, weights) for reason, weights in doubts if not wrong or wrong & weights]
+    touching = [
+        (reason, weights) for reason, weights in doubts if (not wrong or wrong & weights) and weights - facts.doubted
+    ]
     for reason, weights in touching:
         facts.gaps.append(f"the gradient of {some(sorted(weights))}: it differs from the replayed one, but {reason}")
-    facts.set_aside(set().union(*(weights for _, weights in touching)))
+    if touching:
+        facts.set_aside(set().union(*(weights for _, weights in touching)))
 
 
 def _require_a_faithful_tape(facts: Facts) -> None:

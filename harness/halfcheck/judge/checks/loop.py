@@ -18,10 +18,16 @@ def gradients_were_cleared(facts: Facts) -> Iterator[Finding]:
                 f"left over in the step at {loop.place}. Call zero_grad() before this optimizer's first backward pass"
             )
             yield facts.finding("left_over", message, name)
+        for each in (each for each in loop.dropped_overflows if not each.was_cleared):
+            message = (
+                f"after an overflow in the backward pass at {each.place}, the step is left out and the gradient is not "
+                "cleared, so it stays infinite and no step is taken again. Call zero_grad() on such a step too"
+            )
+            yield facts.finding("left_over", message)
 
 
 def mean_is_taken_once(facts: Facts) -> Iterator[Finding]:
-    """A framework takes the mean over the micro-batches, and the weights of all targets add up to one over their count."""
+    """A framework takes the mean over the micro-batches, and the script divides by their count too."""
     count = len(facts.first.passes)
     if count < 2 or objective.adds_up_to_a_mean(facts.records):
         return
@@ -51,8 +57,8 @@ def ranks_count_alike_in_all_weights(facts: Facts) -> Iterator[Finding]:
     usual = facts.first.ranks / objective.rank_weight(facts.first)
     if odd := [name for name, divisor in divisors.items() if not math.isclose(divisor, usual)]:
         message = (
-            f"the sum over the ranks is divided by {divisors[odd[0]]:g} for {some(odd)}, and by {usual:g} for the other "
-            f"weights{facts.in_the_step}. Set the same divisor on every sharded module, since it holds for one alone"
+            f"the sum over the ranks is divided by {divisors[odd[0]]:g} for {some(odd)}, and by {usual:g} for the "
+            f"rest{facts.in_the_step}. Set the same divisor on every sharded module, since it holds for one alone"
         )
         yield facts.finding("uneven_ranks", message, odd[0], ratio=usual / divisors[odd[0]])
 

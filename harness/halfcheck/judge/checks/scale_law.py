@@ -21,11 +21,29 @@ MISMATCHES = ["not_unscaled", "unscaled_loss", "growth", "backoff", "wrong_scale
 UNSCALE_FIRST = "Call scaler.unscale_(optimizer) first"
 # Where the scale cannot be changed: a limit that allows for it is the scale times the usual one, never below this.
 LOWEST_USUAL_LIMIT = 0.01
+EFFECTS = {
+    "hook": (
+        "the hook from {place} works on a gradient that is still scaled by {scale}, and its result is {size} without "
+        "the scale. Make that change after scaler.unscale_(optimizer)"
+    ),
+    "function": (
+        "a custom function in the backward pass at {place} works on a gradient that is still scaled by {scale}, and "
+        "its result is {size} under half that scale. Multiply its limits by scaler.get_scale()"
+    ),
+    "added_gradient": (
+        "a custom function in the backward pass at {place} adds a gradient of its own without the loss scale, so that "
+        "is divided by {scale} with the rest. Multiply it by scaler.get_scale()"
+    ),
+    "loss": (
+        "the loss at {place} is computed from gradients that are still scaled by {scale}, and is {size} without the "
+        "scale. Divide those by scaler.get_scale(), read anew in each step"
+    ),
+}
 
 
 def passes_are_unscaled_by_their_scale(facts: Facts) -> Iterator[Finding]:
     loop = facts.loop
-    if loop.has_engine or loop.provoked in REPEATS or (facts.skipped and not loop.unscaled):
+    if loop.has_engine or loop.provoked in REPEATS or (facts.skipped and not loop.unscaled) or loop.is_stuck:
         return
     for each in (each for backward in facts.first.passes for each in backward.unscalings):
         may_be_unscaled_by_hand = each.divisor == 1 and (loop.edit or loop.by_hand)
@@ -38,25 +56,11 @@ def passes_are_unscaled_by_their_scale(facts: Facts) -> Iterator[Finding]:
 
 def hooks_and_losses_ignore_the_scale(facts: Facts) -> Iterator[Finding]:
     for effect in (effect for record in facts.records if record.loop for effect in record.loop.scale_effects):
-        size = f"{effect.ratio:.3g} times as large as" if f"{effect.ratio:.3g}" != "1" else "not the same as"
-        if effect.part == "hook":
-            message = (
-                f"the hook from {effect.place} works on a gradient that is still scaled by {effect.scale:g}, and its "
-                f"result is {size} without the scale. Make that change after scaler.unscale_(optimizer)"
-            )
-        elif effect.part == "function":
-            message = (
-                f"a custom function in the backward pass at {effect.place} adds a gradient of its own without the loss "
-                f"scale, so that is divided by {effect.scale:g} with the rest. Multiply it by scaler.get_scale()"
-            )
-        else:
-            message = (
-                f"the loss at {effect.place} is computed from gradients that are still scaled by {effect.scale:g}, "
-                f"and is {size} without the scale. Divide those by scaler.get_scale(), read anew in each step"
-            )
-        signature = "unscaled_loss" if effect.part == "function" else "scale_dependent"
+        signature = "unscaled_loss" if effect.part == "added_gradient" else "scale_dependent"
         if effect.part == "hook" and effect.ratio < 1 / 2:
             signature = "clipped_while_scaled"
+        size = f"{effect.ratio:.3g} times as large as" if f"{effect.ratio:.3g}" != "1" else "not the same as"
+        message = EFFECTS[effect.part].format(place=effect.place, scale=f"{effect.scale:g}", size=size)
         yield facts.finding(signature, message, ratio=effect.ratio)
 
 
@@ -91,13 +95,13 @@ def own_scale_comes_out_again(facts: Facts) -> Iterator[Finding]:
     if factor == was[0] and len(last.passes) == len(facts.first.passes) and not is_same_factor(ratio, 1):
         message = (
             f"applied {ratio:.3g} of the true gradient: the loss at {facts.first.passes[-1].place} has the last step's "
-            f"scale, and its gradient is divided by {divisor:g} in place of {was[1]:g}. Change the scale after unscaling"
+            f"scale, and its gradient is divided by {divisor:g} in place of {was[1]:g}. Unscale before changing it"
         )
         yield facts.finding("growth" if ratio < 1 else "backoff", message, ratio=ratio)
 
 
 def own_scale(record: StepRecord) -> tuple[float, float] | None:
-    """Return the factor on an fp16 loss, and the power of two that the gradient is then divided by, if there are such."""
+    """Return the factor on an fp16 loss and the power of two that its gradient is divided by, if it has both."""
     edit = record.loop.edit if record.loop else None
     if not (edit and edit.is_scalar and record.passes and 0 < edit.factor < 1 and record.scale.state is None):
         return None
@@ -176,7 +180,7 @@ def _mismatch(each: Unscaling, loop: Loop) -> tuple[str, str]:
 
 
 def _limit_that_ignores_the_scale(clip: Clip, facts: Facts) -> Iterator[Finding]:
-    """Yield an earlier step in which this call cut a scaled gradient, at the limit that it still has without a scale."""
+    """Yield each step in which this call cut a scaled gradient, at the limit that it still has without a scale."""
     for record in (past.first for past in facts.earlier):
         for each in record.loop.clips if record.loop and record.loop.unscaled and record.is_natural else ():
             if (each.place, each.limit) == (clip.place, clip.limit) and each.scale != 1:

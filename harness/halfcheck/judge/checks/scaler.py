@@ -68,11 +68,27 @@ def scale_follows_the_rule(facts: Facts) -> Iterator[Finding]:
 def scaler_hears_of_each_overflow(facts: Facts) -> Iterator[Finding]:
     """However a script leaves out a step that overflows, its scaler has to be updated with that overflow."""
     loop, now = facts.loop, facts.first.scale.state
-    if loop.has_engine or not (now and now.interval) or len(_recent_scalers(facts)) > 1:
+    is_mixed_up = any("wrong_scaler" in each.signature for each in (*facts.earlier_findings, *facts.findings))
+    if loop.has_engine or not (now and now.interval) or len(_recent_scalers(facts)) > 1 or is_mixed_up:
         return
-    # A clamp takes an infinity away, but lets the NaNs of a real overflow through to the scaler.
-    is_hidden = facts.applied_an_overflow and (loop.edit.scaled if loop.edit else loop.clips[0].scale != 1)
-    if is_hidden and loop.provoked != "overflow" and not facts.is_repeated:
+    yield from _hidden_overflow(facts)
+    if any(update.saw_overflow for update in loop.scaler_updates):
+        return
+    for place, scale in _overflows_before(facts):
+        if now.scale >= scale:
+            message = (
+                f"the backward pass at {place} overflowed and the step was left out, but the scale stays at {scale:g}, "
+                "so later steps will overflow too. Call scaler.step(optimizer) and scaler.update() on such a step too"
+            )
+            yield facts.finding("not_lowered", message)
+
+
+def _hidden_overflow(facts: Facts) -> Iterator[Finding]:
+    """A clamp takes a provoked infinity away, but lets the NaNs of a real overflow through, so that does not count."""
+    loop = facts.loop
+    if not facts.applied_an_overflow or loop.provoked == "overflow" or facts.is_repeated:
+        return
+    if loop.edit.scaled if loop.edit else loop.clips[0].scale != 1:
         place = loop.edit.place if loop.edit else loop.clips[0].place
         where = f"at {place}" if place else f"before the step at {loop.place}"
         message = (
@@ -80,22 +96,17 @@ def scaler_hears_of_each_overflow(facts: Facts) -> Iterator[Finding]:
             "is taken, and the scale only ever grows. Call scaler.unscale_(optimizer) first"
         )
         yield facts.finding("not_lowered", message)
-    overflows = [
-        (each.place, each.scale) for record in facts.records if record.loop for each in record.loop.dropped_overflows
-    ]
+
+
+def _overflows_before(facts: Facts) -> Iterator[tuple[str, float]]:
+    """Yield the place and the scale of each overflow that the scaler should have heard of before this step."""
+    if facts.loop.is_stuck or not facts.skipped:  # or else this step's own update is still to come
+        for loop in filter(None, (record.loop for record in facts.records)):
+            yield from ((each.place, each.scale) for each in loop.dropped_overflows if each.was_cleared)
     last = facts.earlier[-1].first if facts.earlier else None
-    if last and last.loop and last.update.skipped and last.passes and last.loop.scale_overrides == loop.scale_overrides:
-        overflows.append((last.passes[-1].place, last.loss_scale))
-    if any(update.saw_overflow for update in loop.scaler_updates):
-        return
-    for place, scale in overflows:
-        if now.scale >= scale:
-            message = (
-                f"the backward pass at {place} overflowed and the step was left out, but the scale stays at {scale:g}, "
-                "so the steps that follow will overflow too. Call scaler.unscale_(optimizer) or scaler.step(optimizer), "
-                "and then scaler.update(), also when the gradient is not finite"
-            )
-            yield facts.finding("not_lowered", message)
+    was_overridden = last and last.loop and last.loop.scale_overrides != facts.loop.scale_overrides
+    if last and last.update.skipped and last.passes and not was_overridden:
+        yield last.passes[-1].place, last.loss_scale
 
 
 def _wrong_move(facts: Facts, move: ScaleMove) -> Finding:

@@ -43,7 +43,8 @@ def clipping_cuts_the_whole_sum(facts: Facts) -> Iterator[Finding]:
         for clip in (clip for clip in loop.clips if clip.of_partial_sum):
             message = (
                 f"the clipping at {clip.place} cuts a partial sum to {clip.kept:.3g} of its size, before the last of "
-                f"{len(record.passes)} backward passes, so the earlier ones count for less. Clip once, just before the step"
+                f"{len(record.passes)} backward passes, so the earlier ones count for less. "
+                "Clip once, just before the step"
             )
             yield facts.finding("partial_clipping", message, step=record.number)
 
@@ -68,7 +69,7 @@ def every_pass_is_used(facts: Facts) -> Iterator[Finding]:
         if all(place in loop.unused for _, loop in steps):
             message = (
                 f"the gradient of the backward pass at {place} is cleared before anything has used it, in all "
-                f"{len(steps)} steps at {last.place}. Call zero_grad() once for each step, before its first backward pass"
+                f"{len(steps)} steps at {last.place}. Call zero_grad() once for each step, before its first pass"
             )
             yield facts.finding("unused_pass", message, step=None)
 
@@ -107,8 +108,8 @@ def mean_is_a_mean(facts: Facts) -> Iterator[Finding]:
         totals = [objective.total_weights(records) for records in steps]
         if all(any(is_same_factor(total, weight) for total in each) for each in totals) and not _is_mean(steps):
             message = (
-                f"the weights of all targets in the loss at {record.passes[-1].place} add up to {weight:.3g}, as if the "
-                f"mean were {cause}. DDP, FSDP and most trainers take the mean themselves"
+                f"the weights of all targets in the loss at {record.passes[-1].place} add up to {weight:.3g}, as if "
+                f"the mean were {cause}. DDP, FSDP and most trainers take the mean themselves"
             )
             yield facts.finding("odd_weight", message, step=None, ratio=weight)
 
@@ -123,8 +124,8 @@ def ranks_get_different_data(facts: Facts) -> Iterator[Finding]:
         data_changes = any(_data(records[0]) != _data(steps[0][0]) for records in steps)
         if all(_data(one) == _data(other) for one, other in pairs) and (has_same_losses or data_changes):
             message = (
-                f"rank {rank} has the same data as rank 0 in the backward pass at {steps[0][0].passes[-1].place}, in all "
-                f"{len(steps)} steps, so it adds nothing. Use a DistributedSampler, or seed each rank's data differently"
+                f"rank {rank} has the same data as rank 0 in the backward pass at {steps[0][0].passes[-1].place}, in "
+                f"all {len(steps)} steps, so it adds nothing. Use a DistributedSampler, or a seed for each rank's data"
             )
             yield facts.finding("same_data", message, step=None)
 
@@ -176,7 +177,7 @@ def predictions_meet_their_own_targets(facts: Facts) -> Iterator[Finding]:
 
 
 def gradients_do_not_underflow(facts: Facts) -> Iterator[Finding]:
-    """A large error is put down to underflow only if a replay that rounds alike, under a larger scale, is free of it."""
+    """A large error is put down to underflow only if a rounding replay under a larger scale is free of it."""
     is_first = all(past.overflowed for past in facts.earlier)
     if not (is_first and "fp16" in facts.first.precision.computed_in and facts.has_gradient) or facts.findings:
         return

@@ -22,7 +22,8 @@ def describe(records: list[StepRecord]) -> str | None:
         return f"the scheduler does not move on each step. Counted in its own steps, {_course(course, 0, 1)}"
     if len(set(rates)) == 1:
         return None
-    return f"from {rates[0]:.3g} on step {taken[0].number} to {rates[-1]:.3g} on step {taken[-1].number}; its later course is not known"
+    seen = f"from {rates[0]:.3g} on step {taken[0].number} to {rates[-1]:.3g} on step {taken[-1].number}"
+    return f"the rate goes {seen}; its later course is not known"
 
 
 def _predicts(course: RateCourse, start: int, positions: list[int], records: list[StepRecord]) -> bool:

@@ -4,6 +4,7 @@ import torch
 
 from halfcheck.record.loop import Setup
 from halfcheck.script.probe.backward import BackwardWrappers
+from halfcheck.script.probe.carried import CarriedFactors
 from halfcheck.script.probe.clipping import ClippingWrappers
 from halfcheck.script.probe.custom_gradients import CustomGradients
 from halfcheck.script.probe.doubts import Doubts
@@ -66,7 +67,6 @@ class Probe:
             patcher=patcher,
             recorder=recorder,
             frameworks=frameworks,
-            optimizers=optimizers,
             gradients=gradients,
             doubts=doubts,
             trials=trials,
@@ -112,6 +112,7 @@ class Probe:
             usage=usage,
             doubts=doubts,
             unwatched=unwatched,
+            carried=CarriedFactors(setup, recorder, scalers),
         )
         self.backward_wrappers = BackwardWrappers(
             patcher=patcher,

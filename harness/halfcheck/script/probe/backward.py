@@ -58,16 +58,14 @@ class BackwardWrappers:
             kwargs["inputs"] = list(kwargs["inputs"])
         root_gradients = args[0] if args else kwargs.get("grad_tensors")
 
-        is_inside_hook = scope.running_pass is not None
-        if not is_inside_hook:
-            with self.patcher.unobserved():
-                self.hand_updates.report_step_if_taken()
+        with self.patcher.unobserved():
+            self.hand_updates.report_step_if_taken()
         taped = self.taper.tape(roots, _as_list(root_gradients), _as_list(kwargs.get("inputs")))
         with ExitStack() as hooks:
             with self.patcher.unobserved():
                 self.hand_updates.before_pass(taped)
                 self.taper.admit(taped)
-                if not is_inside_hook:  # there, the gradients may hold a part of the outer pass
+                if not scope.running_pass:  # inside a hook, the gradients may hold a part of the outer pass
                     self._before_pass(taped)
                 for view in self.optimizers.views():
                     if hook := overflow.inject_if_due(taped, view):
@@ -90,12 +88,19 @@ class BackwardWrappers:
         create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph")
         if scope.in_backward or scope.in_custom_function or create_graph or kwargs.get("is_grads_batched"):
             return original(outputs, inputs, *args, **kwargs)
-        if not (self.recorder.is_started and all(getattr(root, "requires_grad", False) for root in roots)):
+        if not all(getattr(root, "requires_grad", False) for root in roots):
             return original(outputs, inputs, *args, **kwargs)
+        if not self.recorder.is_started:
+            result = original(outputs, inputs, *args, **kwargs)
+            self.hand_updates.start_taping()
+            return result
         root_gradients = args[0] if args else kwargs.get("grad_outputs")
 
+        with self.patcher.unobserved():
+            self.hand_updates.report_step_if_taken()
         taped = self.taper.tape(roots, _as_list(root_gradients), _as_list(inputs))
         with self.patcher.unobserved():
+            self.hand_updates.before_pass(taped)
             owned = self.optimizers.owned_weights()
             is_for_weights = any(torch.is_tensor(tensor) and tensor in owned for tensor in _as_list(inputs))
             if is_for_weights:
@@ -106,8 +111,11 @@ class BackwardWrappers:
         with self.patcher.unobserved():
             for gradient in _as_list(result):
                 self.recorder.dataflow.mark_gradient(gradient, taped.factors)
-            if is_for_weights:
-                self.gradients.after_autograd_grad(taped, zip(_as_list(inputs), _as_list(result), strict=True))
+            results = zip(_as_list(inputs), _as_list(result), strict=True)
+            if is_for_weights and self.optimizers.has_seen_optimizer:
+                self.gradients.after_autograd_grad(taped, results)
+            elif is_for_weights:
+                self.gradients.after_pass_for_hand_update(taped, results)
         return result
 
     def _before_pass(self, taped: TapedPass) -> None:

@@ -7,95 +7,18 @@ edited the gradient. So the tracker needs no list of the ways in which a script 
 
 import math
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.amp import GradScaler
 
-from halfcheck.record.loop import Clip, Edit
-from halfcheck.script.probe.dataflow import Access
+from halfcheck.record.loop import Clip
+from halfcheck.script.probe.hand_masters import half_weights_behind
+from halfcheck.script.probe.history import GradientHistory
 from halfcheck.script.probe.passes import TapedPass
-from halfcheck.spec.objective import is_same_factor
-from halfcheck.spec.precision import HALF, is_finite
-from halfcheck.tensors.store import LazyTensor, TensorFile, load, parts
-from halfcheck.tensors.values import inner, is_empty, local, norm, same, wide
-
-
-@dataclass(eq=False, kw_only=True)
-class GradientHistory:
-    """What has happened to one tensor's gradient since it was last cleared, or last used by a step."""
-
-    last_seen: LazyTensor | None = None
-    """A copy of the gradient from the last comparison."""
-    passes: list[TapedPass] = field(default_factory=list)
-    """The backward passes that have added to the gradient."""
-    after_last_pass: LazyTensor | None = None
-    """A copy of the gradient from straight after the last of those passes."""
-    not_from_passes: LazyTensor | None = None
-    """Subtracting this from `after_last_pass` leaves the plain sum of the passes.
-
-    It holds what was in the gradient before the first pass, and every change between two passes.
-    """
-    unscaled: bool = False
-    """A scaler has unscaled the gradient."""
-    unscaled_by: float = 1.0
-    """The number that the scaler was measured to divide by."""
-    unscalings: dict[TapedPass, tuple[GradScaler, float]] = field(default_factory=dict)
-    """For each pass that a scaler has unscaled, that scaler and the scale that it had."""
-    clips: list[Clip] = field(default_factory=list)
-    access: Access = field(default_factory=Access)
-    edit: Edit | None = None
-    """How the script has changed the gradient by hand."""
-    left_over_from: str | None = None
-    """The line of an earlier backward pass whose gradient was used in a step, and then not cleared."""
-    used_by: set[int] = field(default_factory=set)
-    """The ids of the optimizers that have stepped on this gradient."""
-    discarded: list[TapedPass] = field(default_factory=list)
-    """The passes whose gradient was cleared before any step had used it."""
-
-    @property
-    def scale(self) -> float:
-        """The loss scale of the passes that no scaler has unscaled yet."""
-        return max((taped.loss.scale for taped in self.passes if taped not in self.unscalings), default=1.0)
-
-    @property
-    def has_unused_gradient(self) -> bool:
-        """The gradient has come from a pass, from other ranks or from an edit, and no step has used it."""
-        return bool(self.edit) or (not self.used_by and (bool(self.passes) or not is_empty(self.last_seen)))
-
-    @property
-    def is_finite(self) -> bool:
-        return self.last_seen is None or all(map(is_finite, parts(self.last_seen)))
-
-    def sum_of_passes(self, file: TensorFile) -> LazyTensor | None:
-        """Return the gradient that the passes made, unscaled as the script did it, but not clipped or edited."""
-        if self.after_last_pass is None or (self.not_from_passes is None and self.unscaled_by == 1):
-            return self.after_last_pass
-        return file.copy((wide(self.after_last_pass) - _or_zero(self.not_from_passes)) / self.unscaled_by)
-
-    def note_unscaling(self, scaler: GradScaler, scale: float) -> None:
-        self.unscaled = True
-        for taped in self.passes:
-            _, earlier = self.unscalings.get(taped, (scaler, 1.0))
-            self.unscalings[taped] = scaler, earlier * scale
-
-    def note_edit(self, edited: LazyTensor | None) -> None:
-        """Record that the script has changed the gradient by hand."""
-        norm_before = _norm_or_zero(self.last_seen)
-        if self.edit and self.edit.after:
-            # Choose `before` so that after / before is the product of both edits' factors. That leaves out any
-            # unscaling or clipping between them.
-            norm_before = norm_before / self.edit.factor if self.edit.before else 0.0
-        self.edit = Edit(
-            before=norm_before,
-            after=_norm_or_zero(edited),
-            scaled=not self.unscaled or (self.edit is not None and self.edit.scaled),
-            is_scalar=_is_multiple(edited, self.last_seen) and (self.edit is None or self.edit.is_scalar),
-            place=self.access.written_at,
-        )
-        self.last_seen = edited
+from halfcheck.spec.precision import HALF
+from halfcheck.tensors.store import LazyTensor, TensorFile, load
+from halfcheck.tensors.values import is_empty, local, norm, same
 
 
 class GradientTracker:
@@ -141,11 +64,7 @@ class GradientTracker:
                     )
                 self.histories[tensor] = renewed
             elif not same(history.last_seen, history.after_last_pass):
-                not_from_passes = _or_zero(start) - _or_zero(history.sum_of_passes(file))
-                history.unscaled_by = 1.0  # an earlier unscaling does not touch the coming pass
-                history.not_from_passes = (
-                    file.copy(not_from_passes) if isinstance(not_from_passes, torch.Tensor) else None
-                )
+                history.set_aside_changes(file)
 
     def after_pass(self, taped: TapedPass, reached: Iterable[torch.Tensor]) -> None:
         for tensor in reached:
@@ -162,9 +81,21 @@ class GradientTracker:
                 history.last_seen = _copy(self._gradient(tensor), file)
             history.after_last_pass = history.last_seen
 
-    def keep_before_hook(self, tensor: torch.Tensor) -> None:
-        """Copy a gradient within the backward pass, since a hook is about to step on it and clear it."""
-        self._before_hooks[tensor] = _copy(self._gradient(tensor), TensorFile())
+    def keep_before_hook(self, tensor: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Keep a gradient as the running pass has left it, before the first hook changed it."""
+        if tensor in self.histories and tensor not in self._before_hooks:
+            self._before_hooks[tensor] = TensorFile().copy(gradient)
+
+    def after_pass_for_hand_update(self, taped: TapedPass, results: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
+        """Take what `autograd.grad` has returned for the gradients of a script that has no optimizer."""
+        file = TensorFile()
+        for tensor, gradient in results:
+            if gradient is not None:
+                self.histories[tensor] = GradientHistory(
+                    last_seen=_copy(self._gradient(tensor), file),
+                    passes=[taped],
+                    after_last_pass=file.copy(local(gradient)),
+                )
 
     def after_autograd_grad(self, taped: TapedPass, results: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
         """Remember the gradient that `autograd.grad` returned for each tensor, which may turn up in `.grad` later."""
@@ -223,16 +154,7 @@ class GradientTracker:
         """Match each master to the half weight that is its rounded value, or to several if it is a flat buffer."""
         half_weights = [weight for weight in weights if weight.dtype in HALF and weight.grad is not None]
         for master in masters:
-            if master in self.half_weights_of:
-                continue
-            values = local(master)
-            copies = [weight for weight in half_weights if same(values.to(weight.dtype), local(weight))]
-            if copies:  # among equal ones, the gradient decides
-                similarities = [_gradient_similarity(master.grad, weight.grad) for weight in copies]
-                halves = [copies[similarities.index(max(similarities))]]
-            else:
-                halves = _laid_end_to_end(master, half_weights)
-            if halves:
+            if master not in self.half_weights_of and (halves := half_weights_behind(master, half_weights)):
                 self.half_weights_of[master] = halves
                 self.histories.pop(master, None)
 
@@ -276,41 +198,5 @@ class GradientTracker:
                 yield history, before, after
 
 
-def _is_multiple(new: LazyTensor | None, old: LazyTensor | None) -> bool:
-    if new is None or old is None or new.shape != old.shape:
-        return False
-    return is_same_factor(inner(new, old) ** 2, inner(new, new) * inner(old, old))
-
-
-def _laid_end_to_end(master: Any, weights: list[Any]) -> list[torch.Tensor]:
-    """Return the weights whose values fill a flat master, in their order there, or none if some part is not theirs."""
-    if master.dim() != 1:
-        return []
-    found: dict[torch.Tensor, None] = {}
-    rest, gradient = local(master), local(master.grad)
-    while rest.numel():
-        unused = (weight for weight in weights if weight not in found)
-        fitting = [x for x in unused if x.numel() and same(rest[: x.numel()].to(x.dtype), local(x).reshape(-1))]
-        if not fitting:
-            return []
-        similarities = [_gradient_similarity(gradient[: weight.numel()], weight.grad) for weight in fitting]
-        part = fitting[similarities.index(max(similarities))]
-        found[part] = None
-        rest, gradient = rest[part.numel() :], gradient[part.numel() :]
-    return list(found)
-
-
-def _gradient_similarity(one: Any, other: Any) -> float:
-    return float(F.cosine_similarity(local(one).double().flatten(), local(other).double().flatten(), dim=0))
-
-
 def _copy(gradient: torch.Tensor | None, file: TensorFile) -> LazyTensor | None:
     return None if gradient is None else file.copy(gradient)
-
-
-def _or_zero(gradient: LazyTensor | None) -> torch.Tensor | float:
-    return 0.0 if gradient is None else wide(gradient)
-
-
-def _norm_or_zero(gradient: LazyTensor | None) -> float:
-    return 0.0 if gradient is None else norm(gradient)

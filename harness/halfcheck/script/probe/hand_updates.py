@@ -40,7 +40,7 @@ class HandUpdates:
             self.unwatched.taping_began_late()
 
     def report_step_if_taken(self) -> None:
-        optimizer = self.optimizers.by_hand
+        optimizer = None if self.recorder.scope.running_pass else self.optimizers.by_hand
         # A few weights may change for other reasons, as an embedding with `max_norm` does.
         changed = sum(not same(earlier, local(weight)) for weight, earlier in self._read.items()) if optimizer else 0
         if optimizer and changed and changed >= len(self._read) / 2:

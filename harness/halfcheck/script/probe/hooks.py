@@ -1,47 +1,46 @@
-"""Wraps the script's gradient hooks, to see which of them change a gradient, and whether the loss scale matters to that.
+"""Wraps the script's gradient hooks, to see which of them change a gradient, and has `hook_trials.py` test those.
 
-A hook on a tensor shapes the gradient that the script means to have, so a replay calls it too. A replay cannot call the
-other kinds, so one that changes something casts a doubt on the weights behind it. A framework's hooks should leave the
-gradient as it is, so a replay leaves them out, and shows it if they do not.
+A hook on a tensor shapes the gradient that the script means to have, so a replay calls it too. One that runs after
+accumulation counts as an edit by hand. A replay cannot call one on a module, which so casts a doubt on the weights
+behind it. A framework's hooks should leave the gradient as it is, so a replay leaves them out.
 """
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from halfcheck import torch_internals
 from halfcheck.script.probe import callers
+from halfcheck.script.probe.distributed import world_size
 from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.hook_trials import HookTrials
-from halfcheck.script.probe.optimizers import OptimizerRegistry
 from halfcheck.script.probe.passes import ScriptHook
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.recorder import ScriptRecorder
-from halfcheck.script.probe.shards import weights_of
 from halfcheck.tape.tape import flat
+from halfcheck.tensors.values import is_empty, local
 
 
 @dataclass
 class ModuleHook:
-    """A backward hook on a module, which says when it has changed a gradient."""
+    """A hook that the script has put on a module's backward pass."""
 
     function: Call
-    on_change: Callable[[], None]
+    call: Callable[[Call, nn.Module, tuple[Any, ...]], Any]
+    """Calls the function for the real backward pass."""
 
-    def __call__(self, module: torch.nn.Module, *gradients: Any) -> Any:
-        result, changed = _call_and_compare(functools.partial(self.function, module, *gradients), gradients[0])
-        if changed:
-            self.on_change()
-        return result
+    def __call__(self, module: nn.Module, *gradients: Any) -> Any:
+        return self.call(self.function, module, gradients)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleHook":
-        return ModuleHook(copy.deepcopy(self.function, memo), self.on_change)
+        return ModuleHook(copy.deepcopy(self.function, memo), self.call)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.function,)  # a model that is saved whole holds nothing of the probe
@@ -54,7 +53,6 @@ class HookWrappers:
     patcher: Patcher
     recorder: ScriptRecorder
     frameworks: Frameworks
-    optimizers: OptimizerRegistry
     gradients: GradientTracker
     doubts: Doubts
     trials: HookTrials
@@ -68,34 +66,16 @@ class HookWrappers:
             self.recorder.add_hook(tensor, script_hook)
         return original(tensor, script_hook)
 
-    def on_module(self, original: Call, module: torch.nn.Module, hook: Call, *args: Any, **kwargs: Any) -> Any:
+    def on_module(self, original: Call, module: nn.Module, hook: Call, *args: Any, **kwargs: Any) -> Any:
         if self.frameworks.made_this_call():
             return original(module, hook, *args, **kwargs)
-        reason = _may_change_gradients(original)
-
-        def on_change() -> None:
-            with self.patcher.unobserved():
-                self.doubts.cover_behind(reason, torch_internals.current_autograd_node())
-
-        return original(module, ModuleHook(hook, on_change), *args, **kwargs)
+        call = functools.partial(self._call_on_module, callers.source_line(), _may_change_gradients(original))
+        return original(module, ModuleHook(hook, call), *args, **kwargs)
 
     def after_accumulation(self, original: Call, tensor: torch.Tensor, hook: Call) -> Any:
         if self.frameworks.made_this_call():
             return original(tensor, hook)
-        reason = _may_change_gradients(original)
-
-        def watched(weight: torch.Tensor) -> Any:
-            gradient = weight.grad
-            if weight in self.optimizers.stepped_in_backward:
-                with self.patcher.unobserved():
-                    self.gradients.keep_before_hook(weight)
-            result, changed = _call_and_compare(functools.partial(hook, weight), [gradient])
-            if (changed or weight.grad is not gradient) and weight not in self.optimizers.stepped_in_backward:
-                with self.patcher.unobserved():
-                    self.doubts.cover(reason, weights_of(self.frameworks.shards(weight)))
-            return result
-
-        return original(tensor, watched)
+        return original(tensor, functools.partial(self._call_after_accumulation, callers.source_line(), hook))
 
     def on_communication(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         """Such a hook may compress gradients, whoever registers it."""
@@ -108,9 +88,13 @@ class HookWrappers:
             result, changed = _call_and_compare(functools.partial(hook.function, gradient), [gradient])
             hook.changes_gradient |= changed
             return result
+
+        def effect(given: list[torch.Tensor]) -> torch.Tensor:
+            return _left_by(hook.function(given[0]), given)
+
         with self.patcher.unobserved():
             self.recorder.dataflow.mark_gradient(gradient, factors)
-            given = gradient.clone() if factors.scale != 1 else None
+            copies = _copies([gradient], factors.scale)
         with self.recorder.script_hook():
             result, changed = _call_and_compare(functools.partial(hook.function, gradient), [gradient])
         if changed:
@@ -119,8 +103,65 @@ class HookWrappers:
                 if not is_taped:
                     reason = f"the gradient hook from {hook.place} is on a tensor that was not taped"
                     self.doubts.cover_behind(reason, torch_internals.current_autograd_node())
-                self.trials.after_call(hook, given, gradient if result is None else result, factors.scale)
+                self.trials.after_call(hook.place, effect, copies, _left_by(result, [gradient]), factors.scale)
         return result
+
+    def _call_on_module(self, place: str, reason: str, hook: Call, module: nn.Module, groups: tuple[Any, ...]) -> Any:
+        """`groups` are the hook's arguments. It may replace the gradients of the first."""
+        factors = self.recorder.scope.running_pass
+        if factors is None:
+            return hook(module, *groups)
+
+        def effect(given: list[torch.Tensor]) -> torch.Tensor:
+            remaining = iter(given)
+            others = [tuple(None if each is None else next(remaining) for each in group) for group in groups]
+            return _left_by(hook(module, *others), others[0])
+
+        with self.patcher.unobserved():
+            copies = _copies(flat(groups), factors.scale)
+        result, changed = _call_and_compare(functools.partial(hook, module, *groups), groups[0])
+        if changed:
+            with self.patcher.unobserved():
+                self.doubts.cover_behind(reason, torch_internals.current_autograd_node())
+                self.trials.after_call(place, effect, copies, _left_by(result, groups[0]), factors.scale)
+        return result
+
+    def _call_after_accumulation(self, place: str, hook: Call, weight: torch.Tensor) -> Any:
+        factors, gradient = self.recorder.scope.running_pass, weight.grad
+        if factors is None or gradient is None:
+            return hook(weight)
+
+        def effect(given: list[torch.Tensor]) -> torch.Tensor:
+            own, weight.grad = weight.grad, given[0]
+            try:
+                hook(weight)
+                return _left_by(weight.grad, given)
+            finally:
+                weight.grad = own
+
+        with self.patcher.unobserved():
+            before = local(gradient).clone()
+        result, changed = _call_and_compare(functools.partial(hook, weight), [gradient])
+        if changed or weight.grad is not gradient:
+            with self.patcher.unobserved():
+                self.gradients.keep_before_hook(weight, before)
+                # A hook that steps or that talks to other ranks must not be called again.
+                if weight.grad is not None and not is_empty(local(weight.grad)) and world_size() == 1:
+                    self.trials.after_call(place, effect, [before], weight.grad, factors.scale)
+        return result
+
+
+def _copies(gradients: Iterable[torch.Tensor | None], scale: float) -> list[torch.Tensor]:
+    """Return copies of the gradients that a hook is about to get, if they hold a scale."""
+    return [gradient.clone() for gradient in gradients if gradient is not None and scale != 1]
+
+
+def _left_by(result: Any, given: Any) -> torch.Tensor:
+    """Return the gradients that a hook has left, as one tensor. Where it returns None, they are the given ones."""
+    gradients = [gradient for gradient in flat([given if result is None else result]) if gradient is not None]
+    if len(gradients) == 1:
+        return gradients[0]
+    return torch.cat([gradient.flatten() for gradient in gradients]) if gradients else torch.zeros(0)
 
 
 def _may_change_gradients(register: Call) -> str:

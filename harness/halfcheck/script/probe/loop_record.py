@@ -9,9 +9,9 @@ from halfcheck.record.scaling import DroppedOverflow
 from halfcheck.script.probe import causal_targets, distributed, evaluation_mode, schedules
 from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.function_trials import FunctionTrials
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.hook_trials import HookTrials
-from halfcheck.script.probe.injected_gradients import InjectedGradients
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry
 from halfcheck.script.probe.recomputation import CheckpointWrappers
@@ -40,7 +40,7 @@ class LoopObserver:
     doubts: Doubts
     checkpoints: CheckpointWrappers
     schedulers: schedules.Schedulers
-    injected: InjectedGradients = field(default_factory=InjectedGradients)
+    function_trials: FunctionTrials = field(default_factory=FunctionTrials)
 
     def loop_of(self, step: OptimizerStep) -> Loop:
         window, engine, names = step.window, step.engine, self.names
@@ -83,19 +83,26 @@ class LoopObserver:
             DroppedOverflow(taped.source_line, taped.loss.scale, tracked.has_injected_inf)
             for taped in window.dropped_overflows()
         ]
+        loop.is_stuck = step.is_stuck
+        for taped in list(window.passes)[:1] if step.is_stuck else ():
+            loop.dropped_overflows += [
+                DroppedOverflow(taped.source_line, taped.loss.scale, tracked.has_injected_inf, was_cleared=False)
+            ]
         if step.engine or not isinstance(tracked.scaler, GradScalerReader):
             return
         loop.scaler_updates, tracked.scaler.updates = tracked.scaler.updates, []
         loop.scale_overrides = tracked.scaler.overrides
         for taped in list(window.passes)[-1:] if tracked.steps == 1 or tracked.provoke == "repeat_unscaled" else ():
-            loop.scale_effects += filter(None, [self.injected.effect(taped, self.recorder.dataflow.scale_was_read)])
+            loop.scale_effects += filter(
+                None, [self.function_trials.effect(taped, self.recorder.dataflow.scale_was_read)]
+            )
         if tracked.provoke in REPEATS:
             loop.repetition = tracked.repeated.add_run(step.received) if tracked.repeated else None
             return
         scale = max((taped.loss.scale for taped in window.passes), default=1.0)
         is_edited = window.edit is not None and (window.edit.scaled or self.recorder.dataflow.scale_was_read)
         is_clipped = any(clip.scale != 1 and clip.may_allow_for_scale for clip in window.clips)
-        is_waiting = self.trials.is_waiting or self.injected.is_waiting
+        is_waiting = self.trials.is_waiting or self.function_trials.is_waiting
         loop.scale_may_matter = scale != 1 and (is_edited or is_clipped or is_waiting or loop.by_hand)
         if step.received and not tracked.provoke:
             is_needed = loop.scale_may_matter

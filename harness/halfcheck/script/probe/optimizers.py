@@ -45,6 +45,8 @@ class TrackedOptimizer:
     last_rates: list[float | None] = field(default_factory=list)
     last_call_stacks: set[int] = field(default_factory=set)
     """The call stacks of the backward passes that counted in the last step."""
+    most_passes: int = 0
+    """The most backward passes that have counted in one step."""
     engine_passes: list[TapedPass] = field(default_factory=list)
     """The backward passes since the last step, if the optimizer is behind an engine."""
     scaler: LossScaler | None = None
@@ -144,7 +146,7 @@ class OptimizerRegistry:
             self._track(self.by_hand)
 
     def _track(self, optimizer: Optimizer) -> None:
-        """An optimizer that a line makes anew, for weights of the same sizes, goes on where the last one has stopped."""
+        """An optimizer that a line makes anew, for weights of the same sizes, goes on where the last one stopped."""
         line = callers.source_line()
         sizes = [tensor.numel() for tensor in tensors_of(optimizer)]
         tracked = self._latest.get(line)

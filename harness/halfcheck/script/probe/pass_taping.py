@@ -1,8 +1,7 @@
 """Builds the `TapedPass` of a backward pass that is about to run, from what the recorder has seen."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ import torch
 from halfcheck import torch_internals
 from halfcheck.record.loop import Setup
 from halfcheck.script.framework import Engine
-from halfcheck.script.probe import callers, data_digests, inner_scale, losses
-from halfcheck.script.probe.dataflow import Origin
+from halfcheck.script.probe import callers, data_digests, losses
+from halfcheck.script.probe.carried import CarriedFactors
 from halfcheck.script.probe.distributed import world_size
 from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.frameworks import Frameworks
@@ -24,11 +23,10 @@ from halfcheck.script.probe.provenance import SCALER, Leaf
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.shards import weight_shapes
-from halfcheck.script.probe.terms import LossGraph
 from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
 from halfcheck.tape.recorder import aten
-from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
+from halfcheck.tape.tape import Tape, Value, flat, needed
 from halfcheck.tensors import tf32
 
 
@@ -47,7 +45,7 @@ class PassTaper:
     usage: UsageTracker
     doubts: Doubts
     unwatched: UnwatchedSteps
-    _inverse_scales: set[float] = field(default_factory=set)
+    carried: CarriedFactors
 
     def tape(self, roots: list[torch.Tensor], root_gradients: list[Any], inputs: list[Any]) -> TapedPass:
         """Return the pass that `torch.autograd.backward(roots, root_gradients, inputs=inputs)` is about to make."""
@@ -83,7 +81,7 @@ class PassTaper:
                 steps_before=self.recorder.steps,
                 scaler=self.scalers.last_used if self._has_scaler_factor(tape) else None,
             )
-            self._add_carried_factors(taped, started_by_framework)
+            self.carried.add_to(taped, started_by_framework)
         return taped
 
     def admit(self, taped: TapedPass) -> None:
@@ -94,48 +92,6 @@ class PassTaper:
         if world_size() > 1:
             taped.data = data_digests.of_pass(taped.tape, list(taped.leaves.values()), self.recorder.provenance)
         self._note_limits(taped)
-
-    def _add_carried_factors(self, taped: TapedPass, started_by_framework: bool) -> None:
-        """Give a pass the factors that reach it through cached gradients, and test any other use of the scale."""
-        provenance, loss = self.recorder.provenance, taped.loss
-        paths = LossGraph(taped.tape, provenance).carried()
-        carried = list(paths[0].values()) if paths else []
-        sources = [each.source for each in carried if each.source]
-        # A gradient from before the last step is a constant of the script's.
-        if any(source.steps_before != taped.steps_before for source in sources):
-            paths, carried, sources = [], [], []
-        for each in carried:
-            loss.scale *= each.scale
-            loss.factor *= each.scale * each.factor
-            loss.value /= each.scale * each.factor
-            taped.scaler = taped.scaler or (each.source.scaler if each.source else self.scalers.last_used)
-        if sources and not started_by_framework:
-            taped.continues = next((source for source in sources if source.promise), sources[0])
-        linear = {operator for path in paths for operator in path}
-        inner = {call: provenance.origins.get(call, {}) for call in taped.tape.operators if call not in linear}
-        if any(origin.scale for origins in inner.values() for origin in origins.values()):
-            self._test_inner_scale(taped, inner)
-
-    def _test_inner_scale(self, taped: TapedPass, inner: dict[Operator, dict[int, Origin]]) -> None:
-        constants: inner_scale.ScaledConstants = {}
-        for operator, origins in inner.items():
-            for at, origin in origins.items():
-                if origin.carried and not math.isclose(origin.carried.scale, 1, rel_tol=1e-6):
-                    constants.setdefault(operator, {})[at] = origin.carried.scale
-        if not constants:
-            return
-        may_unscale = self.recorder.dataflow.scale_was_read
-        undoing = inner_scale.small_factors(taped, inner_scale.largest_scale(constants)) if may_unscale else {}
-        known = {operator: scales for operator, scales in undoing.items() if not math.isnan(scales[1])}
-        # A number that undid an earlier scale, and has not changed with it, was read once and for all.
-        stale = {operator: {1: operator.args[1]} for operator in undoing.keys() - known.keys()}
-        stale = {operator: scales for operator, scales in stale.items() if scales[1] in self._inverse_scales}
-        self._inverse_scales.update(scales[1] for scales in known.values())
-        effect = inner_scale.effect_of_scale(taped, constants | known | stale)
-        if effect and undoing and not stale:
-            self.setup.not_seen.add(f"whether the loss scale changes the loss at {taped.source_line}, which reads it")
-        elif effect:
-            self.scalers.effects.append(effect)
 
     def _require_whole_history(self, differentiable: set[Value]) -> None:
         for value, description in self.recorder.provenance.untaped.items():
@@ -202,19 +158,11 @@ class PassTaper:
         this_pass = f"the backward pass at {taped.source_line}"
         if len(self._engines_behind(taped.leaves)) > 1:
             self.doubts.cover(f"{this_pass} reaches the weights of several engines", taped.reached)
-        if self.scalers.last_used and taped.loss.scale == 1 and self._reads_scale(taped):
+        if self.scalers.last_used and taped.loss.scale == 1 and self.carried.may_hold_scale(taped):
             self.doubts.cover(f"{this_pass} reads a gradient that may hold the loss scale", taped.reached)
         if _may_use_tf32(taped):
             reason = "fp32 operators may run in TF32, whose rounding is not part of the budget"
             self.doubts.cover(reason, taped.reached)
-
-    def _reads_scale(self, taped: TapedPass) -> bool:
-        """Tell whether a pass multiplies its whole loss by something that depends on the scale in an unknown way."""
-        origins = self.recorder.provenance.origins
-        graph = LossGraph(taped.tape, self.recorder.provenance)
-        return any(
-            each.scale and not each.carried for call in graph.products() for each in origins.get(call, {}).values()
-        )
 
 
 def _as_one_loss(roots: list[torch.Tensor], root_gradients: list[Any]) -> torch.Tensor:

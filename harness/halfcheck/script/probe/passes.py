@@ -1,6 +1,5 @@
 """One backward pass of a script, with the tape of the forward pass behind it."""
 
-import math
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -146,10 +145,10 @@ class TapedPass:
         leaves_by_name = {self.tape.weights[value]: leaf for value, leaf in self.leaves.items()}
 
         def add_shards(name: str, gradient: torch.Tensor) -> None:
-            dense = gradient.to_dense() if afterwards == 1 else gradient.to_dense() * afterwards
+            whole = gradient if afterwards == 1 else gradient * afterwards
             for shard in leaves_by_name[name].shards:
                 if shard.weight in weights:
-                    add(shard, shard.of(dense))
+                    add(shard, shard.of(whole))
 
         rounding = noise.Rounding(errors, next(iter(self._half_dtypes), torch.float32)) if errors else None
         replay = Replay(self._tape_to_replay, self.replay_weights(weights, add_shards), rounding)
@@ -158,12 +157,12 @@ class TapedPass:
         with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
             replay.backward(at_root)
 
-    def injected_norm(self) -> float:
-        """Return the norm of the gradient that the script's custom functions make of a root gradient of zero."""
+    def gradient_norms(self, at_root: float) -> list[float]:
+        """Return the norm of each weight's gradient, without any hooks, if the backward pass starts from this number."""
         norms: list[float] = []
-        weights = self.replay_weights(self.reached, lambda _, gradient: norms.append(norm(gradient.to_dense())))
-        Replay(replace(self.tape, hooks={}), weights).backward(0.0)
-        return math.hypot(*norms)
+        weights = self.replay_weights(self.reached, lambda _, gradient: norms.append(norm(gradient)))
+        Replay(replace(self.tape, hooks={}), weights).backward(at_root)
+        return norms
 
     def peaks(self) -> Peaks:
         """Return the largest magnitudes in the forward and the backward pass of the unscaled loss."""

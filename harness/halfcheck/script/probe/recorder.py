@@ -4,8 +4,6 @@ import itertools
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,11 +14,12 @@ from halfcheck.errors import NoReference
 from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
-from halfcheck.script.probe.dataflow import Carried, Dataflow, is_plain
+from halfcheck.script.probe.dataflow import Dataflow, is_plain
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance
+from halfcheck.script.probe.scopes import ScopedRecorder
 from halfcheck.spec.precision import HALF, name_of
-from halfcheck.tape.recorder import Recorder, arguments_at, aten, is_float
+from halfcheck.tape.recorder import arguments_at, aten, is_float
 from halfcheck.tape.schemas import UNMARKED_WRITES, schema_of
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
 from halfcheck.tensors import store
@@ -31,22 +30,7 @@ PRODUCTS = (aten.mul, aten.mul_, aten.div, aten.div_)
 MOST_LOOKUPS = 16
 
 
-@dataclass(frozen=True)
-class Scope:
-    """What the script is in the middle of. Only the contexts of `ScriptRecorder` change the scope."""
-
-    in_backward: bool = False
-    in_custom_function: bool = False
-    """Autograd is off because a custom function's forward pass is running, but its operators still count."""
-    in_framework_function: bool = False
-    in_scaler: bool = False
-    running_pass: Carried | None = None
-    """The factors on the gradients of the backward pass that is running, also while it calls a hook of the script."""
-    on_operator: Callable[[Any, list[torch.Tensor], Any], None] | None = None
-    """Is told of each operator, with its tensors and its result."""
-
-
-class ScriptRecorder(Recorder):
+class ScriptRecorder(ScopedRecorder):
     """A dispatch mode that stays on from the first optimizer to the end of the script.
 
     It keeps one list of operators for the whole process. `tape_of` takes those behind one loss from the list, and
@@ -61,7 +45,6 @@ class ScriptRecorder(Recorder):
         self.dataflow = Dataflow()
         self._give_up = give_up
         self.is_started = False
-        self.scope = Scope()
         self.provenance = Provenance()
         self.steps = 0
         """The number of steps that all optimizers together have taken."""
@@ -85,64 +68,6 @@ class ScriptRecorder(Recorder):
             self.is_started = True
             self.__enter__()
             torch_internals.set_torchscript_optimization(False)  # fused graphs would hide their operators
-
-    # The contexts through which the wrappers say what the script is doing
-
-    @contextmanager
-    def backward_pass(self, factors: Carried) -> Iterator[None]:
-        """Tape nothing, since autograd is running."""
-        with self.paused(), self._scoped(in_backward=True, running_pass=factors):
-            yield
-
-    @contextmanager
-    def script_hook(self) -> Iterator[None]:
-        """Tape again within a backward pass, since a hook may run forward and backward passes of its own."""
-        was_paused, self._paused = self._paused, False
-        try:
-            with self._scoped(in_backward=False):
-                yield
-        finally:
-            self._paused = was_paused
-
-    def reporting_to(self, on_operator: Callable[[Any, list[torch.Tensor], Any], None]) -> AbstractContextManager[None]:
-        return self._scoped(on_operator=on_operator)
-
-    def scaling_loss(self) -> AbstractContextManager[None]:
-        """Take each factor in this context for the loss scale."""
-        return self._scoped(in_scaler=True)
-
-    def custom_function(self) -> AbstractContextManager[None]:
-        """Tape operators although autograd is off, as it is inside a custom function."""
-        return self._scoped(in_custom_function=True)
-
-    @contextmanager
-    def checkpointed_block(self) -> Iterator[None]:
-        """Tape operators as differentiable, since the backward pass will run them again with autograd on."""
-        with self.custom_function(), self.recomputation(True):
-            yield
-
-    @contextmanager
-    def no_grad_in_block(self) -> Iterator[None]:
-        """Suspend `checkpointed_block`, for a section that will have autograd off when it is run again too."""
-        with self._scoped(in_custom_function=False), self.recomputation(False):
-            yield
-
-    @contextmanager
-    def framework_function(self) -> Iterator[None]:
-        """Tape the operators inside a framework's custom function, whose backward pass should be their derivative."""
-        with self._scoped(in_custom_function=True, in_framework_function=True), self.recomputation(True):
-            yield
-
-    @contextmanager
-    def _scoped(self, **changes: Any) -> Iterator[None]:
-        outer = self.scope
-        self.scope = replace(outer, **changes)
-        try:
-            yield
-        finally:
-            self.scope = outer
-
-    # Taping
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:

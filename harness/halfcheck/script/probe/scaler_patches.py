@@ -113,7 +113,7 @@ class ScalerWrappers:
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
-        """Run a scaler's own method, which may call that of its base class, and whose operators are not the script's."""
+        """Run a scaler's own method. It may call that of its base class, and its operators are not the script's."""
         self._is_inside = True
         try:
             with self.recorder.paused():

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.history import GradientHistory
 from halfcheck.script.probe.link import Link
-from halfcheck.script.probe.optimizers import OptimizerRegistry
+from halfcheck.script.probe.optimizers import OptimizerRegistry, TrackedOptimizer
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.stepping import StepWrappers
@@ -32,18 +33,15 @@ class StallDetector:
         self._passes = self._passes + 1 if self._steps_before == self.recorder.steps else 1
         self._steps_before = self.recorder.steps
         for view in self.optimizers.views():
-            histories = [self.gradients.histories.get(tensor) for tensor in view.params]
-            discarded = max((history.discarded for history in histories if history), key=len, default=[])
+            histories = list(filter(None, map(self.gradients.histories.get, view.params)))
+            discarded = max((history.discarded for history in histories), key=len, default=[])
             since_step = [each for each in discarded if each.steps_before == self.recorder.steps]
-            scales = [each.loss.scale for each in since_step if each.overflowed and each.scaler]
-            if scales[-MOST_OVERFLOWS:] == [taped.loss.scale] * MOST_OVERFLOWS:
-                self.steps.report_skips_by_script(view.optimizer)
+            if taped.scaler and (_keeps_overflowing(since_step, taped) or _stays_infinite(histories, view.tracked)):
+                self.steps.report_skips_by_script(view.optimizer, taped.scaler)
                 return
-            wasted = [each for each in since_step if self._is_wasted(each)]
-            if len(wasted) >= MOST_WASTED_PASSES and not self.recorder.steps:
-                self._give_up(
-                    f"the gradients of {len(wasted)} backward passes at {taped.source_line} were cleared unused"
-                )
+            wasted = sum(map(self._is_wasted, since_step))
+            if wasted >= MOST_WASTED_PASSES and not self.recorder.steps:
+                self._give_up(f"the gradients of {wasted} backward passes at {taped.source_line} were cleared unused")
         if self._passes > MOST_PASSES and not self.recorder.steps:
             self._give_up(f"{MOST_PASSES} backward passes have gone by, the last at {taped.source_line}")
 
@@ -54,3 +52,14 @@ class StallDetector:
         places = [view.tracked.created_at for view in self.optimizers.views() if not self.optimizers.by_hand]
         why = f"the optimizer from {places[0]} has not stepped" if places else "no weight has changed"
         self.link.cannot_follow(f"no step can be found: {what}, and {why}. If training begins later, pass --skip 1")
+
+
+def _keeps_overflowing(discarded: list[TapedPass], coming: TapedPass) -> bool:
+    scales = [taped.loss.scale for taped in discarded if taped.overflowed and taped.scaler]
+    return scales[-MOST_OVERFLOWS:] == [coming.loss.scale] * MOST_OVERFLOWS
+
+
+def _stays_infinite(histories: list[GradientHistory], tracked: TrackedOptimizer) -> bool:
+    """Tell whether a gradient that is not finite has gone on collecting the passes of several steps."""
+    limit = MOST_OVERFLOWS * tracked.most_passes
+    return any(0 < limit < len(each.passes) and not each.used_by and not each.is_finite for each in histories)

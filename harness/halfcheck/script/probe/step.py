@@ -53,6 +53,8 @@ class OptimizerStep:
         by_hand: HandUpdate | None = None,
     ) -> None:
         self.by_hand = by_hand
+        self.is_stuck = False
+        """No step was called. This one stands for those that the script keeps leaving out."""
         self._optimizers = optimizers
         self._gradients = gradients
         self._frameworks = frameworks

@@ -99,10 +99,11 @@ class StepWrappers:
     def report_hand_update(self, optimizer: Optimizer, update: HandUpdate) -> None:
         self._end(self._begin(optimizer, update))
 
-    def report_skips_by_script(self, optimizer: Optimizer) -> None:
+    def report_skips_by_script(self, optimizer: Optimizer, scaler: GradScaler) -> None:
         """Report a skipped step, in place of those that the script keeps leaving out."""
         step = self._begin(optimizer)
-        self._set_scaler(step, step.window.dropped_overflows()[-1].scaler)
+        step.is_stuck = True
+        self._set_scaler(step, scaler)
         self._end(step)
 
     def note_scaler(self, scaler: GradScaler) -> None:
@@ -255,6 +256,7 @@ class StepWrappers:
         tracked.is_remade = False
         tracked.engine_passes = []
         tracked.last_call_stacks = {taped.call_stack for taped in step.window.passes}
+        tracked.most_passes = max(tracked.most_passes, len(step.window.passes))
         tracked.last_step = self.recorder.steps
         tracked.last_rates = [learning_rate(group) for group in step.groups]
         if not step.engine:

@@ -70,7 +70,7 @@ class UsageTracker:
             dataflow.watch(weight.grad, gradient.access)
 
     def scale_in(self, weight: torch.Tensor) -> float:
-        """Return the loss scale in the gradient of a weight that no optimizer holds, unless the script has edited it."""
+        """Return the loss scale in the gradient of a weight that no optimizer holds, or 1 if it has been edited."""
         gradient = self._unheld.get(weight)
         return gradient.scale if gradient and not gradient.access.written_at else 1.0
 

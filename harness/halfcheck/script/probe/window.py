@@ -7,7 +7,8 @@ import torch
 
 from halfcheck.record.loop import Clip, Edit
 from halfcheck.record.passes import Unscaling
-from halfcheck.script.probe.gradients import GradientHistory, GradientTracker
+from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.history import GradientHistory
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes, weights_of
