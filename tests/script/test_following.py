@@ -205,3 +205,11 @@ def test_the_schedule_is_stated_in_optimizer_steps(tmp_path, scheduler, moves, w
     before = [ADAM, f"scheduler = torch.optim.lr_scheduler.{scheduler}"]
     result = judge_script(tmp_path, write_loop(tmp_path, [BACKWARD, STEP, *["scheduler.step()"] * moves], before))
     assert (result.code, words in result.output) == (0, True), result.output
+
+
+def test_ranks_that_are_averaged_now_and_then_have_not_drifted(tmp_path):
+    average = "for w in weights if step % 10 == 0 else (): torch.distributed.all_reduce(w.data); w.data /= RANKS"
+    result = judge_script(
+        tmp_path, write_loop(tmp_path, [BACKWARD, STEP, average], [ADAM, "join_ranks()"]), world_size=2
+    )
+    assert (result.code, "11 steps judged" in result.output) == (0, True), result.output

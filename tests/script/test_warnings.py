@@ -17,6 +17,17 @@ LANGUAGE = [
 PREDICT = ["tokens = torch.randint(50, (4, 12))", "logits = head(lstm(embed(tokens))[0]).transpose(1, 2)"]
 SAME_BATCHES = "batch = torch.randn(8, 9, generator=data), torch.randint(5, (8,), generator=data)"
 DDP = [ADAM, "model = parallel(model)"]
+CACHED = [
+    "with torch.no_grad(): cached = model(batch[0])",
+    "F.cross_entropy(cached.requires_grad_(), batch[1]).backward()  # here",
+    "for x, slope in zip(batch[0].chunk(2), cached.grad.chunk(2)): (model(x) * slope).sum().backward()",
+    STEP,
+]
+GATHER = [
+    "parts = [torch.empty_like(own := model(batch[0])), torch.empty_like(own)]",
+    "torch.distributed.all_gather(parts, own.detach())  # here",
+    "every = torch.cat([*parts[:RANK], own, *parts[RANK + 1 :]])",
+]
 
 # The signature, the body of the loop, and what comes before it.
 EARNED = {
@@ -95,6 +106,21 @@ EARNED = {
         ["(model(batch[0])[:, :1] - batch[1]).square().mean().backward()  # here", STEP],
         ADAM,
     ),
+    "a ratio against a column of advantages": (
+        "broadcast_loss",
+        [
+            "ratio, advantages = model(batch[0])[:, 0].exp(), batch[0][:, :1]",
+            "torch.min(ratio * advantages, ratio.clamp(max=1) * advantages).mean().backward()  # here",
+            STEP,
+        ],
+        ADAM,
+    ),
+    "a cache that other dropout has filled": ("stale_cache", CACHED, ADAM),
+    "2 ranks that gather for their own rows": (
+        "gathered_without_gradient",
+        [*GATHER, "(own @ every.T).square().mean().backward()", STEP],
+        DDP,
+    ),
     "a CUDA scaler beside bf16": (
         "needs_gpu",
         ["scaler.scale(loss_of(model, batch)).backward()", STEP],
@@ -132,6 +158,16 @@ UNEARNED = {
         [*PREDICT, "F.cross_entropy(logits, tokens).backward()", STEP],
         [*LANGUAGE, "lstm = nn.GRU(8, 4, batch_first=True, bidirectional=True)"],
     ),
+    "a cache without dropout": (CACHED, [ADAM, "model[2].p = 0"]),
+    "pairs of rows": (
+        [
+            "scores = model(batch[0])[:, 0]",
+            "((scores[:, None] - scores) * (batch[1][:, None] - batch[1])).mean().backward()",
+            STEP,
+        ],
+        ADAM,
+    ),
+    "2 ranks that gather for one loss": ([*GATHER, "(every @ every.T).square().mean().backward()", STEP], DDP),
     "2 ranks with the same dropout": ([BACKWARD, STEP], DDP),
 }
 

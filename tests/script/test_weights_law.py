@@ -24,6 +24,10 @@ UNDER_ACCELERATE = {
     "a sum over the step's targets": ([f"({ROWS}.sum() / 16).backward()"], set()),
     "that sum, divided again": ([f"accelerator.backward({ROWS}.sum() / 16)"], {"accumulation_twice"}),
     "that sum, made up for": ([f"accelerator.backward({ROWS}.sum() * 2 / 16)"], set()),
+    "a count that once is the rows'": (
+        [f"accelerator.backward({ROWS}.sum() / (16 if step in (5, 6) else 40 + step))"],
+        set(),
+    ),
     "means that count by their rows": ([f"({ROWS}.mean() * (0.25 if step % 2 else 0.75)).backward()"], set()),
 }
 SHARDED = [

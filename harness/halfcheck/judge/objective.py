@@ -53,8 +53,12 @@ def total_weights(records: list[StepRecord]) -> list[float]:
     return max(terms, key=min)
 
 
+def adds_up_to(weight: float, records: list[StepRecord]) -> bool:
+    return any(is_same_factor(total, weight) for total in total_weights(records))
+
+
 def adds_up_to_a_mean(records: list[StepRecord]) -> bool:
-    return any(is_same_factor(total, 1) for total in total_weights(records))
+    return adds_up_to(1, records)
 
 
 def differ(ones: LossWeights, others: LossWeights) -> bool:
@@ -108,7 +112,8 @@ def _promised(backward: BackwardPass, promise: Promise | None, record: StepRecor
     # The script may make up for what the framework has left out: on its loss, or on the gradients.
     if any(is_same_factor(given * factor, due) for factor in (*loss.own_factors, hand_weight(record)) if factor != 1):
         return given
-    if record.loop and not is_by_target and (adds_up_to_a_mean(records) or loss.sum_is_divided):
+    has_divided_sum = any(each.loss.sum_is_divided for each in record.passes)
+    if record.loop and not is_by_target and (adds_up_to_a_mean(records) or has_divided_sum):
         return given
     return due
 

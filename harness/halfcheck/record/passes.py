@@ -39,7 +39,9 @@ class Loss:
     undivided_factors: list[list[float]] = field(default_factory=list)
     """If only some terms were divided by that count, the script's factors on each of the others."""
     crossed_rows: int | None = None
-    """The number of rows, if a term compares a column of predictions with a row of targets, each with each."""
+    """The number of rows, if a term combines a column of predictions with a row of constants, each with each."""
+    gathered_at: str | None = None
+    """Where the loss got other ranks' results from, without a way back for their gradient."""
     dead_terms: list[tuple[str, float]] = field(default_factory=list)
     """The place and the value of each summand that was computed from the weights and gives them no gradient."""
 
@@ -68,5 +70,7 @@ class BackwardPass:
     """halfcheck made one element of the gradient infinite, which the tape does not hold."""
     unscalings: list[Unscaling] = field(default_factory=list)
     """How the scale went into this pass and came out again. The passes that continue it add entries of their own."""
+    cache_error: float = 0.0
+    """How far the results that a cached gradient was handed on to are from those that it was computed for."""
     data: list[int] = field(default_factory=list)
     """With several ranks, a checksum of each tensor of data that the forward pass read."""

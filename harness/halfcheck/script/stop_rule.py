@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from halfcheck.judge.checks.ranks import first_unequal_shard
 from halfcheck.judge.repetitions import Runs
 from halfcheck.record.loop import Provocation
 from halfcheck.record.step import StepRecord
@@ -15,6 +16,8 @@ MOST_IDLE_STEPS = 4  # at a learning rate of 0, as a warm-up begins
 MOST_ATTEMPTS = 3  # at one provocation
 # A critic may step five times for each step of its generator, but nobody is waited for without end.
 LEAD = 3
+# Ranks that have parted are given this many steps to be averaged again, as they are under local SGD.
+LONGEST_PARTING = 32
 # The last step is not provoked. It shows what the other two have left behind.
 PLAN: tuple[Provocation | None, ...] = ("growth", "overflow", None)
 
@@ -31,6 +34,17 @@ class StepTally:
     """The number of tries at the next planned step."""
     planned: list[Provocation | None] | None = None
     """The steps that are to follow the ordinary ones. None until the optimizer is seen to have a dynamic scaler."""
+    ranks_are_apart: bool = False
+    ranks_have_rejoined: bool = False
+
+    def note_ranks(self, records: list[StepRecord]) -> None:
+        if self.ranks_are_apart and not first_unequal_shard([record.weights.digests_before for record in records]):
+            self.ranks_have_rejoined = True
+        self.ranks_are_apart = bool(first_unequal_shard([record.weights.digests for record in records]))
+
+    @property
+    def waits_for_ranks(self) -> bool:
+        return self.ranks_are_apart and not self.ranks_have_rejoined and self.taken <= LONGEST_PARTING
 
 
 class StopRule:
@@ -60,6 +74,7 @@ class StopRule:
             self._scalers.add(scaler.identity)
             if tally.planned is None:
                 tally.planned = list(PLAN)
+        tally.note_ranks(records)
         if self._provoking and scaler and scaler.interval:
             self._plan_repetitions(tally, records)
         if (
@@ -107,6 +122,6 @@ class StopRule:
         taken = [tally.taken for tally in self._tallies.values()]
         if max(taken) > MOST_SKIPS + self._steps * LEAD:
             return True
-        if any(self._due(tally) for tally in self._tallies.values()):
+        if any(self._due(tally) or tally.waits_for_ranks for tally in self._tallies.values()):
             return False
         return (min(taken) >= self._steps and not others_are_waiting) or max(taken) >= LEAD * (self._steps + 1)

@@ -113,6 +113,8 @@ TABLE = (
     Warns("gradient", warnings.clipping_counts_only_used_gradients, ["clipping_counts_unused"]),
     Warns("gradient", warnings.every_pass_is_used, ["unused_pass"]),
     Warns("gradient", warnings.every_term_has_a_gradient, ["dead_term"]),
+    Warns("gradient", warnings.cached_gradients_meet_the_same_results, ["stale_cache"]),
+    Warns("gradient", warnings.gathered_results_get_their_gradient, ["gathered_without_gradient"]),
     Warns("gradient", warnings.mean_is_a_mean, ["odd_weight"]),
     Warns("gradient", warnings.model_is_in_training_mode, ["evaluation_mode"]),
     Warns("ranks", warnings.ranks_get_different_data, ["same_data"]),

@@ -9,6 +9,8 @@ from halfcheck.judge.verdict import Finding
 from halfcheck.spec.objective import is_same_factor
 from halfcheck.words import some
 
+FEWEST_STEPS = 3
+
 
 def gradients_were_cleared(facts: Facts) -> Iterator[Finding]:
     for loop in filter(None, (record.loop for record in facts.records)):
@@ -31,7 +33,9 @@ def mean_is_taken_once(facts: Facts) -> Iterator[Finding]:
     count = len(facts.first.passes)
     if count < 2 or objective.adds_up_to_a_mean(facts.records):
         return
-    is_short = any(is_same_factor(total * count, 1) for total in objective.total_weights(facts.records))
+    # A count of tokens can fall on any number in one step, so a measured weight counts once it has lasted.
+    steps = [records for records in facts.steps if records[0].is_natural and len(records[0].passes) == count]
+    is_short = len(steps) >= FEWEST_STEPS and all(objective.adds_up_to(1 / count, records) for records in steps)
     for each, weight in zip(facts.first.passes, facts.expected.loss_weights[0], strict=True):
         if not (each.promise and math.isclose(weight * count, 1)):
             continue
@@ -39,9 +43,9 @@ def mean_is_taken_once(facts: Facts) -> Iterator[Finding]:
         terms = each.loss.reductions
         if count in each.loss.own_divisors and len(terms) != count and set(terms) == {"mean"}:
             again = f"has already divided the loss by {count}. Leave that out"
-        elif is_same_factor(objective.hand_weight(facts.first) * count, 1) and is_short:
+        elif is_short and is_same_factor(objective.hand_weight(facts.first) * count, 1):
             again = f"then divides the gradients by {count} as well. Leave that out"
-        elif is_short and each.loss.sum_is_divided:
+        elif is_short and each.loss.sum_is_divided and count not in each.loss.own_factors:
             again = f"has already divided its summed loss by the targets of all of them. Multiply it by {count}"
         else:
             continue

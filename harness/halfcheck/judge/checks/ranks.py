@@ -62,8 +62,8 @@ def no_rank_waits_for_a_gradient(facts: Facts) -> Iterator[Finding]:
 def ranks_come_together_again(facts: Facts) -> Iterator[Finding]:
     """Ranks that a script brings together again, as local SGD does, have not drifted."""
     steps = facts.steps
-    ended_apart = [_first_unequal_shard([record.weights.digests for record in records]) for records in steps]
-    began_apart = [_first_unequal_shard([record.weights.digests_before for record in records]) for records in steps]
+    ended_apart = [first_unequal_shard([record.weights.digests for record in records]) for records in steps]
+    began_apart = [first_unequal_shard([record.weights.digests_before for record in records]) for records in steps]
     rejoined = any(ended and not began for ended, began in zip(ended_apart, began_apart[1:], strict=False))
     if rejoined or not ended_apart[-1]:
         return
@@ -124,7 +124,7 @@ def _skips_differ(facts: Facts, record: StepRecord) -> Iterator[Difference]:
     yield Difference("skipped_differs", message)
 
 
-def _first_unequal_shard(ranks: list[dict[ShardKey, int]]) -> tuple[int, str] | None:
+def first_unequal_shard(ranks: list[dict[ShardKey, int]]) -> tuple[int, str] | None:
     """Return the first rank and weight of which an earlier rank holds the same shard with other values."""
     seen: dict[ShardKey, int] = {}
     for rank, digests in enumerate(ranks):

@@ -105,8 +105,7 @@ def mean_is_a_mean(facts: Facts) -> Iterator[Finding]:
     if objective.rank_weight(record) != 1:
         suspects[ranks] = f"summed over the {ranks} ranks"
     for weight, cause in suspects.items():
-        totals = [objective.total_weights(records) for records in steps]
-        if all(any(is_same_factor(total, weight) for total in each) for each in totals) and not _is_mean(steps):
+        if all(objective.adds_up_to(weight, records) for records in steps) and not _is_mean(steps):
             message = (
                 f"the weights of all targets in the loss at {record.passes[-1].place} add up to {weight:.3g}, as if "
                 f"the mean were {cause}. DDP, FSDP and most trainers take the mean themselves"
@@ -170,10 +169,33 @@ def predictions_meet_their_own_targets(facts: Facts) -> Iterator[Finding]:
     for each in facts.first.passes if facts.number == 1 else ():
         if rows := each.loss.crossed_rows:
             message = (
-                f"the loss at {each.place} compares each of {rows} predictions with all {rows} targets, since shapes "
+                f"the loss at {each.place} pairs each of {rows} predictions with all {rows} targets, since shapes "
                 f"({rows}, 1) and ({rows},) broadcast to ({rows}, {rows}). Give both the same shape"
             )
             yield facts.finding("broadcast_loss", message)
+
+
+def cached_gradients_meet_the_same_results(facts: Facts) -> Iterator[Finding]:
+    for record, _ in _natural_steps(facts):
+        for each in (each for each in record.passes if each.cache_error > MUCH / 2):
+            message = (
+                f"the gradient that is cached at {each.place} is handed on to results that differ by "
+                f"{each.cache_error:.0%} from the cached ones. Restore the random state before running a chunk again"
+            )
+            yield facts.finding("stale_cache", message, step=record.number)
+
+
+def gathered_results_get_their_gradient(facts: Facts) -> Iterator[Finding]:
+    """If every rank computes the whole loss, each gives its own part all of its gradient, and none is lost."""
+    place = next((each.loss.gathered_at for each in facts.first.passes if each.loss.gathered_at), None)
+    sums = [sum(_losses(record)) for record in facts.records]
+    if place and not all(is_same_factor(each, sums[0]) for each in sums):
+        message = (
+            f"the loss reads the results of {len(sums)} ranks from the gathering at {place}, which has no backward "
+            "pass, and differs between the ranks. So no result gets a gradient from the other ranks' losses. "
+            "Gather with torch.distributed.nn.all_gather"
+        )
+        yield facts.finding("gathered_without_gradient", message, step=None)
 
 
 def gradients_do_not_underflow(facts: Facts) -> Iterator[Finding]:

@@ -109,9 +109,9 @@ class BackwardWrappers:
         with self.recorder.backward_pass(taped.factors):
             result = original(outputs, inputs, *args, **kwargs)
         with self.patcher.unobserved():
-            for gradient in _as_list(result):
-                self.recorder.dataflow.mark_gradient(gradient, taped.factors)
-            results = zip(_as_list(inputs), _as_list(result), strict=True)
+            results = list(zip(_as_list(inputs), _as_list(result), strict=True))
+            for tensor, gradient in results:
+                self.recorder.dataflow.mark_gradient(gradient, taped.factors, tensor)
             if is_for_weights and self.optimizers.has_seen_optimizer:
                 self.gradients.after_autograd_grad(taped, results)
             elif is_for_weights:
@@ -147,7 +147,7 @@ class BackwardWrappers:
         self.usage.after_pass(dataflow)
         for leaf in taped.leaves.values():
             if leaf.weights.isdisjoint(self.usage.reached):  # an input, or a cached activation
-                dataflow.mark_gradient(leaf.tensor.grad, taped.factors)
+                dataflow.mark_gradient(leaf.tensor.grad, taped.factors, leaf.tensor)
 
 
 def _as_list(items: Any) -> list[Any]:

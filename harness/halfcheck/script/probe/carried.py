@@ -42,6 +42,7 @@ class CarriedFactors:
         if sources and not started_by_framework:
             taped.continues = next((source for source in sources if source.promise), sources[0])
         linear = {operator for path in paths for operator in path}
+        taped.cache_error = max((provenance.cache_errors.get(operator, 0.0) for operator in linear), default=0.0)
         inner = [
             operator for operator in taped.tape.operators if operator in provenance.origins and operator not in linear
         ]

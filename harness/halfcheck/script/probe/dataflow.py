@@ -39,6 +39,10 @@ class Origin:
     """It depends on a loss scale, in whatever way."""
     carried: Carried | None = None
     dropout: bool = False
+    gathered_at: str | None = None
+    """It holds results of other ranks, which were gathered at this line without a gradient."""
+    gradient_of: torch.Tensor | None = None
+    """It is the very gradient of this input or cached result."""
 
 
 @dataclass(eq=False)
@@ -63,8 +67,15 @@ class Dataflow:
         storage = _storage(tensor)
         return None if storage is None else self._origins.get(storage)
 
-    def mark_gradient(self, gradient: torch.Tensor | None, carried: Carried) -> None:
-        self._mark([gradient], Origin(weights=True, scale=carried.scale != 1, carried=carried))
+    def mark_gradient(self, gradient: torch.Tensor | None, carried: Carried, of: Any = None) -> None:
+        is_laid_out_alike = (
+            gradient is not None and _is_dense(of) and _is_dense(gradient) and not gradient.storage_offset()
+        )
+        cached = of.detach() if is_laid_out_alike and not isinstance(of, torch.nn.Parameter) else None
+        self._mark([gradient], Origin(weights=True, scale=carried.scale != 1, carried=carried, gradient_of=cached))
+
+    def mark_gathered(self, tensors: Iterable[Any]) -> None:
+        self._mark(tensors, Origin(weights=True, gathered_at=callers.source_line()))
 
     def mark_scale(self, tensor: torch.Tensor) -> None:
         """Mark the tensor in which a scaler keeps its scale."""
@@ -106,6 +117,7 @@ class Dataflow:
             weights=reads_tape or any(each.weights for each in origins),
             scale=any(each.scale for each in origins),
             carried=self._carried(name, args, origins),
+            gathered_at=next((each.gathered_at for each in origins if each.gathered_at), None),
             dropout=len(origins) == len(tensors) and all(each.dropout for each in origins),
         )
         self._mark(results, origin)
@@ -135,6 +147,20 @@ class Dataflow:
     def _mark(self, tensors: Iterable[Any], origin: Origin) -> None:
         for storage in filter(None, map(_storage, tensors)):
             self._origins[storage] = origin
+
+
+def cache_error(origin: Origin, gradient: torch.Tensor, result: torch.Tensor) -> float:
+    """Return how far a result that meets a part of a cached gradient is from the same part of the cached result."""
+    cached = origin.gradient_of
+    if cached is None or gradient.shape != result.shape or gradient.numel() < 2:
+        return 0.0
+    part = cached.as_strided(gradient.shape, gradient.stride(), cached.storage_offset() + gradient.storage_offset())
+    with torch.no_grad():
+        return float((result.float() - part.float()).norm() / part.float().norm().clamp(min=1e-30))
+
+
+def _is_dense(tensor: Any) -> bool:
+    return _storage(tensor) is not None and tensor.is_contiguous()
 
 
 def _storage(tensor: Any) -> Any:

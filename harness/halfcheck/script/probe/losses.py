@@ -74,6 +74,7 @@ def take_apart(
         divided_by_count=any(divided) or (target_count is not None and _divides_inside(tape.operators, target_count)),
         undivided_factors=[[factor.value for factor in factors] for factors in undivided] if any(divided) else [],
         crossed_rows=next(filter(None, map(graph.crossed_rows, terms)), None),
+        gathered_at=next(filter(None, map(provenance.gathering_lines.get, tape.operators)), None),
         dead_terms=dead_terms,
     )
 

@@ -62,6 +62,8 @@ class TapedPass:
     """The scaler that has scaled the loss."""
     continues: "TapedPass | None" = None
     """The pass that cached the gradient which this one hands on to the weights."""
+    cache_error: float = 0.0
+    """How far this pass's results are from the cached ones whose gradient it hands on."""
     data: list[int] = field(default_factory=list)
     """With several ranks, a checksum of each tensor of data that the forward pass read."""
     accesses: list[Access] = field(default_factory=list)
@@ -158,7 +160,7 @@ class TapedPass:
             replay.backward(at_root)
 
     def gradient_norms(self, at_root: float) -> list[float]:
-        """Return the norm of each weight's gradient, without any hooks, if the backward pass starts from this number."""
+        """Return the norm of each weight's gradient, without hooks, if the backward pass starts from this number."""
         norms: list[float] = []
         weights = self.replay_weights(self.reached, lambda _, gradient: norms.append(norm(gradient)))
         Replay(replace(self.tape, hooks={}), weights).backward(at_root)

@@ -58,14 +58,14 @@ class Provenance:
     """The line of each sum of a scalar and something that came from the weights and has no gradient."""
     past_terms: set[Operator] = field(default_factory=set)
     """The operators that have been terms of a backward pass's loss."""
+    gathering_lines: dict[Operator, str] = field(default_factory=dict)
+    """For each operator that reads other ranks' results as constants, the line that gathered those."""
+    cache_errors: dict[Operator, float] = field(default_factory=dict)
+    """For each product with a cached gradient, how far the other factor is from the result that was cached."""
 
     def keep_only(self, values: set[Value], operators: set[Operator]) -> None:
-        self.leaves = {value: leaf for value, leaf in self.leaves.items() if value in values}
-        self.untaped = {value: words for value, words in self.untaped.items() if value in values}
-        self.graph_breaks = {value: found for value, found in self.graph_breaks.items() if value in values}
-        self.factor_modules = {call: module for call, module in self.factor_modules.items() if call in operators}
-        self.detached_numbers = {call: x for call, x in self.detached_numbers.items() if call in operators}
+        alive = values | operators
         self.past_terms &= operators
-        self.origins = {call: origins for call, origins in self.origins.items() if call in operators}
-        self.number_lines = {call: line for call, line in self.number_lines.items() if call in operators}
-        self.detach_lines = {call: line for call, line in self.detach_lines.items() if call in operators}
+        for name, table in vars(self).items():
+            if isinstance(table, dict):
+                setattr(self, name, {key: entry for key, entry in table.items() if key in alive})

@@ -14,13 +14,13 @@ from halfcheck.errors import NoReference
 from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
-from halfcheck.script.probe.dataflow import Dataflow, is_plain
+from halfcheck.script.probe.dataflow import Dataflow, cache_error, is_plain
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance
 from halfcheck.script.probe.scopes import ScopedRecorder
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.recorder import arguments_at, aten, is_float
-from halfcheck.tape.schemas import UNMARKED_WRITES, schema_of
+from halfcheck.tape.schemas import UNMARKED_WRITES, name_of_operator, schema_of
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
 from halfcheck.tensors import store
 from halfcheck.tensors.values import same
@@ -86,6 +86,8 @@ class ScriptRecorder(ScopedRecorder):
         if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:
             if self.scope.in_backward:
                 self._note_reduction_dtypes(args)
+            elif "allgather" in name_of_operator(func) and any(id(x) in self.values for x in flat(args[1:2])):
+                self.dataflow.mark_gathered(flat(flat(args[:1])))
             return func(*args, **kwargs)
         if self._paused or func.namespace == "higher_order":
             return func(*args, **kwargs)
@@ -222,6 +224,12 @@ class ScriptRecorder(ScopedRecorder):
         origins = {at: origin for at, x in constants.items() if (origin := self.dataflow.origin(x))}
         if origins and not self.scope.in_scaler:
             self.provenance.origins[operator] = origins
+        for origin in map(self.dataflow.origin, (x for x in flat(args) if not self._is_taped(x))):
+            if origin and origin.gathered_at:
+                self.provenance.gathering_lines[operator] = origin.gathered_at
+        if name_of_operator(function) in ("mul", "dot") and len(operator.inputs) == 1:
+            for at, origin in origins.items():
+                self.provenance.cache_errors[operator] = cache_error(origin, args[at], args[1 - at])
         if function is torch_internals.ITEM:
             self._has_read_fresh_item |= operator.inputs[0] not in self._from_earlier_passes
             # A number has no identity, so it is recognised by its value. A whole number could come from anywhere.

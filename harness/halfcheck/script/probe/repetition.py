@@ -11,7 +11,8 @@ import torch
 
 from halfcheck.record.scaling import Repetition
 from halfcheck.script.probe.gradients import GradientTracker
-from halfcheck.tensors.store import LazyTensor
+from halfcheck.spec.precision import is_finite
+from halfcheck.tensors.store import LazyTensor, parts
 from halfcheck.tensors.values import inner, local, wide
 
 Received = dict[torch.Tensor, LazyTensor]  # the gradient that an optimizer was given for each of its tensors
@@ -29,10 +30,10 @@ class RepeatedGradient:
 
     @classmethod
     def of_step(cls, tracker: GradientTracker, scale: float, received: Received) -> "RepeatedGradient | None":
-        """Return None for gradients that cannot be repeated: those that no pass made, and those kept in fp16."""
+        """Return None for gradients that cannot be repeated: those from no pass, in fp16, or not finite."""
         histories = {tensor: tracker.histories.get(tensor) for tensor in received}
         gradients = {tensor: each.after_last_pass for tensor, each in histories.items() if each and each.passes}
-        kept = {tensor: x for tensor, x in gradients.items() if x is not None and x.dtype != torch.float16}
+        kept = {tensor: x for tensor, x in gradients.items() if x is not None and _can_be_rescaled(x)}
         return cls(kept, [(scale, received)]) if kept and len(kept) == len(gradients) else None
 
     def put_in(self, tracker: GradientTracker, scale: float) -> None:
@@ -53,6 +54,10 @@ class RepeatedGradient:
         results = [result for _, result in self.runs]
         products = [[_inner(one, other) for other in results] for one in results]
         return Repetition([scale for scale, _ in self.runs], products)
+
+
+def _can_be_rescaled(gradient: LazyTensor) -> bool:
+    return gradient.dtype != torch.float16 and all(map(is_finite, parts(gradient)))
 
 
 def _inner(one: Received, other: Received) -> float:

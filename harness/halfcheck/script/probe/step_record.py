@@ -90,6 +90,7 @@ class RecordBuilder:
                     promise=origin.promise,
                     has_injected_inf=any(taped.injected_into in weights for taped, weights in parts.items()),
                     unscalings=[each for taped in parts for each in window.unscalings.get(taped, ())],
+                    cache_error=max(taped.cache_error for taped in parts),
                     data=[checksum for taped in parts for checksum in taped.data],
                 )
             )

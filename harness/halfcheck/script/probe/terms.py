@@ -21,6 +21,7 @@ from halfcheck.tensors.store import load
 RESHAPING = ("_to_copy", "_unsafe_view", "alias", "as_strided", "clone", "squeeze", "unsqueeze", "view", "neg")
 SUMMING = ("add", "sub", "rsub")
 REDUCING = {"mean": "mean", "sum": "sum", "nansum": "sum"}
+ELEMENTWISE = (*RESHAPING, *SUMMING, "abs", "clamp", "maximum", "minimum", "mul", "pow", "sqrt", "where")
 LOSS_REDUCTIONS = {1: "mean", 2: "sum"}  # as torch's loss operators number them
 
 
@@ -93,19 +94,27 @@ class LossGraph:
         return paths if all(paths) and len(scales) == 1 else []
 
     def crossed_rows(self, term: Term) -> int | None:
-        """Return N if a term is a function of the difference of shapes (N, 1) and (N,), which broadcasts to (N, N)."""
-        operator = term.operator
-        while operator and len(operator.inputs) == 1:
-            value = operator.inputs[0]
-            name, others = name_of_operator(operator.function), [x for x in operator.args[:2] if torch.is_tensor(x)]
-            inner = self._producers.get(value)
-            if others and name.endswith("loss") and inner and name_of_operator(inner.function) == "expand":
-                is_square = len(value.shape) == 2 and value.shape[0] == value.shape[1] == _size(inner.inputs[0])
-                return value.shape[0] if is_square and value.shape[0] > 1 else None
-            if others and name in ("sub", "rsub"):
-                rows = _size(value)
-                return rows if rows > 1 and {value.shape, others[0].shape} == {(rows, 1), (rows,)} else None
-            operator = inner if name in (*REDUCING, *RESHAPING, "pow", "abs", "sqrt") else None
+        """Return N if a term's elements arise where N predictions meet N constants, and broadcast to (N, N)."""
+        pending = [term.operator] if term.operator else []
+        seen = set(pending)
+        is_loss_operator = any(
+            name_of_operator(each.function).endswith("loss") and len(each.inputs) == 1 for each in seen
+        )
+        while pending:
+            operator = pending.pop()
+            name = name_of_operator(operator.function)
+            shapes = {each.shape for each in operator.args[:2] if isinstance(each, Value | torch.Tensor)}
+            rows = _size(operator.inputs[0]) if operator.inputs else 0
+            is_crossed = len(operator.inputs) == 1 and rows > 1
+            if is_crossed and name in ("sub", "rsub", "mul") and shapes == {(rows, 1), (rows,)}:
+                return rows
+            if is_crossed and name == "expand" and is_loss_operator:  # torch's own losses broadcast like this
+                return rows
+            for value in operator.inputs if name in ELEMENTWISE or operator is term.operator else ():
+                inner = self._producers.get(value)
+                if inner and inner not in seen and len(value.shape) == 2 and value.shape[0] == value.shape[1]:
+                    seen.add(inner)
+                    pending.append(inner)
         return None
 
     def products(self) -> list[Operator]:
@@ -136,24 +145,27 @@ class LossGraph:
         term = Term(operator, factors, reduction, targets=_number_of_targets(operator))
         if reduction is None:
             return term
-        shape = operator.inputs[0].shape
-        sizes = [float(math.prod(shape[:dims])) for dims in range(len(shape), 0, -1)]
+        counted: list[float] = []  # by masks and ignored targets
         weights = torch.ones(())
         inner = self._producers.get(operator.inputs[0]) if name in REDUCING else operator
         while inner and inner.inputs:
             if factor := self._factor(inner):
                 term = replace(term, factors=(*term.factors, factor))
-            elif (mask := _mask(inner)) is not None and reduction == "sum":
-                fits = weights.dim() == 0 or mask.dim() == 0 or weights.shape == mask.shape
-                elements = _size(inner.outputs[0])
-                for each in (mask, weights * mask) if fits else (mask,):
-                    sizes += [float(each.sum()), float(each.mean()) * elements]
-                weights = weights * mask if fits else mask
+            elif reduction == "sum" and (mask := _mask(inner)) is not None:
+                weights = weights * mask if weights.shape in ((), mask.shape) else mask
+                for each in (mask, weights):  # a mask may be broadcast
+                    counted += [float(each.sum()), float(each.mean()) * _size(inner.outputs[0])]
             elif name_of_operator(inner.function) not in RESHAPING:
-                sizes += _target_weights(inner)
+                counted += _target_weights(inner)
                 break
             inner = self._producers.get(inner.inputs[0])
-        return replace(term, sizes=tuple(sizes)) if reduction == "sum" else term
+        if reduction == "mean":
+            return term
+        # Padded elements are no targets, and their number could equal the count of a whole step by chance.
+        shape = operator.inputs[0].shape
+        by_shape = [float(math.prod(shape[:dims])) for dims in range(len(shape), 0, -1)]
+        rows = by_shape[-1:] if len(shape) > 1 and term.targets is None else []
+        return replace(term, sizes=tuple(counted + rows if counted else by_shape))
 
     def _stacked_scalars(self, value: Value) -> list[Value]:
         operator = self._producers.get(value)
