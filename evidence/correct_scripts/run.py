@@ -1,4 +1,7 @@
-"""Judges the correct scripts in scripts/ over several seeds, and times them watched and unwatched."""
+"""Judges the correct scripts in scripts/ over several seeds, and times them watched and unwatched.
+
+A warning counts as a false alarm.
+"""
 
 import argparse
 import statistics
@@ -35,7 +38,7 @@ def needs_two_ranks(script: Path) -> bool:
 
 def run_watched(script: Path, seed: int) -> Run:
     ranks = ["--world-size=2"] if needs_two_ranks(script) else []
-    run = run_python(["-m", "halfcheck", "run", *ranks, script, seed, 100])
+    run = run_python(["-m", "halfcheck", "run", "--strict", *ranks, script, seed, 100])
     text = f"{script.stem}, seed {seed}: exit {run.exit_code}, {run.seconds:.1f} s\n"
     if run.exit_code:
         text += run.output

@@ -66,7 +66,7 @@ def _fault(summary: TerminalSummary, report: Report, sightings: list[StoredFindi
     label = "ACCEPTED " if first.get("accepted") else "FAULT "
     yield from summary.wrap(text, label)
     indent = " " * len(label)
-    for name in dict.fromkeys(first["known"]):
+    for name in dict.fromkeys(name for each in sightings for name in each["known"]):
         yield from summary.wrap(f"This is the known issue {name}. {report['cases'][0]['known'][name]}", indent)
         if workaround := report["known_issues"][name]["workaround"]:
             yield from summary.wrap(f"Workaround: {workaround}", indent)

@@ -37,13 +37,14 @@ One training step, file by file
 
 3. The forward pass. `recorder.py` writes each operator that depends on a weight onto the tape, with a copy of the
    weights that it read. `constants.py` keeps the large frozen tensors, `provenance.py` notes who multiplied or
-   detached what, and `custom_gradients.py` adds custom autograd functions and gradient hooks.
+   detached what, and `dataflow.py` knows where the tensors that are not on the tape came from. `custom_gradients.py`
+   adds custom autograd functions, and `hooks.py` gradient hooks.
 
 4. The backward pass. `backward.py` wraps it. First `pass_taping.py` takes the operators behind this loss from the
-   recorder, which gives a `TapedPass` (`passes.py`). `losses.py` finds the factors on the loss, such as the loss
-   scale, and `usage.py` notes which weights it reaches. Then the real backward pass runs, and `gradients.py` adds the
-   pass to the history of each of those weights, and copies `.grad` into `after_last_pass`. After two micro-batches, a
-   history holds two passes, and that copy is their scaled sum. Only a backward pass renews it.
+   recorder, which gives a `TapedPass` (`passes.py`). `terms.py` and `losses.py` measure the weight of each term of
+   the loss, and `usage.py` notes which weights it reaches. Then the real backward pass runs, and `gradients.py` adds
+   the pass to the history (`history.py`) of each of those weights, and copies `.grad` into `after_last_pass`. After
+   two micro-batches, a history holds two passes, and that copy is their scaled sum. Only a backward pass renews it.
 
 5. Changes to `.grad`. A history has a second copy, `last_seen`, which follows every change. `gradients.py` compares
    `.grad` with it around each backward pass, `autograd.grad`, unscaling (`scaler_patches.py`, `scalers.py`), clipping
@@ -56,7 +57,7 @@ One training step, file by file
    kernel, so for one of those `step.py` divides.) `updates.py` takes the gradient that the optimizer really receives,
    and compares the update with the same update in fp32. `snapshot.py` copies the masters for that.
 
-7. The report. `step_record.py` turns the step into plain data, with the weights named by `names.py`, and `link.py`
+7. The report. `step_record.py` and `loop_record.py` turn the step into plain data (`names.py`), and `link.py`
    sends that to the judge. The script waits while the judge has `replays.py` run the tapes again in fp32, which gives
    the true gradient. A replay keeps the script's own factors on the loss, such as the `/ 2`, and takes out the loss
    scale and any factor that a framework added. In their place the judge gives each pass a *loss weight*: here 1, and
@@ -69,4 +70,14 @@ at the engine's limit before it compares the two.
 
 Throughout, `callers.py` finds the line of the script to which a message should point, `distributed.py` gives the rank,
 and `setup_patches.py` notes what belongs to no one step, such as the use of DDP or of `torch.compile`.
+
+The other files
+---------------
+Whether the loss scale changes anything:  `carried.py` and `inner_scale.py` for a loss, `hook_trials.py` for a hook,
+                                          `function_trials.py` for a custom function, `repetition.py` for all the rest.
+Loops of other shapes:                    `hand_updates.py`, `hand_masters.py`, `stalling.py` and `unwatched.py`.
+Measurements for a warning or a remark:   `causal_targets.py`, `data_digests.py`, `evaluation_mode.py`,
+                                          `recomputation.py` and `schedules.py`.
+What cannot be judged:                    `doubts.py`.
+Keeping earlier checkpoints safe:         `boot/halfcheck_guard.py`.
 """
