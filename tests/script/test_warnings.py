@@ -158,6 +158,16 @@ UNEARNED = {
         [*PREDICT, "F.cross_entropy(logits, tokens).backward()", STEP],
         [*LANGUAGE, "lstm = nn.GRU(8, 4, batch_first=True, bidirectional=True)"],
     ),
+    "an encoder whose padded rows end beside a target": (
+        [
+            "tokens, source = torch.randint(50, (4, 12)), torch.randint(50, (4, 12))",
+            "memory = embed(source)[:, :8].mean(1, keepdim=True)",
+            "logits = head(lstm(embed(tokens))[0] + memory).transpose(1, 2)",
+            "F.cross_entropy(logits[..., :-1], tokens[:, 1:].where(torch.arange(11) < 7, -100)).backward()",
+            STEP,
+        ],
+        LANGUAGE,
+    ),
     "a cache without dropout": (CACHED, [ADAM, "model[2].p = 0"]),
     "pairs of rows": (
         [

@@ -28,10 +28,8 @@ class Match:
     tokens: torch.Tensor
     time_axis: int
     shift: int
-    index: int
-    """The index of one target from the middle of a sequence, among the flattened targets."""
-    position: int
-    """That target's position in its sequence."""
+    samples: dict[int, int]
+    """Two targets of one sequence: the position of each, and its index among the flattened targets."""
 
 
 def target_offset(taped: TapedPass, inputs: list[torch.Tensor]) -> int | None:
@@ -39,12 +37,23 @@ def target_offset(taped: TapedPass, inputs: list[torch.Tensor]) -> int | None:
     losses = [each for each in taped.tape.operators if name_of_operator(each.function).startswith("nll_loss")]
     offsets = []
     for match in (each for loss in losses for tokens in inputs for each in _matches(loss, tokens)):
-        last_seen = _last_position_seen(taped, match)
-        if last_seen is not None:
-            offsets.append(match.position + match.shift - last_seen)
+        offsets.append(_offset(taped, match))
         if 1 in offsets:
             return 1
-    return next(iter(offsets), None)
+    return next((offset for offset in offsets if offset is not None), None)
+
+
+def _offset(taped: TapedPass, match: Match) -> int | None:
+    """One target proves nothing: an encoder that sees a whole padded row may just happen to end beside it."""
+    offsets = set()
+    for position in match.samples:
+        last_seen = _last_position_seen(taped, match, position)
+        if last_seen is None:
+            return None
+        offsets.add(position + match.shift - last_seen)
+        if offsets == {1}:
+            break  # the usual case, which needs no second replay
+    return offsets.pop() if len(offsets) == 1 else None
 
 
 def _matches(loss: Operator, tokens: torch.Tensor) -> Iterator[Match]:
@@ -62,18 +71,20 @@ def _matches(loss: Operator, tokens: torch.Tensor) -> Iterator[Match]:
             own = targets[indices[:, positions]]
             counts = own != arguments["ignore_index"]
             if counts.sum() >= FEWEST_TARGETS and (own == rows[:, positions + shift])[counts].all():
-                inside = (counts & (positions > 0) & (positions < rows.shape[1] - 2)).nonzero()
-                if len(inside):
-                    row, column = inside[len(inside) // 2].tolist()
-                    position = int(positions[column])
-                    yield Match(loss, tokens, time_axis, shift, int(indices[row, position]), position)
+                inside = counts & (positions > 0) & (positions < rows.shape[1] - 2)
+                row = int(inside.sum(1).argmax())
+                usable = positions[inside[row]].tolist()
+                if len(usable) > 1:
+                    samples = {position: int(indices[row, position]) for position in (usable[-1], usable[0])}
+                    yield Match(loss, tokens, time_axis, shift, samples)
 
 
-def _last_position_seen(taped: TapedPass, match: Match) -> int | None:
+def _last_position_seen(taped: TapedPass, match: Match, position: int) -> int | None:
     """Return the last position that one target's loss depends on, or None if the model is not causal."""
     arguments = arguments_of(match.loss)
     target = torch.full_like(arguments["target"], arguments["ignore_index"], memory_format=torch.contiguous_format)
-    target.view(-1)[match.index] = arguments["target"].reshape(-1)[match.index]
+    index = match.samples[position]
+    target.view(-1)[index] = arguments["target"].reshape(-1)[index]
     loss = match.loss.outputs[0]
     assert loss
     alone = replace(match.loss, args=(match.loss.args[0], target, *match.loss.args[2:]))
@@ -92,5 +103,5 @@ def _last_position_seen(taped: TapedPass, match: Match) -> int | None:
     with in_true_fp32(taped):
         Replay(tape, taped.replay_weights(taped.reached, lambda *_: None), watch=watch).backward(1.0)
     positions = seen.nonzero().flatten().tolist()
-    is_causal = len(positions) > 1 and positions[-1] <= match.position + 1
+    is_causal = len(positions) > 1 and positions[-1] <= position + 1
     return positions[-1] if is_causal else None
