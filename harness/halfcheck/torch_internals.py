@@ -120,6 +120,12 @@ def call_unwrapped(function_class: Any, *args: Any, **kwargs: Any) -> Any:
     return super(FunctionBase, function_class).apply(*args, **kwargs)
 
 
+def registered_backward(operator: Any) -> Callable[..., Any] | None:
+    """Return the backward function of an operator that `torch.library.custom_op` has defined. It only names a line."""
+    definitions = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    return getattr(definitions.get(operator_schema(operator).name), "_backward_fn", None)
+
+
 def autocast_is_enabled(context: torch.autocast) -> bool:
     """Tell whether an autocast context will have any effect. Torch turns off one that the device cannot honour."""
     return context._enabled

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from halfcheck.record.kernels import BackwardTrial
 from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect, ScalerUpdate
 
 Provocation = Literal["growth", "overflow", "nan", "repeat_unscaled", "repeat_scaled"]
@@ -168,6 +169,10 @@ class Loop:
     scale_may_matter: bool = False
     """Only a repetition of this step can show whether the loss scale changes its gradient."""
     repetition: Repetition | None = None
+
+    # Custom kernels
+    backward_trials: list[BackwardTrial] = field(default_factory=list)
+    """Only rank 0 has them, for the kernels that no earlier step has used."""
 
     # The set-up of the training
     idle_layers: list[str] = field(default_factory=list)

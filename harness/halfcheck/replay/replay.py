@@ -20,14 +20,21 @@ from halfcheck.tensors import store
 MASKED = -(2.0**100)
 LOWEST = {torch.finfo(dtype).min for dtype in (*HALF, torch.float32)}
 ValueHook = Callable[[Operator, Value, torch.Tensor], None]
+CallHook = Callable[[Operator, list[Any], dict[str, Any]], None]
 
 
 class Replay:
     """One run of a tape, in which `weights` take the place of the taped ones."""
 
     def __init__(
-        self, tape: Tape, weights: ReplayWeights, noise: Rounding | None = None, watch: ValueHook | None = None
+        self,
+        tape: Tape,
+        weights: ReplayWeights,
+        noise: Rounding | None = None,
+        watch: ValueHook | None = None,
+        before_call: CallHook | None = None,
     ) -> None:
+        self._before_call = before_call
         self._tape, self._weights, self._noise, self._watch = tape, weights, noise, watch
         self._tensors: dict[Value, torch.Tensor] = {}
         self._uses = tape.uses.copy()
@@ -60,6 +67,8 @@ class Replay:
         args = mapped(decode, operator.args)
         kwargs = dict(zip(operator.kwargs, mapped(decode, operator.kwargs.values()), strict=True))
         unchanged = args[0].detach().clone() if self._noise and traits.adds and torch.is_tensor(args[0]) else None
+        if self._before_call:
+            self._before_call(operator, args, kwargs)
         if operator.written:
             for tensor in filter(torch.is_tensor, flat(args[:1])):
                 self._weights.note_write(tensor)

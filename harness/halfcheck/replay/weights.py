@@ -1,6 +1,8 @@
 """Hands a replay each weight in fp32 when it is needed, and hands on each gradient as soon as it is complete."""
 
+import copy
 import weakref
+import zlib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,6 +16,7 @@ from halfcheck.tensors.store import LazyTensor
 
 Sink = Callable[[str, torch.Tensor], None]  # takes a weight's name and its gradient, which it must not change
 Recipe = Callable[[], torch.Tensor]
+SHAKE = 2.0**-6  # of a weight's typical element: above the rounding of half precision, and far below its size
 
 
 class ReplayWeights:
@@ -25,11 +28,20 @@ class ReplayWeights:
         self._kept, self._trainable, self._sink, self._device = kept, trainable, sink, device
         self._anchor = torch.zeros((), requires_grad=True)
         self._recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
+        self._seed: int | None = None
+
+    def shaken(self, seed: int) -> "ReplayWeights":
+        """Return these weights with a little seeded noise on the trainable ones."""
+        shaken = copy.copy(self)
+        shaken._seed = seed
+        return shaken
 
     def use(self, name: str) -> torch.Tensor:
         recipe = partial(_widened, self._kept[name], self._device)
         if name not in self._trainable:
             return self.made_by(recipe)
+        if self._seed is not None:
+            recipe = partial(_shaken, recipe, zlib.crc32(name.encode(), self._seed))
         return _Use.apply(self._anchor, partial(self.made_by, recipe), partial(self._sink, name))
 
     def made_by(self, recipe: Recipe) -> torch.Tensor:
@@ -83,6 +95,13 @@ class _Use(torch.autograd.Function):
 def _widened(kept: LazyTensor, device: torch.device | None) -> torch.Tensor:
     tensor = store.load(kept).detach().to(device)
     return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def _shaken(source: Recipe, seed: int) -> torch.Tensor:
+    values = source()
+    size = float(values.abs().square().mean().sqrt()) or SHAKE
+    noise = torch.randn(values.shape, dtype=values.dtype, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return values + SHAKE * size * noise.to(values.device)
 
 
 def _cast(source: Recipe, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:

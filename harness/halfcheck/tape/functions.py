@@ -17,7 +17,7 @@ from halfcheck.spec.precision import HALF
 from halfcheck.tape import randomness
 from halfcheck.tape.modes import Deciding, Decisions
 from halfcheck.tape.recorder import Recorder
-from halfcheck.tape.tape import Operator, flat
+from halfcheck.tape.tape import Constant, Operator, flat
 from halfcheck.torch_internals import FunctionBase, call_unwrapped
 
 
@@ -38,6 +38,11 @@ class CustomFunction:
         deciding = Deciding(self.decisions) if pinned and self.decisions else nullcontext()
         with randomness.restored(self.random_state), deciding:
             return self.kind.apply(*args, **kwargs)
+
+
+def name_of_kernel(function: Any) -> str:
+    """Return the name by which a user knows a custom function or an operator."""
+    return function.kind.__name__ if isinstance(function, CustomFunction) else str(function)
 
 
 def look_up_apply_at_each_call() -> None:
@@ -87,7 +92,7 @@ def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str
         inner = recorder.operators[start:]
         if kind.__name__.startswith("GeneratedBackwardFor"):  # a torch.library operator, which is on the tape itself
             return result
-        if runs_layers(args) or _reads_more(call, inner):
+        if is_checkpoint(kind, args) or _reads_more(call, inner) or (is_handed_code(args) and _reads_half(inner)):
             recorder.reentrant = True  # as checkpointing does; the layers stay on the tape
             return result
         if not call.inputs:
@@ -103,9 +108,19 @@ def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str
     return result
 
 
-def runs_layers(args: tuple[Any, ...]) -> bool:
-    """Tell whether a custom function is handed code to run."""
+def is_handed_code(args: tuple[Any, ...]) -> bool:
     return any(callable(x) and not isinstance(x, type) for x in args)
+
+
+def is_checkpoint(kind: Any, args: tuple[Any, ...]) -> bool:
+    """Tell whether a custom function is sure to run layers. Other code, such as a rounding rule, is a part of it."""
+    return kind is CheckpointFunction or any(isinstance(getattr(x, "__self__", x), torch.nn.Module) for x in args)
+
+
+def _reads_half(inner: list[Operator]) -> bool:
+    """Tell whether operators read a half constant, such as a frozen weight. A new call would not find it in fp32."""
+    arguments = flat(x for operator in inner for x in operator.args)
+    return any(isinstance(x, torch.Tensor | Constant) and x.dtype in HALF for x in arguments)
 
 
 def _reads_more(call: Operator, inner: list[Operator]) -> bool:

@@ -10,6 +10,7 @@ from halfcheck.judge.checks import (
     buffers,
     drift,
     gradient,
+    kernels,
     loop,
     precision,
     ranks,
@@ -57,6 +58,7 @@ TABLE = (
     OfLoop("gradient", scale_law.clipping_comes_after_own_unscaling, ["clipped_while_scaled"]),
     OfLoop("gradient", scale_law.own_scale_comes_out_again, ["growth", "backoff"]),
     OfLoop("gradient", scale_law.repeated_gradient_ignores_the_scale, scale_law.SIGNATURES),
+    OfLoop("gradient", kernels.custom_backward_passes_use_their_gradient, ["wrong_backward"]),
     OfLoop("gradient", loop.mean_is_taken_once, ["accumulation_twice"]),
     OfLoop("gradient", loop.ranks_count_alike_in_all_weights, ["uneven_ranks"]),
     OfLoop("gradient", loop.clipping_takes_the_whole_norm, ["wrong_norm"]),
@@ -106,6 +108,7 @@ TABLE = (
     Check("drift", drift.loss_stays_in_the_band, ["drifted"], at=("end",), when=drift.can_be_measured),
 
     Warns("gradient", warnings.gradients_do_not_underflow, ["underflow"], at=("step",)),
+    Warns("gradient", kernels.custom_backward_passes_are_derivatives, ["backward_differs"], at=("step",)),
     Warns("gradient", warnings.targets_are_the_next_tokens, ["shifted_targets"], at=("step",)),
     Warns("gradient", warnings.predictions_meet_their_own_targets, ["broadcast_loss"], at=("step",)),
     Warns("gradient", warnings.clipping_touches_a_gradient, ["idle_clipping"]),

@@ -6,9 +6,17 @@ from halfcheck.judge import half_weights, objective
 from halfcheck.judge.checks.scale_law import own_scale
 from halfcheck.judge.half_weights import Steps
 from halfcheck.judge.repetitions import Runs
+from halfcheck.record.kernels import BackwardTrial
 from halfcheck.record.step import StepRecord
 from halfcheck.script.evidence import loop_of
 from halfcheck.words import some
+
+SHAPING = {
+    "identity": "leaves its input as it is, and changes only the gradient",
+    "jumps": "has a forward pass that jumps, so its backward pass is an estimator",
+    "straight_through": "hands its gradient straight through",
+    "limits": "limits its gradient, and is right below that limit",
+}
 
 
 def choices(optimizers: list[Steps], last: list[StepRecord], faults: set[str]) -> Iterator[str]:
@@ -28,18 +36,26 @@ def choices(optimizers: list[Steps], last: list[StepRecord], faults: set[str]) -
             yield f"overflows made the script skip step {some(skipped, 8)}"
         if "accumulation_lost" not in faults:
             yield from _other_window(own)
+    shaping = (trial for trial in _backward_trials(optimizers) if trial.outcome in SHAPING)
+    yield from dict.fromkeys(f"{trial.name} at {trial.place} {SHAPING[trial.outcome]}" for trial in shaping)
     yield from sorted(loop_of(last[0]).setup.remarks)
 
 
 def gaps(optimizers: list[Steps], last: StepRecord, provoking: bool) -> Iterator[str]:
     """Yield what the checks that ran could not see."""
     yield from sorted(loop_of(last).setup.not_seen)
+    for name in sorted({trial.name for trial in _backward_trials(optimizers) if trial.outcome == "unknown"}):
+        yield f"whether the backward pass of {name} is right, since its forward pass has no numerical derivative"
     for place in loop_of(last).usage.waiting:
         yield f"the optimizer from {place}, which did not step; raise --steps if it begins later"
     for steps in optimizers:
         yield from _gaps_of_optimizer(steps)
     if missing := _missing_events([records for steps in optimizers for records in steps]):
         yield f"{' and '.join(missing)}, since {'none could be brought on' if provoking else '--no-provoke was given'}"
+
+
+def _backward_trials(optimizers: list[Steps]) -> list[BackwardTrial]:
+    return [trial for steps in optimizers for records in steps for trial in loop_of(records[0]).backward_trials]
 
 
 def _other_window(records: list[StepRecord]) -> Iterator[str]:

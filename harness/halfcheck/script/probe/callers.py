@@ -34,12 +34,13 @@ def user_frames() -> Iterator[FrameType]:
 def source_line() -> str:
     """Return the line of the user's code that is running, such as `train.py:25`."""
     frame = next(user_frames(), None)
-    if frame is None:
-        return "an unknown line"
-    file = os.path.relpath(frame.f_code.co_filename)
-    if file.startswith(os.pardir):
-        file = frame.f_code.co_filename
-    return f"{file}:{frame.f_lineno}"
+    return place(frame.f_code.co_filename, frame.f_lineno) if frame else "an unknown line"
+
+
+def place(file: str, line: int) -> str:
+    """Name a line by its path from the working folder, if the file lies in that."""
+    relative = os.path.relpath(file)
+    return f"{file if relative.startswith(os.pardir) else relative}:{line}"
 
 
 def call_stack_hash() -> int:

@@ -42,19 +42,22 @@ class CustomGradients:
         is_taping = recorder.is_started and not self._patcher.is_unobserved and not recorder.scope.in_backward
         if not is_taping or not (torch.is_grad_enabled() or recorder.recomputing):
             return torch_internals.call_unwrapped(function_class, *args, **kwargs)
-        if functions.runs_layers(args):
-            if functions.runs_layers(args[:1]):
-                args = (_CheckpointedBlock(recorder, args[0]), *args[1:])
+        is_frameworks = self._frameworks.is_framework_module(function_class.__module__)
+        may_run_layers = functions.is_handed_code(args)
+        runs_layers = may_run_layers and (is_frameworks or functions.is_checkpoint(function_class, args))
+        if functions.is_handed_code(args[:1]):
+            args = (_CheckpointedBlock(recorder, args[0]), *args[1:])
+        if runs_layers:
             with recorder.checkpointed_block():
                 return torch_internals.call_unwrapped(function_class, *args, **kwargs)
-        if self._frameworks.is_framework_module(function_class.__module__):
+        if is_frameworks:
             with recorder.framework_function():
                 return torch_internals.call_unwrapped(function_class, *args, **kwargs)
         with recorder.paused():
             for argument in flat((*args, *kwargs.values())):
                 if torch.is_tensor(argument) and is_plain(argument):
                     recorder.track_input(argument)
-        with recorder.custom_function():
+        with recorder.checkpointed_block() if may_run_layers else recorder.custom_function():
             return functions.apply(recorder, function_class, args, kwargs)
 
 

@@ -7,6 +7,7 @@ from halfcheck.processes import devices
 from halfcheck.record.loop import REPEATS, Clip, Loop, Setup
 from halfcheck.record.scaling import DroppedOverflow
 from halfcheck.script.probe import causal_targets, distributed, evaluation_mode, schedules
+from halfcheck.script.probe.backward_trials import BackwardTrials
 from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.function_trials import FunctionTrials
@@ -41,6 +42,7 @@ class LoopObserver:
     checkpoints: CheckpointWrappers
     schedulers: schedules.Schedulers
     function_trials: FunctionTrials = field(default_factory=FunctionTrials)
+    backward_trials: BackwardTrials = field(default_factory=BackwardTrials)
 
     def loop_of(self, step: OptimizerStep) -> Loop:
         window, engine, names = step.window, step.engine, self.names
@@ -69,6 +71,7 @@ class LoopObserver:
             rank_divisors={names[weight]: divisors[weight] for weight in step.shapes if weight in divisors},
             idle_layers=evaluation_mode.idle_layers(step.shapes.keys() & reached, names),
             recomputations=self.checkpoints.take_findings(names),
+            backward_trials=[] if distributed.rank() else list(self.backward_trials.of(window.passes)),
         )
         self._add_scaling(loop, step)
         self._add_schedule(loop, step)

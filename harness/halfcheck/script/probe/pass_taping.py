@@ -153,8 +153,6 @@ class PassTaper:
 
     def _note_limits(self, taped: TapedPass) -> None:
         """Note what a replay of this pass cannot check, and why it might differ from the script without a fault."""
-        for name in taped.custom_kernels():
-            self.setup.not_seen.add(f"whether the backward pass of {name} is right: the fp32 replay calls it too")
         this_pass = f"the backward pass at {taped.source_line}"
         if len(self._engines_behind(taped.leaves)) > 1:
             self.doubts.cover(f"{this_pass} reaches the weights of several engines", taped.reached)
