@@ -4,14 +4,15 @@ Any release of torch may move such a name. Importing this module never fails for
 `check` at its start, and gets one error that lists what is missing.
 """
 
+import functools
 import importlib
 import inspect
 import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -29,6 +30,14 @@ def _find(name: str) -> Any:
     except (ImportError, AttributeError):
         _missing_at_import.append(name.replace(":", "."))
         return type("Missing", (), {})  # a class, so that it can still be subclassed
+
+
+def _find_now(name: str) -> Any:
+    """Return an object whose import is too slow for `check`."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        raise _unsupported([name.replace(":", ".")]) from None
 
 
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
@@ -51,6 +60,7 @@ TO_COPY = _find("torch:ops.aten._to_copy.default")
 UNSAFE_VIEW = _find("torch:ops.aten._unsafe_view.default")
 
 _TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+_HigherOrderOperator = _find("torch._ops:HigherOrderOperator")
 _current_graph_task_id = _find("torch:_C._current_graph_task_id")
 
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
@@ -100,7 +110,7 @@ class DispatchMode(_TorchDispatchMode):  # type: ignore[misc, valid-type]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled under our modes, and the guard against it costs seconds of imports
+        return False  # torch's guard costs seconds of imports. A script that compiles gets `never_compile` instead
 
 
 def operator_schema(operator: Any) -> Any:
@@ -268,6 +278,37 @@ def import_dynamo() -> None:
 
 def dynamo_is_imported() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def wrap_backend_call(wrapper: Callable[..., Any]) -> None:
+    """Have Dynamo call `wrapper(backend, graph, example_inputs)` for each graph, in place of the backend."""
+    owner = _find_now("torch._dynamo.output_graph:OutputGraph")
+    original = _find_now("torch._dynamo.output_graph:OutputGraph.call_user_compiler")
+    owner.call_user_compiler = lambda output, *args: wrapper(functools.partial(original, output), *args)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling calls of a function, or of any that shares its code, and all that they call."""
+    skip = _find_now("torch._dynamo.types:FrameAction.SKIP")
+    strategy = _find_now("torch._dynamo.types:FrameExecStrategy")(skip, skip)
+    _find_now("torch._dynamo.eval_frame:set_code_exec_strategy")(function.__code__, strategy)
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def run_frame_eagerly(reason: str) -> NoReturn:
+    """From within a backend, have Dynamo give up on this function. Those that it calls are still compiled."""
+    raise _find_now("torch._dynamo.exc:SkipFrame")(reason)
+
+
+def drawing_like_eager_code() -> AbstractContextManager[Any]:
+    return _find_now("torch._inductor.config").patch(fallback_random=True)
+
+
+def is_higher_order(operator: Any) -> bool:
+    return isinstance(operator, _HigherOrderOperator)
 
 
 def import_inductor() -> None:

@@ -4,7 +4,7 @@ import pytest
 
 import broken
 from halfcheck import Scaling
-from halfcheck.judge.checks import SIGNATURES
+from halfcheck.judge.checks import SIGNATURES, TABLE
 from tests.support.paths import STRATEGIES
 from tests.support.rig import BY_NAME
 
@@ -33,6 +33,10 @@ def test_every_signature_has_a_broken_strategy():
     elsewhere |= {("gradient", "backoff"), ("gradient", "cleared"), ("skip", "always_skipped")}
     elsewhere |= {("update", "replaced_weights"), ("update", "swallowed")}
     elsewhere |= {("gradient", "added_term_summed")}  # the stock Trainer shows it, in test_practices.py
+    # tests/script has a wrong script for each of these, which only a script's loop can show.
+    of_scripts = ("miscompiled", "recomputed", "scale_dependent", "uneven_ranks", "wrong_backward", "wrong_scaler")
+    elsewhere |= {("gradient", name) for name in of_scripts}
+    elsewhere |= {(row.column, name) for row in TABLE if row.warns for name in row.signatures}
     every = {(check, name) for check, names in SIGNATURES.items() for name in names}
     assert {kind.caught[:2] for kind in broken.ALL.values()} == every - elsewhere
 

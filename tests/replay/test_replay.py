@@ -132,7 +132,7 @@ def test_seeding_a_pass_leaves_the_global_generators_alone():
         first = torch.rand(3)
     with randomness.seeded(5):
         assert torch.equal(first, torch.rand(3))
-    assert str(randomness.snapshot()) == str(before) and torch.equal(torch.get_rng_state(), before[0][0])
+    assert str(randomness.snapshot()) == str(before) and torch.equal(torch.get_rng_state(), before[randomness.TORCH][0])
 
 
 def test_the_stand_in_for_gpu_attention_gives_what_a_fused_kernel_does():

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import halfcheck
 from tests.support.launch import HALFCHECK
 from tests.support.loops import ADAM, ENV, SCALED_STEP, STEP, left_behind, script_in, write_loop
 from tests.support.scripts import judge_script
@@ -28,6 +29,8 @@ DIVERTED = {
     "safetensors": f"save_file({STATE}, 'out/checkpoint-2/model.safetensors')",
     "a replacement": f"torch.save({STATE}, 'new.tmp'); os.replace('new.tmp', 'model.pt')",
     "other files": "for name in 'state.json', 'rng.pth': open(f'out/checkpoint-2/{name}', 'w').write('new')",
+    "TorchScript": "torch.jit.save(torch.jit.script(nn.Linear(2, 2)), 'model.pt')",
+    "a link": "torch.save(1, f'new{step}'); os.remove('model.pt'); os.symlink(f'new{step}', 'model.pt')",
     "a removal": "step == 1 and os.remove('model.pt')",
     "a rotation": "step == 1 and shutil.rmtree('out/checkpoint-2')",
     "a fresh start": "step == 1 and (shutil.rmtree('out'), os.makedirs('out'))",
@@ -61,7 +64,7 @@ def test_a_script_that_would_do_harm_before_any_step_gets_no_verdict(tmp_path):
     read = with_checkpoints(tmp_path)
     before = read()
     result = judge_script(tmp_path, script_in(tmp_path, "os.rename('out', 'older')"))
-    assert (result.code, "Give it an empty output folder" in result.output, read()) == (5, True, before)
+    assert (result.code, "Have it save to an empty folder" in result.output, read()) == (5, True, before)
 
 
 def test_other_files_are_written_as_ever(tmp_path):
@@ -160,3 +163,11 @@ def test_no_process_or_socket_stays_behind(tmp_path, request, signals):
     while left_behind(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert (left_behind(tmp_path), list(temporary.glob("halfcheck-*/*"))) == ([], [])
+
+
+def test_a_script_that_is_slow_to_exit_is_not_taken_for_an_unwatched_child(tmp_path):
+    """The C library sleeps after Python has shut down, while torch is still loaded."""
+    script = script_in(
+        tmp_path, "import ctypes, torch\nlibc = ctypes.CDLL(None)\nlibc.__cxa_atexit(libc.sleep, 1, None)"
+    )
+    assert "took no optimizer step" in halfcheck.check_script([script]).text

@@ -251,7 +251,7 @@ WRONG = {
 def test_a_script_in_which_the_scale_changes_nothing_is_clean(tmp_path, name):
     result = judge_script(tmp_path, write_loop(tmp_path, *RIGHT[name]), strict=True)
     assert (result.code, result.cases["script"]["checks"]["gradient"]) == (0, "passed"), result.output
-    assert "none could be brought on" not in result.output
+    assert "the run had none" not in result.output
 
 
 @pytest.mark.parametrize("name", WRONG)

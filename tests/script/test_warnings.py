@@ -83,6 +83,14 @@ EARNED = {
         ],
         ADAM,
     ),
+    **{
+        f"a term through {name}": ("dead_term", [f"(loss_of(model, batch) + {term}).backward()  # here", STEP], ADAM)
+        for name, term in {
+            "an early detach": "0.1 * model(batch[0]).detach().square().mean()",
+            "rounding": "(9 * model(batch[0])).round().mean()",
+            "argmax": "(model(batch[0]).argmax(1) * batch[0][:, 0]).mean()",
+        }.items()
+    },
     "evaluation mode": ("evaluation_mode", [BACKWARD, f"{STEP}  # here", "model.eval()"], ADAM),
     "a new optimizer": ("new_optimizer", [f"{ADAM}  # here", BACKWARD, STEP], ""),
     "fp16 without a scaler": ("underflow", ["(1e-5 * half_loss(batch)).backward()  # here", STEP], ADAM),
@@ -203,7 +211,8 @@ def test_a_script_that_only_looks_like_it_gets_none(tmp_path, name):
 
 
 def test_every_warning_is_earned_by_some_script():
-    assert {name for row in TABLE if row.warns for name in row.signatures} == {each[0] for each in EARNED.values()}
+    earned = {each[0] for each in EARNED.values()} | {"backward_differs"}  # test_custom_backward.py has that one
+    assert {name for row in TABLE if row.warns for name in row.signatures} == earned
 
 
 def test_under_strict_a_warning_fails_unless_a_known_issue_accepts_it(tmp_path):

@@ -18,7 +18,7 @@ from halfcheck.words import either
 # After these findings there is no one true gradient, so judging ends even if they are known issues.
 DEAD_ENDS = {"untied", "masters_differ", "scale_differs", "skipped_differs", "always_skipped"}
 # Proving one of these takes every noise sample, so a run that has already failed proves no more of them.
-COSTLY = (UNEXPLAINED, "no_gradient")
+COSTLY = (UNEXPLAINED, "no_gradient", "miscompiled")
 
 
 class Judge:

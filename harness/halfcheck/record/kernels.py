@@ -1,4 +1,4 @@
-"""What came of holding a custom backward pass against its own forward pass."""
+"""What was measured of single parts of a pass: custom kernels, compiled graphs, and a part that goes wrong."""
 
 from dataclasses import dataclass
 
@@ -17,3 +17,24 @@ class BackwardTrial:
     """For a mismatch, the argument whose gradient is furthest off, counted from 1."""
     error: float = 0.0
     """How far that gradient is from the derivative, relative to the derivative."""
+
+
+@dataclass(frozen=True)
+class CompiledGraph:
+    """One run of a graph that `torch.compile` has compiled."""
+
+    place: str
+    error: float
+    """How far its results are from those of the same graph run eagerly, relative to those."""
+    draws_differ: bool = False
+    """It has drawn other random numbers than the eager run."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The part of a backward pass in which a right gradient becomes a wrong one."""
+
+    readers: list[str]
+    """The modules or lines that it may be. There are several if they hand their gradients to the same tensor."""
+    error: float
+    is_compiled: bool

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from halfcheck.record.kernels import BackwardTrial
+from halfcheck.record.kernels import BackwardTrial, CompiledGraph
 from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect, ScalerUpdate
 
 Provocation = Literal["growth", "overflow", "nan", "repeat_unscaled", "repeat_scaled"]
@@ -170,7 +170,8 @@ class Loop:
     """Only a repetition of this step can show whether the loss scale changes its gradient."""
     repetition: Repetition | None = None
 
-    # Custom kernels
+    # Custom kernels and compiled code
+    graphs: list[CompiledGraph] = field(default_factory=list)
     backward_trials: list[BackwardTrial] = field(default_factory=list)
     """Only rank 0 has them, for the kernels that no earlier step has used."""
 

@@ -25,6 +25,7 @@ def check_script(
     steps: int = DEFAULT_STEPS,
     skip: int = 0,
     strict: bool = False,
+    eager: bool = False,
     provoke: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     known_issues: StrPath | Sequence[StrPath] = (),
@@ -45,6 +46,7 @@ def check_script(
         steps: Judge this many steps that change something.
         skip: First let this many optimizer steps go by unwatched, as those of a learning-rate finder.
         strict: Fail on a warning too.
+        eager: Switch `torch.compile` off, and judge the code as it runs without it.
         provoke: After the judged steps, change the loss scale, have it grow, and bring on an overflow.
         timeout: The time limit for each step, in seconds.
         known_issues: Files of known issues. Findings that they explain are accepted.
@@ -62,6 +64,7 @@ def check_script(
         steps=steps,
         skip=skip,
         strict=strict,
+        eager=eager,
         provoke=provoke,
         timeout=timeout,
         known_issues=as_paths("known_issues", known_issues),

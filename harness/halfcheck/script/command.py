@@ -42,6 +42,7 @@ def parser() -> argparse.ArgumentParser:
         help="first let N optimizer steps go by unwatched, as those of a learning-rate finder",
     )
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    parser.add_argument("--eager", action="store_true", help="switch torch.compile off")
     parser.add_argument(
         "--known-issues",
         type=Path,
@@ -111,6 +112,7 @@ def _run(command: list[str], parsed: argparse.Namespace) -> ScriptResult:
         steps=parsed.steps,
         skip=parsed.skip,
         strict=parsed.strict,
+        eager=parsed.eager,
         provoke=parsed.provoke,
         timeout=parsed.timeout,
         known_issues=parsed.known_issues,
@@ -129,6 +131,7 @@ def _run_under_launcher(command: list[str], parsed: argparse.Namespace, launcher
         steps=parsed.steps,
         skip=parsed.skip,
         strict=parsed.strict,
+        eager=parsed.eager,
         provoke=parsed.provoke,
         timeout=parsed.timeout,
         known_issues=parsed.known_issues,

@@ -11,6 +11,8 @@ class Continue:
     """The supervisor lets a rank go on. `provoke` says what to bring on in this optimizer's next step, if anything."""
 
     provoke: Provocation | None = None
+    trace: bool = False
+    """Record the gradient of every value from now on."""
 
 
 @dataclass(frozen=True)

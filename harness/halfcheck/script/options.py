@@ -26,6 +26,7 @@ class ScriptOptions:
     steps: int
     skip: int
     strict: bool
+    eager: bool
     provoke: bool
     timeout: float
     known_issues: list[Path]
@@ -45,7 +46,7 @@ class ScriptOptions:
             raise BadInput(f"timeout is {self.timeout!r}; give a number of seconds above 0")
         if not isinstance(self.skip, int) or isinstance(self.skip, bool) or self.skip < 0:
             raise BadInput(f"skip is {self.skip!r}; give a whole number of steps, or 0")
-        for name, flag in {"provoke": self.provoke, "strict": self.strict}.items():
+        for name, flag in {"provoke": self.provoke, "strict": self.strict, "eager": self.eager}.items():
             if not isinstance(flag, bool):
                 raise BadInput(f"{name} is {flag!r}; give True or False")
 
@@ -66,6 +67,8 @@ class ScriptOptions:
             words += ["--skip", str(self.skip)]
         if self.strict:
             words += ["--strict"]
+        if self.eager:
+            words += ["--eager"]
         if not self.provoke:
             words += ["--no-provoke"]
         if self.timeout != DEFAULT_TIMEOUT:

@@ -87,7 +87,7 @@ def _conclude(judge: Judge, options: ScriptOptions, reason: str | None) -> str |
     unjudged = [finding.message for finding in verdict.findings if finding.check == "run"]
     verdict.findings = [finding for finding in verdict.findings if finding.check != "run"]
     verdict.notes += remarks.choices(optimizers, last, {name for each in verdict.findings for name in each.signature})
-    for gap in remarks.gaps(optimizers, last[0], options.provoke):
+    for gap in remarks.gaps(optimizers, last[0], _why_unprovoked(judge, options)):
         verdict.leave_open(gap)
     if verdict.blind and not judge.failed:
         unjudged.append("no step changed a weight; raise the learning rate, or --steps")
@@ -96,6 +96,12 @@ def _conclude(judge: Judge, options: ScriptOptions, reason: str | None) -> str |
         verdict.warnings = [warning for warning in verdict.warnings if warning.signature != ("needs_gpu",)]
         unjudged.insert(0, needs_gpu(loop_of(last[0])))
     return reason or next(iter(unjudged), None)
+
+
+def _why_unprovoked(judge: Judge, options: ScriptOptions) -> str:
+    if not options.provoke:
+        return "--no-provoke was given"
+    return "judging ended at a fault" if judge.stopped else "the run had none"
 
 
 def _by_optimizer(judge: Judge) -> list[Steps]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from halfcheck.errors import NoReference
 from halfcheck.script import probe, reaper, sockets
 from halfcheck.script.options import ScriptOptions
+from halfcheck.script.probe.compiled import EAGER
 from halfcheck.script.probe.frameworks import GROUP
 from halfcheck.script.probe.link import ADDRESS
 from halfcheck.script.probe.unwatched import SKIP
@@ -34,6 +35,7 @@ class ScriptProcesses:
             shared = with_probe(options.environment) | {
                 ADDRESS: str(address),
                 SKIP: str(options.skip),
+                EAGER: "1" if options.eager else "",
                 "HALFCHECK_RUN_SCRATCH": str(scratch),
                 "HALFCHECK_RUN_START": str(time.time_ns()),
             }

@@ -13,7 +13,7 @@ from halfcheck.report import files as report_files
 from halfcheck.report import script as printed
 from halfcheck.report.document import Report
 from halfcheck.report.outcome import StoredFinding
-from halfcheck.script import evidence, outcome, traits
+from halfcheck.script import evidence, locating, outcome, traits
 from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.outcome import Ending
@@ -75,6 +75,8 @@ def _judge_steps(ranks: ScriptRanks, judge: Judge, stop_rule: StopRule, progress
         judge.see(evidence.of_step(records, ranks.ask))
         order = None if judge.stopped else stop_rule.after(records)
         if order is None:
+            if judge.failed:
+                locating.name_the_place(judge.verdict.findings, ranks, records[0].optimizer.number)
             place = evidence.loop_of(records[0]).place
             return f"The script was stopped there, in the loop at {place}; --skip reaches a later one. {SIDE_EFFECTS}"
         ranks.resume(order)

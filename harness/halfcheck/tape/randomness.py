@@ -49,11 +49,11 @@ def restored(state: State | None = None) -> Iterator[None]:
     """Draw from `state`, and leave the generators that it has as they were. Without one, that is all global ones."""
     before = snapshot()
     if state is not None:
-        _set(state)
+        set_state(state)
     try:
         yield
     finally:
-        _set({name: before[name] for name in (before if state is None else state)})
+        set_state({name: before[name] for name in (before if state is None else state)})
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def undisturbed() -> Iterator[None]:
     finally:
         # The draws of Python and NumPy cannot be told apart by thread.
         own = [TORCH] if draws.has_drawn else []
-        _set({name: before[name] for name in (own if others else before)})
+        set_state({name: before[name] for name in (own if others else before)})
 
 
 def drawn_from(before: State, torch_has_drawn: bool) -> State:
@@ -93,7 +93,7 @@ def snapshot() -> State:
     return {TORCH: torch_states, PYTHON: random.getstate(), NUMPY: np.random.get_state()}
 
 
-def _set(state: State) -> None:
+def set_state(state: State) -> None:
     for generator, torch_state in zip(_torch_generators(), state.get(TORCH, ()), strict=False):
         generator.set_state(torch_state)
     if PYTHON in state:

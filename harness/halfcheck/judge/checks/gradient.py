@@ -15,13 +15,14 @@ from halfcheck.judge.facts import Facts
 from halfcheck.judge.gradient.comparison import Hypothesis
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
 from halfcheck.judge.verdict import Finding
+from halfcheck.replay.differences import SMALLEST_ERROR
 from halfcheck.words import some
 
 SIGNATURES = [
     *("growth", "growth_in_part", "backoff", "unscaled_loss", "not_unscaled", "clipped_while_scaled", "not_clipped"),
     *("accumulation_twice", "accumulation_summed", "accumulation_lost", "ranks_twice", "ranks_summed", "sign"),
     *("zero", "wrong_norm", "left_over", "no_gradient", "wrong_mean", "added_term_summed", UNEXPLAINED),
-    "recomputed",
+    *("recomputed", "miscompiled"),
 ]
 COUNT_IGNORED = "The loss may ignore the count of targets that it is handed"
 SAME_AGAIN = "Whatever the block reads, such as hooks, caches and flags, has to be the same in the backward pass"
@@ -53,7 +54,7 @@ def the_gradient_is_true(facts: Facts) -> Iterator[Finding]:
                 yield _with_circumstances(facts, _misweighted(facts, finding))
             continue
         explained = _broken_promise(facts, finding) or _recomputed(facts, finding)
-        explained = explained or _missing(facts, finding) or _left_over(facts, finding)
+        explained = explained or _miscompiled(facts, finding) or _missing(facts, finding) or _left_over(facts, finding)
         if not explained and finding.signature == (UNEXPLAINED,):
             _require_a_faithful_tape(facts)
             finding = _applied_while_idle(facts, finding) or _unclipped(facts, finding) or finding
@@ -175,6 +176,21 @@ def _recomputed(facts: Facts, finding: Finding) -> Finding | None:
             signature = "no_gradient" if is_empty else "recomputed"
             return replace(finding, signature=(signature,), message=message, parameter=names[0])
     return None
+
+
+def _miscompiled(facts: Facts, finding: Finding) -> Finding | None:
+    """Name the finding if a compiled graph's results are already wrong, by enough to change the loss."""
+    graphs = [graph for record in facts.records if record.loop for graph in record.loop.graphs]
+    worst = max(graphs, key=lambda graph: graph.error, default=None)
+    if not (worst and worst.error > SMALLEST_ERROR and finding.signature == (UNEXPLAINED,)):
+        return None
+    if not facts.fp32.reference.unfaithful():
+        return None
+    message = (
+        f"{finding.message}: the results of the compiled code at {worst.place} are off by {worst.error:.0%} from those "
+        "of the same graph run eagerly, so --eager should pass"
+    )
+    return replace(finding, signature=("miscompiled",), message=message, tags=("compiled",))
 
 
 def _missing(facts: Facts, finding: Finding) -> Finding | None:

@@ -41,7 +41,7 @@ def choices(optimizers: list[Steps], last: list[StepRecord], faults: set[str]) -
     yield from sorted(loop_of(last[0]).setup.remarks)
 
 
-def gaps(optimizers: list[Steps], last: StepRecord, provoking: bool) -> Iterator[str]:
+def gaps(optimizers: list[Steps], last: StepRecord, why_unprovoked: str) -> Iterator[str]:
     """Yield what the checks that ran could not see."""
     yield from sorted(loop_of(last).setup.not_seen)
     for name in sorted({trial.name for trial in _backward_trials(optimizers) if trial.outcome == "unknown"}):
@@ -51,7 +51,7 @@ def gaps(optimizers: list[Steps], last: StepRecord, provoking: bool) -> Iterator
     for steps in optimizers:
         yield from _gaps_of_optimizer(steps)
     if missing := _missing_events([records for steps in optimizers for records in steps]):
-        yield f"{' and '.join(missing)}, since {'none could be brought on' if provoking else '--no-provoke was given'}"
+        yield f"{' and '.join(missing)}, since {why_unprovoked}"
 
 
 def _backward_trials(optimizers: list[Steps]) -> list[BackwardTrial]:
@@ -86,7 +86,8 @@ def _gaps_of_optimizer(steps: Steps) -> Iterator[str]:
     edits = [loop_of(record).edit for record in records if record.is_natural]
     if factors := [edit.factor for edit in edits if edit]:
         ends = " to ".join(dict.fromkeys(f"{factor:.3g}" for factor in (min(factors), max(factors))))
-        yield f"the script's own changes to the gradients, which multiply their norm by {ends}"
+        size = "" if ends == "1" else f", which multiply their norm by {ends}"
+        yield f"the script's own changes to the gradients{size}"
     if half_weights.swallowed(steps) is not None and half_weights.rate_may_rise(steps):
         yield "whether half weights swallow the updates at the rate which the script goes on to reach"
 
@@ -105,7 +106,7 @@ def _missing_events(steps: Steps) -> list[str]:
     missing = []
     if not any(loop_of(records[0]).provoked == "growth" and not records[0].update.skipped for records in scaled):
         missing.append("a step on which the scale grows")
-    flat = [record for records in scaled for record in records]
+    flat = [record for records in steps for record in records]
     if not any(
         record.update.skipped or record.has_injected_inf or loop_of(record).dropped_overflows for record in flat
     ):

@@ -36,12 +36,14 @@ def _of_optimizer(steps: Steps) -> Iterator[tuple[str, str]]:
     own = [records[0] for records in steps]
     yield "precision", _precision(own)
     yield "loop", f"steps at {some(dict.fromkeys(loop_of(record).place for record in own))}"
+    if places := dict.fromkeys(graph.place for record in own for graph in loop_of(record).graphs):
+        yield "compiled", f"by torch.compile, at {some(places)}"
     counts = Counter(len(record.passes) for record in own)
     yield "accumulation", "none" if max(counts) < 2 else f"{' or '.join(map(str, counts))} backward passes a step"
     clips = [clip for record in own if not loop_of(record).provoked for clip in loop_of(record).clips]
     clips = [clip for clip in clips if clip.limit < math.inf]  # the others only measure
     is_edited = any(loop_of(record).edit or loop_of(record).by_hand for record in own)
-    yield "clipping", some(dict.fromkeys(map(_clip, clips))) or ("no call of torch's" if is_edited else "none")
+    yield "clipping", some(dict.fromkeys(map(_clip, clips))) or ("none by torch's functions" if is_edited else "none")
     yield "optimizer", _optimizer(own)
     candidates = sorted((records for records in steps if records[0].passes), key=lambda each: not each[0].is_natural)
     if with_passes := next(iter(candidates), None):
@@ -101,4 +103,6 @@ def _joined(dtypes: set[str]) -> str:
 
 def _clip(clip: Clip) -> str:
     text = f"by {'value' if clip.by_value else 'norm'} at {clip.limit:g}"
+    if clip.scale != 1 and clip.may_allow_for_scale:
+        text += f" under a scale of {clip.scale:g}"
     return f"{text} ({clip.place})" if clip.place else text

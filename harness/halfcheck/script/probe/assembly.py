@@ -6,9 +6,11 @@ from halfcheck.record.loop import Setup
 from halfcheck.script.probe.backward import BackwardWrappers
 from halfcheck.script.probe.carried import CarriedFactors
 from halfcheck.script.probe.clipping import ClippingWrappers
+from halfcheck.script.probe.compiled import CompileWrappers
 from halfcheck.script.probe.custom_gradients import CustomGradients
 from halfcheck.script.probe.doubts import Doubts
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.gradient_trace import GradientTrace
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.hand_updates import HandUpdates
 from halfcheck.script.probe.hook_trials import HookTrials
@@ -61,6 +63,7 @@ class Probe:
 
         # The wrappers, which the script's calls pass through and which tell those parts what happens.
         self.setup_wrappers = SetupWrappers(setup=setup, frameworks=frameworks)
+        self.compile_wrappers = CompileWrappers(setup=setup, patcher=patcher, recorder=recorder)
         self.custom_gradients = CustomGradients(patcher=patcher, recorder=recorder, frameworks=frameworks)
         self.checkpoint_wrappers = CheckpointWrappers(patcher=patcher, recorder=recorder, frameworks=frameworks)
         self.hook_wrappers = HookWrappers(
@@ -99,6 +102,7 @@ class Probe:
             names=names,
             unwatched=unwatched,
             observer=observer,
+            trace=GradientTrace(patcher=patcher, recorder=recorder, names=names),
         )
         taper = PassTaper(
             link=link,

@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 
+from torch import nn
+
 from halfcheck import torch_internals
 
 HALFCHECK = ("halfcheck", "halfcheck_strategies")
@@ -41,6 +43,14 @@ def place(file: str, line: int) -> str:
     """Name a line by its path from the working folder, if the file lies in that."""
     relative = os.path.relpath(file)
     return f"{file if relative.startswith(os.pardir) else relative}:{line}"
+
+
+def running_module() -> nn.Module | None:
+    """Return the innermost module whose forward pass is running."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "forward" and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            return module
+    return None
 
 
 def call_stack_hash() -> int:

@@ -12,7 +12,7 @@ from halfcheck.record.passes import Loss
 from halfcheck.script.probe.provenance import SCALER, Provenance
 from halfcheck.script.probe.terms import Factor, LossGraph, Term
 from halfcheck.spec.objective import is_same_factor
-from halfcheck.tape.schemas import name_of_operator
+from halfcheck.tape.schemas import JUMPS, name_of_operator
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
 
 
@@ -37,8 +37,14 @@ def take_apart(
     graph = LossGraph(tape, provenance)
     all_terms = list(graph.terms())
     detached = [term for term in all_terms if term.operator in provenance.detach_lines]
-    terms = [term for term in all_terms if term not in detached] or all_terms or [Term(None, ())]
-    dead_terms = [*_detached_terms(tape, detached, terms, provenance), *_numbers(graph.sums, provenance)]
+    cut_off = _cut_off_values(tape)
+    live = [term for term in all_terms if not term.operator or cut_off.isdisjoint(term.operator.outputs)]
+    terms = live or all_terms or [Term(None, ())]
+    dead_terms = [
+        *_detached_terms(tape, detached, terms, provenance),
+        *_cut_off_summands(tape, graph.sums, cut_off, [*detached, *terms], provenance),
+        *_numbers(graph.sums, provenance),
+    ]
     provenance.past_terms.update(term.operator for term in terms if term.operator)
     all_factors = list(dict.fromkeys(factor for term in terms for factor in term.factors))
     common = [factor for factor in terms[0].factors if all(factor in term.factors for term in terms)]
@@ -101,6 +107,30 @@ def _detached_terms(
                 provenance.detach_lines[term.operator],
                 float(provenance.detached_numbers.get(term.operator, math.nan)),
             )
+
+
+def _cut_off_values(tape: Tape) -> set[Value]:
+    """Return the values that depend on weights only through a detach or a jump, and so hand them no gradient."""
+    live, cut_off = set(tape.weights), set[Value]()
+    for operator in tape.operators:
+        name = name_of_operator(operator.function)
+        results = set(filter(None, operator.outputs))
+        if name != "detach" and name not in JUMPS and not live.isdisjoint(operator.inputs):
+            live |= results
+        elif not (live.isdisjoint(operator.inputs) and cut_off.isdisjoint(operator.inputs)):
+            cut_off |= results
+    return cut_off
+
+
+def _cut_off_summands(
+    tape: Tape, sums: list[Operator], cut_off: set[Value], others: list[Term], provenance: Provenance
+) -> Iterator[tuple[str, float]]:
+    """Yield each such value that is added to the loss, unless it is computed from another term or an earlier loss."""
+    for summands in filter(None, map(provenance.summands.get, sums)):
+        for value in cut_off & summands.numbers.keys():
+            behind = needed(tape.operators, [value])
+            if not any(other.operator in behind for other in others) and provenance.past_terms.isdisjoint(behind):
+                yield summands.source_line, float(summands.numbers[value])
 
 
 def _numbers(sums: list[Operator], provenance: Provenance) -> Iterator[tuple[str, float]]:

@@ -31,6 +31,7 @@ class WeightNames:
         self.owners: dict[Weight, WeightOwner] = {}
         """A weight that no module holds has no entry."""
         self._names: dict[Weight, str] = {}
+        self._model_names: dict[nn.Module, str] = {}
         self._taken: set[str] = set()
 
     def __getitem__(self, weight: Weight) -> str:
@@ -46,11 +47,20 @@ class WeightNames:
         for model in _models():
             for weight, layer, path in _weights_in(model, unknown):
                 if weight not in paths:
-                    paths[weight] = f"{_model_name(model, variables)}.{path}"
+                    self._model_names[model] = _model_name(model, variables)
+                    paths[weight] = f"{self._model_names[model]}.{path}"
                     self.owners[weight] = WeightOwner(model, layer)
         for weight in unknown:
             by_shape = f"the weight of shape {list(getattr(weight, 'shape', ()))}"
             self._names[weight] = self._make_unique(paths.get(weight) or variables.get(id(weight)) or by_shape)
+
+    def of_module(self, module: nn.Module) -> str:
+        """Return words such as `model.layers.0.norm (LayerNorm)`, or the class alone for a module of no known model."""
+        for model, name in self._model_names.items():
+            for prefix, layer in model.named_modules():
+                if layer is module:
+                    return f"{'.'.join([name, *_parts_of(prefix)])} ({type(module).__name__})"
+        return type(module).__name__
 
     def _make_unique(self, name: str) -> str:
         unique = name
@@ -79,10 +89,13 @@ def _weights_in(model: nn.Module, wanted: Collection[Weight]) -> Iterator[tuple[
         if isinstance(weight, tuple):
             removed[id(weight[0])].append((weight[1], weight))
     for prefix, layer in model.named_modules():
-        path = [part for part in prefix.split(".") if part and part not in WRAPPER_ATTRIBUTES]
         for attribute, weight in [*torch_internals.direct_parameters(layer).items(), *removed[id(layer)]]:
             if weight in wanted:
-                yield weight, layer, ".".join([*path, attribute])
+                yield weight, layer, ".".join([*_parts_of(prefix), attribute])
+
+
+def _parts_of(path: str) -> list[str]:
+    return [part for part in path.split(".") if part and part not in WRAPPER_ATTRIBUTES]
 
 
 def _model_name(model: nn.Module, variables: dict[int, str]) -> str:

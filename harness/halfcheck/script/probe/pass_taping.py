@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from halfcheck import torch_internals
+from halfcheck.record.kernels import CompiledGraph
 from halfcheck.record.loop import Setup
 from halfcheck.script.framework import Engine
 from halfcheck.script.probe import callers, data_digests, losses
@@ -26,8 +27,11 @@ from halfcheck.script.probe.shards import weight_shapes
 from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
 from halfcheck.tape.recorder import aten
-from halfcheck.tape.tape import Tape, Value, flat, needed
+from halfcheck.tape.schemas import JUMPS, name_of_operator
+from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
 from halfcheck.tensors import tf32
+
+CHOICES = ("argmax", "argmin", "argsort", "kthvalue", "sort", "topk", *JUMPS)
 
 
 @dataclass(kw_only=True)
@@ -80,6 +84,7 @@ class PassTaper:
                 call_stack=callers.call_stack_hash(),
                 steps_before=self.recorder.steps,
                 scaler=self.scalers.last_used if self._has_scaler_factor(tape) else None,
+                graphs=self.recorder.provenance.graphs_of(tape.operators),
             )
             self.carried.add_to(taped, started_by_framework)
         return taped
@@ -154,6 +159,8 @@ class PassTaper:
     def _note_limits(self, taped: TapedPass) -> None:
         """Note what a replay of this pass cannot check, and why it might differ from the script without a fault."""
         this_pass = f"the backward pass at {taped.source_line}"
+        for reason in _ways_to_differ(taped.tape, self.recorder.provenance.compiled):
+            self.doubts.cover(reason, taped.reached)
         if len(self._engines_behind(taped.leaves)) > 1:
             self.doubts.cover(f"{this_pass} reaches the weights of several engines", taped.reached)
         if self.scalers.last_used and taped.loss.scale == 1 and self.carried.may_hold_scale(taped):
@@ -161,6 +168,16 @@ class PassTaper:
         if _may_use_tf32(taped):
             reason = "fp32 operators may run in TF32, whose rounding is not part of the budget"
             self.doubts.cover(reason, taped.reached)
+
+
+def _ways_to_differ(tape: Tape, compiled: dict[Operator, CompiledGraph]) -> Iterator[str]:
+    """Yield each way in which a right compiled graph may have taken another path than its eager twin."""
+    for operator in tape.operators if compiled else ():
+        graph = compiled.get(operator)
+        if graph and graph.draws_differ:
+            yield f"the compiled code at {graph.place} draws other random numbers than eager code. Pass --eager"
+        elif graph and graph.error and name_of_operator(operator.function) in CHOICES:
+            yield f"the compiled code at {graph.place} may have broken a near tie in another way. Pass --eager"
 
 
 def _as_one_loss(roots: list[torch.Tensor], root_gradients: list[Any]) -> torch.Tensor:

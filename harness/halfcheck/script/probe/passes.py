@@ -10,10 +10,11 @@ import torch
 from torch.amp import GradScaler
 
 from halfcheck import torch_internals
+from halfcheck.record.kernels import CompiledGraph
 from halfcheck.record.passes import Loss
 from halfcheck.replay import noise, operators, ranges
 from halfcheck.replay.interface import Peaks
-from halfcheck.replay.replay import Replay
+from halfcheck.replay.replay import Replay, ValueHook
 from halfcheck.replay.weights import ReplayWeights, Sink
 from halfcheck.script.framework import Shard
 from halfcheck.script.probe.dataflow import Access, Carried
@@ -64,6 +65,8 @@ class TapedPass:
     """The pass that cached the gradient which this one hands on to the weights."""
     cache_error: float = 0.0
     """How far this pass's results are from the cached ones whose gradient it hands on."""
+    graphs: list[CompiledGraph] = field(default_factory=list)
+    """The compiled graphs that the forward pass ran."""
     data: list[int] = field(default_factory=list)
     """With several ranks, a checksum of each tensor of data that the forward pass read."""
     accesses: list[Access] = field(default_factory=list)
@@ -115,7 +118,7 @@ class TapedPass:
     @property
     def is_kinked(self) -> bool:
         """The tape has an operator whose derivative jumps, so that rounding can flip a part of the gradient."""
-        return any(operators.is_kinked(operator.function, True) for operator in self.tape.operators)
+        return any(operators.is_kinked(operator.function, self.tape.confirmed) for operator in self.tape.operators)
 
     def custom_kernels(self) -> set[str]:
         """Return the names of the functions on the tape that are not torch's own."""
@@ -152,12 +155,20 @@ class TapedPass:
                 if shard.weight in weights:
                     add(shard, shard.of(whole))
 
-        rounding = noise.Rounding(errors, next(iter(self._half_dtypes), torch.float32)) if errors else None
-        replay = Replay(self._tape_to_replay, self.replay_weights(weights, add_shards), rounding)
+        replay = Replay(self._tape_to_replay, self.replay_weights(weights, add_shards), self._rounding(errors))
         losses = self._exact_losses if errors is None else self._noisy_losses
         losses.append(replay.loss.item())
         with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
             replay.backward(at_root)
+
+    def replay_with_all_factors(
+        self, errors: noise.Noise | None, watch: ValueHook, note: Callable[[Value, torch.Tensor], None]
+    ) -> None:
+        """Replay the pass as the script made it. `watch` is shown each result, and `note` each leaf's gradient."""
+        values = {name: value for value, name in self.tape.weights.items()}
+        weights = self.replay_weights(self.reached, lambda name, gradient: note(values[name], gradient))
+        with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
+            Replay(self._tape_to_replay, weights, self._rounding(errors), watch).backward(1.0)
 
     def gradient_norms(self, at_root: float) -> list[float]:
         """Return the norm of each weight's gradient, without hooks, if the backward pass starts from this number."""
@@ -180,10 +191,17 @@ class TapedPass:
     def is_faithful(self) -> bool:
         """The replays so far gave the loss that the script had. If not, something happened that the tape lacks."""
         exact = self._exact_losses[0] if self._exact_losses else self.root_value
-        unit = max(map(noise.unit, self._half_dtypes | {torch.float32}))
         spread = max((abs(sample - exact) for sample in self._noisy_losses), default=0.0)
-        allowed = noise.MARGIN * spread + noise.SCALAR_ROUNDINGS * unit * abs(exact)
+        allowed = noise.MARGIN * spread + noise.SCALAR_ROUNDINGS * self.unit * abs(exact)
         return not abs(self.root_value - exact) > allowed  # a NaN is no evidence against the tape
+
+    @property
+    def unit(self) -> float:
+        """The relative error of one operator, in the coarsest dtype of the pass."""
+        return max(map(noise.unit, self._half_dtypes | {torch.float32}))
+
+    def _rounding(self, errors: noise.Noise | None) -> noise.Rounding | None:
+        return noise.Rounding(errors, next(iter(self._half_dtypes), torch.float32)) if errors else None
 
     @property
     def _half_dtypes(self) -> set[torch.dtype]:

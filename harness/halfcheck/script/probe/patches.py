@@ -18,6 +18,7 @@ from halfcheck.script.probe import callers
 from halfcheck.script.probe.assembly import Probe
 from halfcheck.script.probe.link import Link
 from halfcheck.script.probe.patcher import Call
+from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.tape import functions
 
 _link = Link()
@@ -59,8 +60,8 @@ def _wrap_torch(probe: Probe) -> None:
     # The set-up
     wrap(Optimizer, "__init__", create_optimizer)
     wrap(DistributedDataParallel, "__init__", probe.setup_wrappers.ddp)
-    wrap(torch.autocast, "__init__", probe.setup_wrappers.autocast)
-    wrap(torch, "compile", probe.setup_wrappers.compile)
+    wrap(torch.autocast, "__init__", probe.setup_wrappers.autocast, compilable=True)
+    wrap(torch, "compile", probe.compile_wrappers.compile)
     for scheduler in (lr_scheduler.LRScheduler, lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
         wrap(scheduler, "__init__", probe.schedulers.create)
 
@@ -72,10 +73,12 @@ def _wrap_torch(probe: Probe) -> None:
     wrap(DistributedDataParallel, "register_comm_hook", probe.hook_wrappers.on_communication)
 
     # The forward pass. Its operators need no wrapper, since the recorder is a dispatch mode.
-    wrap(torch.Tensor, "as_subclass", probe.custom_gradients.as_subclass)
-    wrap(torch.utils.checkpoint, "checkpoint", probe.checkpoint_wrappers.checkpoint)
+    wrap(torch.Tensor, "as_subclass", probe.custom_gradients.as_subclass, compilable=True)
+    wrap(torch.utils.checkpoint, "checkpoint", probe.checkpoint_wrappers.checkpoint, compilable=True)
     functions.look_up_apply_at_each_call()
     torch_internals.FunctionBase.apply = classmethod(apply_function)
+    probe.patcher.add_entry_point(apply_function)
+    probe.patcher.add_entry_point(ScriptRecorder.__torch_dispatch__)
 
     # The backward pass
     wrap(torch.autograd, "backward", probe.backward_wrappers.backward)

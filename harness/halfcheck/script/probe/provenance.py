@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from halfcheck.record.kernels import CompiledGraph
 from halfcheck.script.framework import Shard
 from halfcheck.script.probe.dataflow import Origin
 from halfcheck.script.probe.shards import Weight, weights_of
@@ -38,6 +39,14 @@ class GraphBreak:
     source_line: str
 
 
+@dataclass(frozen=True)
+class Summands:
+    """The taped scalars that one addition read."""
+
+    source_line: str
+    numbers: dict[Value, torch.Tensor]
+
+
 @dataclass
 class Provenance:
     """Where the operators and values on the recorder's tape came from."""
@@ -56,12 +65,18 @@ class Provenance:
     """What an operator's constants were computed from, by their position among its arguments, where that is known."""
     number_lines: dict[Operator, str] = field(default_factory=dict)
     """The line of each sum of a scalar and something that came from the weights and has no gradient."""
+    summands: dict[Operator, Summands] = field(default_factory=dict)
     past_terms: set[Operator] = field(default_factory=set)
     """The operators that have been terms of a backward pass's loss."""
     gathering_lines: dict[Operator, str] = field(default_factory=dict)
     """For each operator that reads other ranks' results as constants, the line that gathered those."""
     cache_errors: dict[Operator, float] = field(default_factory=dict)
     """For each product with a cached gradient, how far the other factor is from the result that was cached."""
+    compiled: dict[Operator, CompiledGraph] = field(default_factory=dict)
+    """The compiled graph for which each operator of an eager twin stands."""
+
+    def graphs_of(self, operators: list[Operator]) -> list[CompiledGraph]:
+        return list(dict.fromkeys(filter(None, map(self.compiled.get, operators)))) if self.compiled else []
 
     def keep_only(self, values: set[Value], operators: set[Operator]) -> None:
         alive = values | operators

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.dataflow import Dataflow, cache_error, is_plain
 from halfcheck.script.probe.frameworks import Frameworks
-from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance
+from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance, Summands
 from halfcheck.script.probe.scopes import ScopedRecorder
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.recorder import arguments_at, aten, is_float
@@ -50,6 +50,8 @@ class ScriptRecorder(ScopedRecorder):
         """The number of steps that all optimizers together have taken."""
         self.tokens: deque[torch.Tensor] = deque(maxlen=MOST_LOOKUPS)
         """The indices of the latest lookups in embeddings."""
+        self.on_read: Callable[[Value, torch.Tensor], None] | None = None
+        """Is told of each taped tensor that an operator is about to read."""
         self._frameworks = frameworks
         self._setup = setup
         self._constants = Constants(frameworks.is_transient)
@@ -62,6 +64,15 @@ class ScriptRecorder(ScopedRecorder):
         self._has_read_fresh_item = False  # since the last backward pass, of a value that is newer than that
         self._from_earlier_passes: set[Value] = set()
         self._rounded_buffers: dict[int, str] = {}  # names, by the number of the storage
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would compile nothing under this mode
+
+    def is_taping(self, inputs: Sequence[Any]) -> bool:
+        """Tell whether an operator that read these inputs now would go on the tape."""
+        is_on = self.is_started and not self._paused and (torch.is_grad_enabled() or self.scope.in_custom_function)
+        return is_on and any(torch.is_tensor(x) and (x.requires_grad or self._is_taped(x)) for x in inputs)
 
     def start(self) -> None:
         if not self.is_started:
@@ -103,11 +114,15 @@ class ScriptRecorder(ScopedRecorder):
         if self._should_tape(func, args, kwargs):
             for tensor in tensors:
                 self.track_input(tensor)
+                if self.on_read and schema.reads_values and id(tensor) in self.values:
+                    self.on_read(self.values[id(tensor)], tensor)
             result = super().__torch_dispatch__(func, types, args, kwargs)
         else:
             result = func(*args, **kwargs)
         if len(self.operators) > count and self.operators[-1].function is func:
             self._note_provenance(self.operators[-1], args, result)
+            if name_of_operator(func) in ("argmax", "argmin"):
+                self.dataflow.note_results(func, args, tensors, [result], reads_tape=True)
         elif schema.reads_values:
             reads_tape = any(tensor.requires_grad or id(tensor) in self.values for tensor in tensors)
             self.dataflow.note_results(func, args, tensors, list(flat([result])), reads_tape)
@@ -163,6 +178,8 @@ class ScriptRecorder(ScopedRecorder):
             fingerprint=0,
             chooses=False,
             reentrant=False,
+            # Compiled code rounds otherwise, and so may have met a kink on its other side.
+            confirmed=not any(graph.error for graph in self.provenance.graphs_of(operators)),
         )
 
     def watch_rounded_buffer(self, name: str, buffer: torch.Tensor) -> None:
@@ -243,6 +260,10 @@ class ScriptRecorder(ScopedRecorder):
             has_tensor = any(origin.weights for origin in origins.values())
             if result.numel() == 1 and (has_number or has_tensor):
                 self.provenance.number_lines[operator] = callers.source_line()
+            if result.numel() == 1:
+                summands = zip(operator.args[:2], args[:2], strict=True)
+                numbers = {value: x.detach().clone() for value, x in summands if isinstance(value, Value)}
+                self.provenance.summands[operator] = Summands(callers.source_line(), numbers)
         elif function is aten.detach.default and self.scope.in_framework_function:
             operator.function = aten.alias.default  # the function's backward pass hands the gradient on
         elif function is aten.detach.default:

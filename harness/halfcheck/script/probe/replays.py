@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from halfcheck import torch_internals
+from halfcheck.record.kernels import Culprit
 from halfcheck.replay.interface import Peaks, Result
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.step import replaying
 from halfcheck.replay.totals import Totals
 from halfcheck.script.framework import Shard
+from halfcheck.script.probe.gradient_trace import GradientTrace
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.shards import Weight
@@ -25,6 +28,7 @@ class Replays:
 
     passes: dict[TapedPass, set[Weight]]
     names: WeightNames
+    trace: GradientTrace
 
     def run(self, loss_weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype) -> Result:
         """Return the sum of the passes' gradients, each times its loss weight and the scale.
@@ -69,6 +73,14 @@ class Replays:
                 peaks.append(taped.peaks())
         return Peaks(max((peak.forward for peak in peaks), default=0), sum(peak.backward for peak in peaks))
 
+    def culprit(self) -> Culprit | None:
+        """Return where the gradient of a traced step goes wrong. Each rank replays all passes, to keep in step."""
+        culprits = []
+        for taped in self.passes:
+            with in_true_fp32(taped):
+                culprits.append(self.trace.culprit(taped))
+        return next(filter(None, culprits), None)
+
     def unfaithful(self) -> list[str]:
         """Return the lines of the passes whose replays do not give the loss that the script had."""
         return [taped.source_line for taped in self.passes if not taped.is_faithful]
@@ -85,7 +97,10 @@ def in_true_fp32(taped: TapedPass) -> Iterator[None]:
     torch.set_default_dtype(torch.promote_types(default_dtype, torch.float32))
     try:
         draws = randomness.undisturbed() if taped.calls_script else nullcontext()
-        with tf32.turned_off(), replaying(taped.custom_kernels()), draws:
+        # A custom function may call compiled code, which would have to be compiled anew for fp32.
+        may_compile = taped.calls_script and torch_internals.dynamo_is_imported()
+        eagerly = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
+        with eagerly, tf32.turned_off(), replaying(taped.custom_kernels()), draws:
             yield
     finally:
         torch.set_default_dtype(default_dtype)

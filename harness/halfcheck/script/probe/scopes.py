@@ -20,6 +20,8 @@ class Scope:
     """Autograd is off because a custom function's forward pass is running, but its operators still count."""
     in_framework_function: bool = False
     in_scaler: bool = False
+    compiled_at: str | None = None
+    """The place of the compiled graph whose eager twin is running."""
     running_pass: Carried | None = None
     """The factors on the gradients of the backward pass that is running, also while it calls a hook of the script."""
     on_operator: Callable[[Any, list[torch.Tensor], Any], None] | None = None
@@ -53,6 +55,9 @@ class ScopedRecorder(Recorder):
     def scaling_loss(self) -> AbstractContextManager[None]:
         """Take each factor in this context for the loss scale."""
         return self._scoped(in_scaler=True)
+
+    def compiled_graph(self, place: str) -> AbstractContextManager[None]:
+        return self._scoped(compiled_at=place)
 
     def custom_function(self) -> AbstractContextManager[None]:
         """Tape operators although autograd is off, as it is inside a custom function."""

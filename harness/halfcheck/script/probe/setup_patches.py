@@ -1,11 +1,9 @@
-"""Wraps the calls that tell how a script is set up, and where the probe cannot see: autocast, DDP, compile."""
+"""Wraps the calls that tell how a script is set up: autocast and DDP."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from halfcheck import torch_internals
 from halfcheck.record.loop import Setup
@@ -42,26 +40,3 @@ class SetupWrappers:
                 self.setup.needs_gpu.add(asker)
             else:
                 self.setup.asked.setdefault(name_of(context.fast_dtype), asker)
-
-    def compile(self, original: Call, model: Any = None, **kwargs: Any) -> Any:
-        """Make compiled code run eagerly, since it could not be taped otherwise, and have the verdict say so."""
-        if kwargs.get("disable"):
-            return original(model, **kwargs)
-        if model is None:  # used as a decorator with arguments
-            return functools.partial(self.compile, original, **kwargs)
-        torch.compiler.set_stance("force_eager")
-        compiled = original(model, **kwargs)
-        name = getattr(model, "__qualname__", type(model).__name__)
-        gap = f"what torch.compile makes of {name}, which ran eagerly"
-        if isinstance(compiled, nn.Module):
-            self.setup.not_seen.add(gap)
-            return compiled
-        setup = self.setup
-
-        # Libraries compile functions as they are imported, so a function counts only once it is called.
-        @functools.wraps(compiled)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            setup.not_seen.add(gap)
-            return compiled(*args, **kwargs)
-
-        return noted

@@ -11,11 +11,13 @@ import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from halfcheck import torch_internals
 from halfcheck.record.loop import Setup
 from halfcheck.script.framework import LossScaler
 from halfcheck.script.messages import Crashed
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.gradient_trace import GradientTrace
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.link import Link
 from halfcheck.script.probe.loop_record import LoopObserver
@@ -52,6 +54,7 @@ class StepWrappers:
     names: WeightNames
     unwatched: UnwatchedSteps
     observer: LoopObserver
+    trace: GradientTrace
     current: OptimizerStep | None = None
     _optimizers_numbered: int = 0
     _empty_steps: int = 0
@@ -117,6 +120,8 @@ class StepWrappers:
 
         @functools.wraps(step_function)
         def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                torch_internals.break_graph()
             if self.patcher.is_unobserved:
                 return step_function(optimizer, *args, **kwargs)
             with self.stepping(optimizer):
@@ -124,6 +129,7 @@ class StepWrappers:
                     return step_function(optimizer, *args, **kwargs)
                 return self._update(optimizer, step_function, args, kwargs)
 
+        self.patcher.add_entry_point(step)
         return step
 
     @contextmanager
@@ -242,7 +248,9 @@ class StepWrappers:
             loop=self.observer.loop_of(step),
         )
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
-        order = self.link.report(record, Replays(step.window.passes, self.names), step.source_line)
+        order = self.link.report(record, Replays(step.window.passes, self.names, self.trace), step.source_line)
+        if order.trace:
+            self.trace.start()
         step.tracked.provoke = order.provoke
         if isinstance(step.tracked.scaler, GradScalerReader):
             step.tracked.scaler.want_no_scale(step.tracked, order.provoke == "repeat_unscaled")

@@ -58,14 +58,36 @@ class Guard:
         os.mkdir = self._like(os.mkdir, self._make_folder)
         os.rename = self._like(os.rename, self._rename)
         os.replace = self._like(os.replace, self._rename)
+        os.symlink = self._like(os.symlink, self._link)
         sys.addaudithook(self._audit)
 
     def wrap_torch(self, module: Any) -> None:
         """torch and safetensors write their files from compiled code."""
         module.save = module.serialization.save = Wrapped(module.save, functools.partial(self._save, "f"))
+        # TorchScript and torch.export go through these.
+        writers = {"ScriptModule": "save", "ScriptFunction": "save", "PyTorchFileWriter": "__init__"}
+        for name, method in writers.items():
+            if owner := getattr(module._C, name, None):
+                setattr(owner, method, self._as_method(getattr(owner, method)))
 
     def wrap_safetensors(self, module: Any) -> None:
         module.serialize_file = Wrapped(module.serialize_file, functools.partial(self._save, "filename"))
+
+    def wrap_h5py(self, module: Any) -> None:
+        create = module.File.__init__
+
+        def open_file(file: Any, name: Any, *args: Any, **kwargs: Any) -> None:
+            self._open(functools.partial(create, file), name, *args, **kwargs)
+
+        module.File.__init__ = open_file
+
+    def _as_method(self, original: Call) -> Call:
+        def save(owner: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+            path = self._path(target)
+            is_diverted = path and (self._is_provoked or self._is_off_limits(path, holds_weights=True))
+            return original(owner, self._divert(path) if path and is_diverted else target, *args, **kwargs)
+
+        return save
 
     # What can be diverted
 
@@ -103,6 +125,14 @@ class Guard:
         if not (is_gone and os.path.isdir(found or "")):
             original(path, *args, **kwargs)
 
+    def _link(self, original: Call, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        """A link such as `latest.pt` is removed and made anew. The old one stays, so the new one is diverted."""
+        link = self._path(dst, kwargs.get("dir_fd"))
+        if not (link and link in self._removed):
+            return original(src, dst, *args, **kwargs)
+        target = os.path.abspath(os.path.join(os.path.dirname(link), os.fsdecode(src)))
+        original(self._stand_in(target) if os.path.exists(self._stand_in(target)) else target, self._divert(link))
+
     def _rename(self, original: Call, src: Any, dst: Any, **kwargs: Any) -> Any:
         source, target = self._path(src, kwargs.get("src_dir_fd")), self._path(dst, kwargs.get("dst_dir_fd"))
         if source and target and os.path.exists(self._stand_in(source)) and not os.path.exists(source):
@@ -131,7 +161,7 @@ class Guard:
         path = self._path(file, folder)
         if path and is_forbidden(path):
             if self._checkpoints_now().would_lose(path):
-                self._stop(f"it was about to {verb} {path}, which was there before. Give it an empty output folder")
+                self._stop(f"it was about to {verb} {path}, which was there before. Have it save to an empty folder")
             self._stop(f"it was about to {verb} {path}, which is a checkpoint's or would hold provoked weights")
 
     def _stop(self, reason: str) -> NoReturn:

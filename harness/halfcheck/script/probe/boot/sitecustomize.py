@@ -4,6 +4,7 @@ The file guards the user's checkpoints, and arranges for `patches.py` to be call
 imported. It imports nothing heavy, so that the script's own settings still come before `import torch`.
 """
 
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -44,12 +45,14 @@ if "HALFCHECK_RUN_MODULES" in os.environ and importlib.util.find_spec("halfcheck
 
     # This file in its memory map shows the reaper that a process, and each fork of it, is watched.
     with open(__file__, "rb") as _file:
-        sys.halfcheck_mark = mmap.mmap(_file.fileno(), 0, access=mmap.ACCESS_READ)  # type: ignore[attr-defined]
+        _mark = mmap.mmap(_file.fileno(), 0, access=mmap.ACCESS_READ)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_mark))  # it has to outlast Python's shutdown, as torch's library does
     _guard = Guard()
     _guard.install()
     subprocess.Popen.__init__ = _start_watched_child  # type: ignore[method-assign, assignment]
     register_post_import_hook(_guard.wrap_torch, "torch")
     register_post_import_hook(_guard.wrap_safetensors, "safetensors")
+    register_post_import_hook(_guard.wrap_h5py, "h5py")
     register_post_import_hook(_after_torch, "torch")
     register_post_import_hook("halfcheck.script.probe.patches:install", "halfcheck")
     for _name in os.environ["HALFCHECK_RUN_MODULES"].split():
