@@ -15,6 +15,7 @@ from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Verdict
 from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.rounding import Bias
+from halfcheck.record.kernels import BackwardTrial
 from halfcheck.record.loop import Clip, Edit, Loop, Setup, WeightUsage
 from halfcheck.record.passes import Unscaling
 from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect
@@ -29,6 +30,7 @@ from halfcheck.record.step import (
     StaleWeight,
     StateChange,
     Update,
+    UpdateTrial,
     Weights,
 )
 from halfcheck.spec.expectations import DeclaredDtypes, DeclaredResume, DeclaredSchedule
@@ -190,6 +192,27 @@ def repeated_gradient_ignores_the_scale(wrong):
 def ranks_count_alike_in_all_weights(wrong):
     shapes = dict.fromkeys("uvw", TRUE.shape)
     return [step(record(weights=Weights(shapes=shapes), loop=loop(rank_divisors={"u": 2.0 if wrong else 1.0})))]
+
+
+@case("wrong_backward")
+def custom_backward_passes_use_their_gradient(wrong):
+    trial = BackwardTrial("Head", "head.py:9", "assumes_ones" if wrong else "right", 1, 3.0)
+    return [step(record(loop=loop(backward_trials=[trial])))]
+
+
+@case("never_moves")
+def weights_follow_their_gradient(wrong):
+    return [step(record(update=update(trial=UpdateTrial(unmoved=["w"] if wrong else [])), loop=loop()))]
+
+
+@case("climbs")
+def updates_descend(wrong):
+    return [step(record(update=update(trial=UpdateTrial(climbs=wrong)), loop=loop()))]
+
+
+@case("decay_ignored")
+def weight_decay_has_an_effect(wrong):
+    return [step(record(update=update(trial=UpdateTrial(ignored_decay=0.1 if wrong else None)), loop=loop()))]
 
 
 @case("not_lowered")

@@ -131,6 +131,16 @@ class StepCount(NamedTuple):
     expected: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class UpdateTrial:
+    """What experiments on faithful clones have shown of an optimizer."""
+
+    unmoved: list[str] = field(default_factory=list)
+    """The weights on which their gradient has no effect."""
+    climbs: bool = False
+    ignored_decay: float | None = None
+
+
 @dataclass(kw_only=True)
 class Update:
     """What the step did to the masters and to the optimizer's state."""
@@ -148,6 +158,8 @@ class Update:
     """Weights that were to move so far that it would have shown had they stayed."""
     not_repeatable: set[str] = field(default_factory=set)
     """The optimizers whose update cannot be repeated in fp32."""
+    trial: UpdateTrial | None = None
+    """For an optimizer without a rule, only one step has it."""
     biases: dict[str, Bias] = field(default_factory=dict)
     """Under stochastic rounding, how far each weight fell short of its fp32 update."""
     lost_to_rounding: dict[str, tuple[float, float]] = field(default_factory=dict)

@@ -7,6 +7,7 @@ a row here. `check.Check` explains the columns of a row.
 from functools import partial
 
 from halfcheck.judge.checks import (
+    any_optimizer,
     buffers,
     drift,
     gradient,
@@ -77,6 +78,9 @@ TABLE = (
     Check("update", update.state_is_finite, ["not_finite"], shown=never),
     Check("update", update.update_follows_the_optimizer, update.SIGNATURES, when=was_applied,
           shown=lambda facts: facts.first.update.measured),
+    OfLoop("update", any_optimizer.weights_follow_their_gradient, ["never_moves"]),
+    OfLoop("update", any_optimizer.updates_descend, ["climbs"]),
+    OfLoop("update", any_optimizer.weight_decay_has_an_effect, ["decay_ignored"]),
     Check("update", update.orthogonalized_updates_have_their_size, ["not_orthogonal"], when=update.is_orthogonalized),
     Check("update", update.stochastic_rounding_is_unbiased, ["biased_rounding"], when=was_applied, shown=never),
     Check("update", weights.frozen_weights_stay_frozen, ["frozen_moved"], when=was_applied,

@@ -33,9 +33,10 @@ def user_frames() -> Iterator[FrameType]:
             yield frame
 
 
-def source_line() -> str:
-    """Return the line of the user's code that is running, such as `train.py:25`."""
-    frame = next(user_frames(), None)
+def source_line(outside: object = None) -> str:
+    """Return the line of the user's code that is running, such as `train.py:25`, past the methods of `outside`."""
+    frames = (frame for frame in user_frames() if outside is None or frame.f_locals.get("self") is not outside)
+    frame = next(frames, None)
     return place(frame.f_code.co_filename, frame.f_lineno) if frame else "an unknown line"
 
 

@@ -61,6 +61,8 @@ class TrackedOptimizer:
     """A successor has taken this optimizer's place since the last step."""
     was_skipped: bool = False
     """The optimizer has stepped in the part of the run that `--skip` leaves out."""
+    has_faithful_clone: bool | None = None
+    """For an optimizer without a rule, whether a clone has repeated its step. None until that has been tried."""
 
     def first_lr(self, index: int) -> float | None:
         return self.first_rates[index] if index < len(self.first_rates) else None
@@ -147,7 +149,7 @@ class OptimizerRegistry:
 
     def _track(self, optimizer: Optimizer) -> None:
         """An optimizer that a line makes anew, for weights of the same sizes, goes on where the last one stopped."""
-        line = callers.source_line()
+        line = callers.source_line(outside=optimizer)
         sizes = [tensor.numel() for tensor in tensors_of(optimizer)]
         tracked = self._latest.get(line)
         if tracked and tracked.steps and tracked.sizes == sizes:

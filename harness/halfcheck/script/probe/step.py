@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from halfcheck import torch_internals
 from halfcheck.record.scaling import ScalerState
 from halfcheck.record.step import Update
-from halfcheck.script.probe import callers, updates
+from halfcheck.script.probe import callers, update_trials, updates
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.names import WeightNames
@@ -84,6 +84,9 @@ class OptimizerStep:
         """For groups that orthogonalize, each tensor's update over the learning rate, without weight decay."""
         self._latest_inputs: UpdateInputs | None = None
         self._skipped_by_kernel = False
+        self._lost: dict[torch.Tensor, tuple[float, float]] = {}
+        self._has_tried = False
+        self._trial: update_trials.PendingTrial | None = None
         self.window = AccumulationWindow()
         self._collect_window()
 
@@ -124,12 +127,25 @@ class OptimizerStep:
                 inputs.append(updates.TensorInputs(tensor, weight, gradient, state, group_copy, settings, peak_lr))
                 self._complete_window(tensor, gradient, multiplier, file)
         self._latest_inputs = inputs
+        self._has_tried, self._trial = False, None  # any earlier trial was of an outer optimizer, or of old gradients
         return inputs
+
+    def begin_trial(self, optimizer: Optimizer, step_function: Callable[..., Any], inputs: UpdateInputs) -> None:
+        """Try an optimizer that has no rule on clones, unless that has been done."""
+        if self.tracked.has_faithful_clone is False or self._skipped_by_kernel or self.tracked.provoke:
+            return
+        if self._needs_trial(optimizer, inputs) and update_trials.can_be_tried(inputs):
+            self._lost = update_trials.lost_to_rounding(optimizer, step_function, inputs)
+            if self.tracked.has_faithful_clone is None:
+                self._has_tried, self._trial = True, update_trials.begin(optimizer, step_function, inputs)
 
     def after_update(self, optimizer: Optimizer, step_function: Callable[..., Any], inputs: UpdateInputs) -> None:
         """Compare the update that `step_function` has made with the one that these inputs call for."""
         left_to_inner_optimizer = inputs is not self._latest_inputs
         if left_to_inner_optimizer or self._skipped_by_kernel:
+            return
+        if self._needs_trial(optimizer, inputs):
+            self._end_trial(optimizer)
             return
         file = TensorFile()
         for given in inputs:
@@ -143,6 +159,22 @@ class OptimizerStep:
                 self.orthogonalized[tensor] = file.copy((decayed - local(tensor)) / lr)
             if self.engine and tensor.dim() < 2:  # for a flat buffer, the engine hands on the update as the gradient
                 self.window.not_replayable |= weights_of(self.params[tensor])
+
+    def _needs_trial(self, optimizer: Optimizer, inputs: UpdateInputs) -> bool:
+        is_known = any(given.settings or self._frameworks.orthogonalizes(optimizer, given.group) for given in inputs)
+        # An optimizer that wraps another is judged by that one.
+        is_wrapper = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
+        return not (is_known or is_wrapper or updates.is_torchs(optimizer))
+
+    def _end_trial(self, optimizer: Optimizer) -> None:
+        if self._has_tried:
+            self.tracked.has_faithful_clone = bool(self._trial and self._trial.is_faithful())
+        if self.tracked.has_faithful_clone is False:
+            self.measured.not_repeatable.add(type(optimizer).__name__)
+            return
+        self.measured.lost_to_rounding |= {self.snapshot.name_of(tensor): lost for tensor, lost in self._lost.items()}
+        if self._trial:
+            self._trial.add_to(self.measured, self.snapshot.name_of)
 
     def _complete_window(self, master: torch.Tensor, received: LazyTensor, multiplier: float, file: TensorFile) -> None:
         """Give the window what shows only at the optimizer's call. It multiplies its gradients by `multiplier`."""

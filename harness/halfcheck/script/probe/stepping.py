@@ -198,6 +198,7 @@ class StepWrappers:
             nonlocal inputs
             with self.patcher.unobserved():
                 inputs = step.before_update(optimizer, kwargs)
+                step.begin_trial(optimizer, step_function, inputs)
 
         def run_closure(closure: Call) -> Any:
             loss = closure()

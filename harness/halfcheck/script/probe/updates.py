@@ -1,7 +1,7 @@
 """Measures whether an optimizer's update of each tensor is the one that its gradient calls for.
 
 For SGD and Adam, we invert the update rule to recover the gradient that it used. Torch's other optimizers repeat their
-step on an fp32 copy of the master, the twin. The rest are named as not judged.
+step on an fp32 copy of the master, the twin. `update_trials.py` has the optimizers of other classes.
 """
 
 from collections import defaultdict
@@ -92,6 +92,10 @@ def check(
         update.not_repeatable.add(f"{kind} on half weights" if repeatable else kind)
         return
     update.measured = True
+
+
+def is_torchs(optimizer: Optimizer) -> bool:
+    return _owner(optimizer).__module__.startswith("torch.")
 
 
 def _is_repeatable(optimizer: Optimizer, master: torch.Tensor) -> bool:
