@@ -64,7 +64,7 @@ def load() -> list[Script]:
     scripts = []
     for library, table in listed.items():
         pins = table.get("pins", [])
-        release = dict(pin.split("==") for pin in pins).get(library) or metadata.version(library)
+        release = dict(pin.split("==") for pin in pins).get(library) or metadata.version(library).partition("+")[0]
         overlays = {library: pins} if pins else {}
         overlays |= {f"shared-{name}": shared[name] for name in table.get("shared", [])}
         scripts += [Script(library, release, overlays, name, **row) for name, row in table["scripts"].items()]

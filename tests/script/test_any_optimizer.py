@@ -64,3 +64,14 @@ def test_the_clones_leave_the_live_optimizer_alone(tmp_path):
     ]
     body = [BACKWARD, STEP, "assert optimizer.count == step and torch.allclose(weights[0], first + 6 * step)"]
     assert check(tmp_path, "Lion(weights)", body, more).exit_code == 0
+
+
+def test_an_optimizer_may_differentiate_the_gradients_for_their_curvature(tmp_path):
+    body = [
+        "loss_of(model, batch).backward(create_graph=True)",
+        "gradients = [w.grad for w in weights]",
+        "torch.autograd.grad(gradients, weights, [torch.ones_like(each) for each in gradients])",
+        STEP,
+    ]
+    result = check(tmp_path, "Lion(weights)", body)
+    assert result.exit_code == 0, result.text

@@ -67,12 +67,10 @@ def test_a_folder_without_a_usable_config_is_named(text, folder, message, tmp_pa
         hf.absolute(f"hf:{tmp_path / folder}", shrunk=True)
 
 
-@pytest.mark.parametrize("family", [each for each in CONFIGS if each != "dbrx"])
 @pytest.mark.slow
-def test_a_shrunk_model_passes_under_zero3(family, tmp_path):
-    # The variants differ in the loop and not in the model, so one family stands for all.
-    chosen = ["-k", "model_"] if family == "llama" else launch.only("model_plain")
-    workload = ["--workload", f"hf:{folder_of(family, tmp_path)}", "--shrink", *chosen]
+def test_a_shrunk_model_passes_under_zero3(tmp_path):
+    family = "llama"  # evidence/proofs/shrunk_models.py has the other families
+    workload = ["--workload", f"hf:{folder_of(family, tmp_path)}", "--shrink", "-k", "model_"]
     result = launch.run(tmp_path, "--strategy", "deepspeed_zero3", "--precision", "bf16", *workload)
     assert result.code == 0 and {case["status"] for case in result.cases.values()} == {"passed"}, result.output
     assert f"workload: {family}, shrunk from" in result.output and "vocab_size" in result.output

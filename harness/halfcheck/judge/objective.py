@@ -46,7 +46,7 @@ def total_weights(records: list[StepRecord]) -> list[float]:
     if len({tuple(map(len, each.loss.totals)) for each, _ in passes}) != 1 or not passes[0][0].loss.totals:
         return []
     weighted = [
-        [[_given(each, record) * hand_weight(record) * total for total in term] for term in each.loss.totals]
+        [[_applied(each, record) * hand_weight(record) * total for total in term] for term in each.loss.totals]
         for each, record in passes
     ]
     terms = [[sum(totals) / len(records) for totals in zip(*term, strict=True)] for term in zip(*weighted, strict=True)]
@@ -90,6 +90,18 @@ def _given(backward: BackwardPass, record: StepRecord) -> float:
     return backward.loss.factor / backward.loss.scale * rank_weight(record)
 
 
+def _is_divided_in_hooks(backward: BackwardPass, record: StepRecord) -> bool:
+    """An engine that has promised a weight, and has put no factor on the loss, divides where no tape sees it."""
+    has_weight = bool(backward.promise and backward.promise.weight)
+    return bool(record.loop and record.loop.has_engine) and has_weight and _given(backward, record) == 1
+
+
+def _applied(backward: BackwardPass, record: StepRecord) -> float:
+    if backward.promise and backward.promise.weight and _is_divided_in_hooks(backward, record):
+        return backward.promise.weight
+    return _given(backward, record)
+
+
 def _promised(backward: BackwardPass, promise: Promise | None, record: StepRecord, records: list[StepRecord]) -> float:
     loss, given = backward.loss, _given(backward, record)
     if promise is None:
@@ -107,8 +119,8 @@ def _promised(backward: BackwardPass, promise: Promise | None, record: StepRecor
         due = loss.targets / (targets / ranks)
     else:
         due, is_by_target = 1 / len(record.passes), False
-    if record.loop and record.loop.has_engine and promise.weight and given == 1:
-        return due  # the engine divides in hooks, which are not on the tape
+    if _is_divided_in_hooks(backward, record):
+        return due
     # The script may make up for what the framework has left out: on its loss, or on the gradients.
     if any(is_same_factor(given * factor, due) for factor in (*loss.own_factors, hand_weight(record)) if factor != 1):
         return given

@@ -88,6 +88,8 @@ class BackwardWrappers:
         create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph")
         if scope.in_backward or scope.in_custom_function or create_graph or kwargs.get("is_grads_batched"):
             return original(outputs, inputs, *args, **kwargs)
+        if self._are_gradients(roots):
+            return original(outputs, inputs, *args, **kwargs)
         if not all(getattr(root, "requires_grad", False) for root in roots):
             return original(outputs, inputs, *args, **kwargs)
         if not self.recorder.is_started:
@@ -117,6 +119,11 @@ class BackwardWrappers:
             elif is_for_weights:
                 self.gradients.after_pass_for_hand_update(taped, results)
         return result
+
+    def _are_gradients(self, roots: list[Any]) -> bool:
+        """A second-order optimizer differentiates the gradients themselves, to estimate the curvature."""
+        gradients = {id(tensor.grad) for tensor in self.gradients.histories if tensor.grad is not None}
+        return all(id(root) in gradients for root in roots)
 
     def _before_pass(self, taped: TapedPass) -> None:
         self.optimizers.record_script_changes()

@@ -1,0 +1,27 @@
+"""Trains one small model for each of several optimizers, taking turns."""
+
+import torch
+from torch import nn
+
+
+def train(builders, steps=30):
+    """Each builder makes an optimizer from a model's parameters."""
+    torch.manual_seed(0)
+    models = [nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 4)) for _ in builders]
+    optimizers = [build(list(model.parameters())) for build, model in zip(builders, models, strict=True)]
+    for _ in range(steps):
+        for model, optimizer in zip(models, optimizers, strict=True):
+            inputs, targets = torch.randn(16, 8), torch.randint(4, (16,))
+
+            def closure(model=model, inputs=inputs, targets=targets, optimizer=optimizer):
+                model.zero_grad()
+                with torch.autocast("cpu", torch.bfloat16):
+                    loss = nn.functional.cross_entropy(model(inputs), targets)
+                loss.backward(create_graph=getattr(optimizer, "is_second_order", False))
+                return loss
+
+            if isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.step(closure)
+            else:
+                closure()
+                optimizer.step()
