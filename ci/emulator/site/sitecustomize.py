@@ -18,7 +18,7 @@ class LoadBeforeTorch:
 
 
 def emulate(_):
-    for part in ("emulated_runtime", "emulated_nccl"):
+    for part in ("emulated_runtime", "emulated_nccl", "emulated_attention", "emulated_layers", "emulated_rnn"):
         importlib.import_module(part).install()
 
 
