@@ -11,11 +11,11 @@ import torch
 
 from halfcheck.processes import devices
 from tests.support import launch
+from tests.support.launch import EMULATED
 from tests.support.paths import ROOT, SCRIPTS, STRATEGIES, WORKLOADS
+from tests.support.scripts import judge_script
 
-EMULATED = [sys.executable, ROOT / "ci" / "emulate-cuda"]
 HERE = STRATEGIES / "on_gpus.py"
-ONE_RANK = "dist.init_process_group('nccl', store=dist.HashStore(), rank=0, world_size=1)"
 FOUR = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
 emulated = pytest.mark.skipif(bool(torch.version.cuda), reason="the emulator needs a CPU build of torch")
 
@@ -46,6 +46,7 @@ def test_a_workload_needs_to_know_nothing_of_gpus(tmp_path, workload):
     chosen = ["--strategy=fp32,native_amp,apex_o2", f"--workload={HERE}:{workload}", "--steps=2"]
     result = run(tmp_path, *chosen, *launch.only("model_plain"))
     assert (result.code, len(result.cases), statuses(result)) == (0, 3, {"passed"}), result.output
+    assert ("cuDNN's kernel for recurrent layers" in result.output) == (workload == "asks_for_tf32")
 
 
 @emulated
@@ -102,7 +103,10 @@ def test_the_emulator_confirms_no_known_issue(tmp_path):
 @pytest.mark.parametrize(("arguments", "code"), [([], 0), (["--clip-first"], 1)])
 def test_a_script_is_judged_on_a_gpu(tmp_path, arguments, code):
     script = ROOT / "examples" / "train.py"
-    result = launch.run_script(tmp_path, script, *arguments, command=[*EMULATED, *launch.HALFCHECK], env=FOUR)
+    if arguments:
+        result = judge_script(tmp_path, script, *arguments, emulated=True, env=FOUR)
+    else:  # once in new processes, in which the probe and the emulator have to start together
+        result = launch.run_script(tmp_path, script, command=[*EMULATED, *launch.HALFCHECK], env=FOUR)
     assert (result.code, "1 on cuda" in result.output, "emulated" in result.output) == (code, True, True), result.output
 
 
@@ -110,7 +114,7 @@ def test_a_script_is_judged_on_a_gpu(tmp_path, arguments, code):
 @pytest.mark.slow
 def test_large_tensors_come_back_from_their_files_to_the_gpu(tmp_path):
     command = [*EMULATED, *launch.HALFCHECK]
-    result = launch.run_script(tmp_path, SCRIPTS / "large_layers.py", command=command, env=FOUR)
+    result = judge_script(tmp_path, SCRIPTS / "large_layers.py", emulated=True, env=FOUR | {"PYTHONPATH": str(SCRIPTS)})
     assert (result.code, "1 on cuda" in result.output) == (0, True), result.output
     workload = ["--workload", f"{WORKLOADS / 'real_models.py'}:large_layers", "--device=cuda"]
     chosen = ["--strategy=native_amp,fsdp2", "--precision=bf16", *launch.only("model_accumulate")]
@@ -120,18 +124,10 @@ def test_large_tensors_come_back_from_their_files_to_the_gpu(tmp_path):
 
 @emulated
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("code", "error"),
-    [
-        ("torch.ones(2).cuda() + torch.ones(2)", "Expected all tensors to be on the same device"),
-        ("torch.ones(2, device='cuda:4')", "invalid device ordinal"),
-        ("torch.cuda.init(); os.fork() and os.wait() or torch.cuda.current_device()", "Cannot re-initialize CUDA"),
-        (f"{ONE_RANK}; dist.all_reduce(torch.ones(1))", "No backend type associated with device type cpu"),
-    ],
-)
-def test_the_emulator_refuses_what_a_gpu_refuses(code, error):
-    command = [*EMULATED, sys.executable, "-c", f"import os, torch, torch.distributed as dist; {code}"]
-    assert error in subprocess.run(command, env=os.environ | FOUR, capture_output=True, text=True).stderr
+def test_the_emulator_refuses_what_a_gpu_refuses_and_dispatches_what_it_dispatches():
+    program = ROOT / "tests" / "fixtures" / "emulated_gpu.py"
+    done = subprocess.run([*EMULATED, sys.executable, program], env=os.environ | FOUR, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "all held\n"), done.stderr
 
 
 def test_the_header_names_the_gpu_and_its_software(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.record.scaling import ScalerState
+from halfcheck.replay.operators import register_stand_in
 from halfcheck.script.framework import Engine, Framework, LossScaler, Piece, Shard, Watch
 from halfcheck.script.result import ScriptFinding, ScriptResult
 from halfcheck.spec.objective import Promise
@@ -42,6 +43,7 @@ __all__ = [
     "Watch",
     "Workload",
     "check_script",
+    "register_stand_in",
 ]
 
 if TYPE_CHECKING:

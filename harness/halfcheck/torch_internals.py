@@ -42,6 +42,8 @@ set_torchscript_optimization = _find("torch:_C._set_graph_executor_optimize")
 pack_padded_sequence = _find("torch:_pack_padded_sequence")
 # The public flag is locked once torch's own test tools are imported.
 set_cudnn_allow_tf32 = _find("torch:_C._set_cudnn_allow_tf32")
+_set_cudnn_enabled = _find("torch:_C._set_cudnn_enabled")
+next_node_number = _find("torch:_C._autograd._get_sequence_nr")  # autograd numbers the nodes that each thread makes
 # The base of `torch.autograd.Function`. Every call of a custom function passes through its `apply`.
 FunctionBase = _find("torch.autograd.function:_SingleLevelFunction")
 ConvolutionBase = _find("torch.nn.modules.conv:_ConvNd")
@@ -70,7 +72,9 @@ def check() -> None:
     owners: list[tuple[str, Any, tuple[str, ...]]] = [
         ("torch.Tensor", torch.Tensor, ("_backward_hooks", "_base", "_is_view", "_version")),
         ("torch.UntypedStorage", torch.UntypedStorage, ("_cdata",)),
-        ("torch.ops.aten.add.Tensor", torch.ops.aten.add.Tensor, ("_schema", "_overloadname")),
+        ("torch.ops.aten.add.Tensor", torch.ops.aten.add.Tensor, ("_schema",)),
+        ("torch.ops.aten.add", torch.ops.aten.add, ("_qualified_op_name",)),
+        ("torch.autograd.graph.Node", torch.autograd.graph.Node, ("_sequence_nr",)),
         ("torch.nn.Module", nn.Module(), ("_apply", "_buffers", "_modules", "_parameters")),
         ("torch.autocast", torch.autocast("cpu", enabled=False), ("_enabled", "device", "fast_dtype")),
         ("torch.amp.GradScaler", scaler, ("_growth_tracker", "_per_optimizer_states", "_scale")),
@@ -107,8 +111,28 @@ def operator_schema(operator: Any) -> Any:
     return operator._schema
 
 
-def overload_name(operator: Any) -> str:
-    return operator._overloadname
+def qualified_name(operator: Any) -> str | None:
+    """Return "library::name" for an operator, one of its overloads or a `custom_op`, and None for anything else."""
+    if isinstance(operator, torch.library.CustomOpDef):
+        return operator._qualname
+    return getattr(getattr(operator, "overloadpacket", operator), "_qualified_op_name", None)
+
+
+def running_node_number() -> int:
+    """Return the number of the node whose backward pass is running, or -1."""
+    node = current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Switch cuDNN off. The public `cudnn.flags` would also read and set the flags for TF32."""
+    was_enabled = torch.backends.cudnn.enabled
+    _set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        _set_cudnn_enabled(was_enabled)
 
 
 def in_backward_pass() -> bool:
@@ -205,6 +229,16 @@ def fused_loss_scale(optimizer: Optimizer) -> torch.Tensor | None:
 def fused_step_is_skipped(optimizer: Optimizer) -> bool:
     """Tell whether GradScaler has told a fused optimizer that the present step overflowed."""
     return bool(getattr(optimizer, "found_inf", None))
+
+
+def has_unscaled(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
+    """Tell whether a GradScaler has unscaled an optimizer's gradients since its last update."""
+    return scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED"
+
+
+def has_found_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
+    """Tell whether a GradScaler has found an overflow in an optimizer's gradients since its last update."""
+    return any(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
 
 
 def clean_steps(scaler_state: Mapping[str, Any]) -> int:

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from halfcheck.errors import NoReference
-from halfcheck.replay import noise, operators
+from halfcheck.replay import noise
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.step import TapedStep
 from halfcheck.spec.precision import HALF
@@ -132,13 +131,4 @@ def test_seeding_a_pass_leaves_the_global_generators_alone():
         first = torch.rand(3)
     with randomness.seeded(5):
         assert torch.equal(first, torch.rand(3))
-    assert str(randomness.snapshot()) == str(before) and torch.equal(torch.get_rng_state(), before[0][0])
-
-
-def test_the_stand_in_for_gpu_attention_gives_what_a_fused_kernel_does():
-    query, key, value = torch.randn(3, 2, 2, 5, 4)
-    given = {"query": query, "key": key, "value": value, "is_causal": True, "scale": 0.3}
-    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(**given)[0]
-    torch.testing.assert_close(operators.attention(None, given), fused)
-    with pytest.raises(NoReference, match="draws its dropout mask inside the kernel"):
-        operators.attention(type("Taped", (), {"function": "flash"}), given | {"dropout_p": 0.1})
+    assert str(randomness.snapshot()) == str(before) and torch.equal(torch.get_rng_state(), before[randomness.TORCH][0])

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tests.support.paths import ROOT, STRATEGIES
 
 HALFCHECK = [sys.executable, "-m", "halfcheck"]
+EMULATED = [sys.executable, ROOT / "ci" / "emulate-cuda"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node", "2", "-m", "pytest", str(ROOT / "harness")]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 DATA = FIXTURES / "data"
+LIBRARIES = ROOT / "tests" / "fixtures" / "libraries"
 SCRIPTS = FIXTURES / "scripts"
 STRATEGIES = FIXTURES / "strategies"
 WORKLOADS = FIXTURES / "workloads"

@@ -18,7 +18,7 @@ from unittest import mock
 
 import halfcheck
 from halfcheck.script import processes
-from tests.support.launch import Result
+from tests.support.launch import EMULATED, Result
 from tests.support.paths import SCRIPTS
 
 TORCH = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor")
@@ -36,11 +36,22 @@ FRAMEWORKS = {
 }
 
 
+# On emulated GPUs, all scripts share one template.
+ON_GPUS = ("transformers.trainer", "transformers.models.llama.modeling_llama")
+
+
+@functools.cache
+def emulators_variables():
+    names = ["CUDA_EMULATOR_LIBRARY", "PYTHONPATH"]
+    values = subprocess.check_output([*EMULATED, "printenv", *names], text=True).splitlines()
+    return dict(zip(names, values, strict=True))
+
+
 class WarmTemplate:
-    def __init__(self, modules):
+    def __init__(self, modules, variables):
         self.socket, theirs = socket.socketpair()
         # A process cannot be forked once it has a pool of threads.
-        environment = processes.with_probe(os.environ) | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+        environment = processes.with_probe(os.environ | variables) | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
         command = [sys.executable, "-P", Path(__file__).with_name("template.py"), str(theirs.fileno()), *modules]
         with theirs:
             self.process = subprocess.Popen(
@@ -64,8 +75,8 @@ class WarmTemplate:
 
 
 @functools.cache
-def template_with(modules):
-    return WarmTemplate(TORCH + modules)
+def template_with(modules, emulated=False):
+    return WarmTemplate(TORCH + modules, emulators_variables() if emulated else {})
 
 
 def template_for(script):
@@ -76,9 +87,9 @@ def template_for(script):
     return template_with(())
 
 
-def check_warm(folder, *command, **options):
+def check_warm(folder, *command, emulated=False, **options):
     """Return what `check_script` returns in this folder, and the script's own output."""
-    template = template_for(folder / command[0])
+    template = template_with(ON_GPUS, emulated=True) if emulated else template_for(folder / command[0])
     options.setdefault("env", {"PYTHONPATH": str(SCRIPTS)})
     with tempfile.TemporaryFile("a+", errors="replace") as output:
         with mock.patch.object(processes, "start_reaper", functools.partial(template.start_reaper, output=output)):

@@ -36,10 +36,10 @@ def torch_defaults():
 def test_tf32_is_off_in_the_context_and_as_before_after_it(ask_for_tf32):
     ask_for_tf32()
     before = precisions()
-    assert tf32.allowed_in_cuda_matmul() and tf32.allowed_in_cuda_convolution()
+    assert tf32.allowed_on_gpus() == tf32.KINDS
     with tf32.turned_off():
         assert set(precisions()) <= {"none", "ieee"}
-        assert not (tf32.allowed_in_cuda_matmul() or tf32.allowed_in_cuda_convolution())
+        assert not tf32.allowed_on_gpus()
     assert precisions() == before
 
 

@@ -75,6 +75,8 @@ class Setup:
     """What could be a mistake, but is the author's to decide."""
     reduced_in: set[str] = field(default_factory=set)
     """The half dtypes in which ranks exchanged tensors."""
+    tf32: set[str] = field(default_factory=set)
+    """The kinds of operator that computed in fp32 while they were allowed to use TF32."""
     idle_clips: dict[str, float] = field(default_factory=dict)
     """By its place, the limit of each clipping call that has never had a gradient which a step went on to use."""
 

@@ -9,6 +9,7 @@ import torch
 
 from halfcheck.replay.noise import Noise
 from halfcheck.spec.expectations import LossWeights
+from halfcheck.spec.formats import format_of
 from halfcheck.spec.precision import is_finite
 from halfcheck.tensors.store import TensorStore, parts
 
@@ -53,7 +54,7 @@ class Peaks:
 
     def safe_scale(self, dtype: torch.dtype) -> float:
         """Return the scale up to which nothing overflows. The last doubling is left open for rounding."""
-        limit = torch.finfo(dtype).max / 2
+        limit = format_of(dtype).largest / 2
         return 0.0 if self.forward > limit else limit / self.backward if self.backward else math.inf
 
 

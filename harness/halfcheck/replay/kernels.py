@@ -1,57 +1,98 @@
-"""Runs the real half kernel for operators that may add up many terms in half precision.
+"""Runs an operator in its taped dtypes: to measure its own rounding, or because it has no fp32 form.
 
-One rounding does not describe their error. On a CPU, the gradient of a LayerNorm's bias is summed row by row in
-bf16, and loses most of its later terms. That is plain PyTorch's doing, so no stack is blamed for it.
+One rounding does not describe every kernel's error. On a CPU, the gradient of a LayerNorm's bias is summed row by row
+in bf16, and loses most of its later terms. That is plain PyTorch's doing, so no stack is blamed for it.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from halfcheck.tape.tape import Operator, flat, mapped
+from halfcheck.errors import NoReference
+from halfcheck.replay import operators
+from halfcheck.spec.precision import HALF
+from halfcheck.tape.functions import CustomFunction
+from halfcheck.tape.tape import Operator, Tape, flat, mapped
+
+_half_only: set[Any] = set()  # the kernels that have refused fp32 in this process, and then run in half
 
 
-def run_as_taped(operator: Operator, args: list[Any], kwargs: dict[str, Any], stretch: float, threads: int) -> Any:
-    """Run an operator and its backward pass in the dtypes that it was taped in, and return fp32 results."""
-    pairs = zip(flat([*args, *kwargs.values()]), flat([*operator.args, *operator.kwargs.values()]), strict=True)
+def run(operator: Operator, args: list[Any], kwargs: dict[str, Any], stretch: float | None, tape: Tape) -> Any:
+    """Run an operator in fp32. An opaque kernel that refuses that runs in its taped dtypes, now and from now on."""
+    if not operators.is_opaque(operator.function) or not _has_half_argument(operator):
+        return operators.run(operator, args, kwargs, tape.confirmed)
+    if not is_half_only(operator.function):
+        try:
+            return operators.run(operator, args, kwargs, tape.confirmed)
+        except (NoReference, torch.OutOfMemoryError):
+            raise
+        except Exception:  # each library has its own way to refuse; any other error comes again below
+            pass
+    results = run_as_taped(operator, args, kwargs, stretch, tape)
+    _half_only.add(_kernel_of(operator.function))
+    return results
+
+
+def is_half_only(function: Any) -> bool:
+    """Tell whether a replay has found that this function has no fp32 form."""
+    return _kernel_of(function) in _half_only
+
+
+def run_as_taped(operator: Operator, args: list[Any], kwargs: dict[str, Any], stretch: float | None, tape: Tape) -> Any:
+    """Run an operator, or its stand-in, and the backward pass in the taped dtypes, and return fp32 results.
+
+    The incoming gradient is multiplied by `stretch` for that. With None, it is brought to where half loses least.
+    """
+    taped_args = list(flat([*operator.args, *operator.kwargs.values()]))
+    pairs = zip(flat([*args, *kwargs.values()]), taped_args, strict=True)
     floats = [(x, taped.dtype) for x, taped in pairs if _is_float(x)]
 
     def call(narrow: list[torch.Tensor]) -> Any:
-        rest = iter(x.clone() if operator.written else x for x in narrow)
+        rest, as_taped = iter(x.clone() if operator.written else x for x in narrow), iter(taped_args)
 
         def swap(x: Any) -> Any:
+            taped = next(as_taped)
+            if isinstance(x, torch.dtype):
+                return taped
             return next(rest) if _is_float(x) else x
 
         positional = mapped(swap, args)
-        return operator.function(*positional, **dict(zip(kwargs, mapped(swap, kwargs.values()), strict=True)))
+        named = dict(zip(kwargs, mapped(swap, kwargs.values()), strict=True))
+        return operators.run(operator, positional, named, tape.confirmed)
 
-    results = _Kernel.apply(call, [dtype for _, dtype in floats], stretch, threads, *(x for x, _ in floats))
+    results = _Kernel.apply(call, [dtype for _, dtype in floats], stretch, tape.threads, *(x for x, _ in floats))
     return args[0].copy_(results[0]) if any(x is operator.args[0] for x in operator.written) else results
 
 
 class _Kernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Any, dtypes: list[torch.dtype], stretch: float, threads: int, *wide: Any) -> Any:
+    def forward(
+        ctx: Any, call: Callable[..., Any], dtypes: list[torch.dtype], stretch: float | None, threads: int, *wide: Any
+    ) -> Any:
         ctx.stretch, ctx.threads = stretch, threads
+        ctx.set_materialize_grads(False)
         ctx.inputs = [
             x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
             for x, dtype in zip(wide, dtypes, strict=True)
         ]
         with torch.enable_grad(), thread_count(threads):
-            results = list(flat([call(ctx.inputs)]))
-        ctx.result = results[0]  # the others are statistics and indices
-        outputs = tuple(x.detach().float() if _is_float(x) else x for x in results)
-        ctx.mark_non_differentiable(*filter(torch.is_tensor, outputs[1:]))
+            ctx.results = list(flat([call(ctx.inputs)]))
+        outputs = tuple(x.detach().float() if _is_float(x) else x for x in ctx.results)
+        pairs = zip(outputs, ctx.results, strict=True)
+        ctx.mark_non_differentiable(*(wide for wide, x in pairs if torch.is_tensor(x) and not x.requires_grad))
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor, *_: Any) -> Any:
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        roots = [(x, gradient) for x, gradient in zip(ctx.results, gradients, strict=True) if gradient is not None]
         # A backward pass is linear, so stretching its input gives each sample other errors.
+        stretch = ctx.stretch or _towards_one([gradient for _, gradient in roots])
         with thread_count(ctx.threads):
-            ctx.result.backward((gradient * ctx.stretch).to(ctx.result.dtype))
-        return None, None, None, None, *(None if x.grad is None else x.grad.float() / ctx.stretch for x in ctx.inputs)
+            torch.autograd.backward([x for x, _ in roots], [(gradient * stretch).to(x.dtype) for x, gradient in roots])
+        return None, None, None, None, *(None if x.grad is None else x.grad.float() / stretch for x in ctx.inputs)
 
 
 @contextmanager
@@ -63,6 +104,20 @@ def thread_count(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _towards_one(gradients: list[torch.Tensor]) -> float:
+    """Return the power of two that brings the largest of these elements to just below 1."""
+    largest = max((gradient.abs().max().item() for gradient in gradients if gradient.numel()), default=0.0)
+    return 2.0 ** -math.frexp(largest)[1]
+
+
+def _kernel_of(function: Any) -> Any:
+    return function.kind if isinstance(function, CustomFunction) else function
+
+
+def _has_half_argument(operator: Operator) -> bool:
+    return any(getattr(x, "dtype", None) in HALF for x in flat([*operator.args, *operator.kwargs.values()]))
 
 
 def _is_float(x: Any) -> bool:

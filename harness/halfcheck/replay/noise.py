@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from halfcheck.spec.formats import FP32, Format, format_of
 from halfcheck.spec.precision import HALF, roundoff
 
 # A sample has as many roundings as a real run, each as large. Kernels add a few inside one operator
@@ -48,7 +49,7 @@ class Noise:
 
 
 class Rounding:
-    """Rounds fp32 values to a coarser dtype, on a grid that is stretched by a random factor.
+    """Rounds fp32 values to a coarser format, on a grid that is stretched by a random factor.
 
     Unlike added noise, this gives equal values equal errors, and flushes small values to zero.
     """
@@ -66,9 +67,13 @@ class Rounding:
 
     def round(self, x: torch.Tensor, dtype: torch.dtype, stretch: float | None = None) -> torch.Tensor:
         """Round on a new grid or, with `stretch`, on that one. Rounding twice on one grid changes nothing."""
-        amplitude = (self._amplitude if stretch is None else 1) * unit(dtype) / roundoff(dtype)
+        return self.round_to(x, format_of(dtype), stretch)
+
+    def round_to(self, x: torch.Tensor, coarser: Format, stretch: float | None = None) -> torch.Tensor:
+        """Do the same for a format that need not have a dtype."""
+        amplitude = (self._amplitude if stretch is None else 1) * (FP32_ROUNDINGS if coarser is FP32 else 1)
         stretch = stretch or self.stretch()
         error = x * stretch
-        error.copy_(error.to(dtype)).div_(stretch).sub_(x)
+        error.copy_(coarser.round(error)).div_(stretch).sub_(x)
         error.nan_to_num_(0, 0, 0)  # overflow is the skip check's subject, and masks must stay as they are
         return torch.add(x, error, alpha=amplitude, out=error)

@@ -12,13 +12,12 @@ import torch
 from halfcheck.replay.interface import Layer, Peaks
 from halfcheck.replay.replay import MASKED, Replay
 from halfcheck.replay.weights import ReplayWeights, Sink
+from halfcheck.spec.formats import FP16
 from halfcheck.spec.precision import HALF
 from halfcheck.tape.modes import Mode
 from halfcheck.tape.schemas import schema_of
 from halfcheck.tape.tape import Operator, Tape, Value, flat
 
-FP16 = torch.finfo(torch.float16)
-FLUSHED_BELOW = FP16.smallest_normal * FP16.eps / 2  # half the smallest subnormal rounds to zero
 PROBE_SCALE = 2.0**40  # so large that whatever the backward pass computes without the scale is negligible
 MASK = -MASKED / PROBE_SCALE**0.5  # larger magnitudes are attention masks, or multiples of them
 
@@ -70,7 +69,7 @@ class _Tally:
         size = gradient.abs()
         nonzero = int(size.count_nonzero())
         self.nonzero += nonzero
-        self.flushed += nonzero - int((size > FLUSHED_BELOW).count_nonzero())
+        self.flushed += nonzero - int((size > FP16.flushed_below).count_nonzero())
         self.largest = max(self.largest, size.max().item() if nonzero else 0)
 
     @property
@@ -96,6 +95,6 @@ def layers(
     found = []
     for name, own in owners.items():
         largest = max(own.largest, outputs[name].largest)
-        headroom = math.log2(FP16.max / largest) if 0 < largest < math.inf else None
+        headroom = math.log2(FP16.largest / largest) if 0 < largest < math.inf else None
         found.append(Layer(name or "the model itself", own.share, outputs[name].share, headroom))
     return found

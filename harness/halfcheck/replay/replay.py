@@ -10,6 +10,7 @@ from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.replay import kernels, operators
 from halfcheck.replay.noise import Rounding
+from halfcheck.replay.tensor_cores import TensorCores
 from halfcheck.replay.weights import ReplayWeights
 from halfcheck.spec.precision import HALF
 from halfcheck.tape.tape import Constant, Operator, Tape, Value, flat, mapped
@@ -33,7 +34,8 @@ class Replay:
         self._uses = tape.uses.copy()
         self._stored = set(tape.weights)  # weights, and what only rearranges them
         self._grids: dict[Value, float] = {}
-        self._kernel_grid = noise.stretch() if noise else 1.0
+        self._kernel_grid = noise.stretch() if noise else None
+        self._tensor_cores = TensorCores(tape, noise)
         with torch.enable_grad():
             for value, tensor in tape.data.items():
                 self._keep(value, self._constant(tensor))
@@ -44,7 +46,8 @@ class Replay:
     def backward(self, factor: float) -> None:
         """Hand each weight's gradient of the loss, times this factor, to the sink of the weights."""
         if self.loss.requires_grad:
-            self.loss.backward(torch.full_like(self.loss, factor))
+            with self._tensor_cores.backward():
+                self.loss.backward(torch.full_like(self.loss, factor))
 
     def buffers(self) -> dict[str, torch.Tensor]:
         found = {name: self._tensor(x) if isinstance(x, Value) else x for name, x in self._tape.buffers.items()}
@@ -55,19 +58,23 @@ class Replay:
         wanted = self._noise and (traits.accumulates or (traits.rounds_inside and self._noise.real_kernels))
         real = wanted and operator.outputs[0] and operator.outputs[0].dtype in HALF
         if real:  # the kernel does its own rounding
-            traits = operators.Traits(rounds=False, rounds_gradient=False)
+            traits = operators.Traits(rounds=False, rounds_gradient=False, packed=traits.packed)
         decode = partial(self._argument, operator, traits)
         args = mapped(decode, operator.args)
         kwargs = dict(zip(operator.kwargs, mapped(decode, operator.kwargs.values()), strict=True))
+        for position in traits.packed:
+            args[position] = _as_stored(operator.args[position], args[position])
         unchanged = args[0].detach().clone() if self._noise and traits.adds and torch.is_tensor(args[0]) else None
         if operator.written:
             for tensor in filter(torch.is_tensor, flat(args[:1])):
                 self._weights.note_write(tensor)
-        with torch.set_grad_enabled(operator.differentiable), self._weights.saving():
-            if real:
-                result = kernels.run_as_taped(operator, args, kwargs, self._kernel_grid, self._tape.threads)
-            else:
-                result = operators.run(operator, args, kwargs, self._tape.confirmed)
+        with (
+            torch.set_grad_enabled(operator.differentiable),
+            self._weights.saving(),
+            self._tensor_cores.forward(operator),
+        ):
+            run = kernels.run_as_taped if real else kernels.run
+            result = run(operator, args, kwargs, self._kernel_grid, self._tape)
         stored = not (real or traits.rounds) and bool(operator.inputs) and self._stored.issuperset(operator.inputs)
         for value, tensor in zip(operator.outputs, flat([result]), strict=False):
             if value is None:
@@ -156,6 +163,13 @@ class Replay:
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
     return x.float() if x.dtype in HALF else x
+
+
+def _as_stored(taped: Any, replayed: Any) -> Any:
+    """Return a constant bit for bit as it was taped, and any other argument as the replay has it."""
+    if isinstance(taped, Constant):
+        return store.load(taped.value)
+    return taped if torch.is_tensor(taped) else replayed
 
 
 def _exactly(constant: Constant) -> torch.Tensor:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
+from halfcheck.spec.formats import format_of
+
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 HALF = (torch.float16, torch.bfloat16)
 
@@ -15,12 +17,12 @@ def name_of(dtype: torch.dtype) -> str:
 
 def coarsest(names: Iterable[str]) -> str:
     """Return the least precise of these dtypes. It is fp32 unless a half dtype is among them."""
-    return max({*names, "fp32"} & DTYPES.keys(), key=lambda name: torch.finfo(DTYPES[name]).eps)
+    return max({*names, "fp32"} & DTYPES.keys(), key=lambda name: roundoff(DTYPES[name]))
 
 
 def roundoff(dtype: torch.dtype) -> float:
     """Return the largest relative error of one rounding to nearest."""
-    return torch.finfo(dtype).eps / 2
+    return format_of(dtype).roundoff
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

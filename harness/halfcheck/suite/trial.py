@@ -21,6 +21,7 @@ from halfcheck.suite.catalog import memory, user_scenarios
 from halfcheck.suite.catalog.workloads import MOST_USER_BATCHES, hf, hooks, user
 from halfcheck.suite.reading.model import Inputs
 from halfcheck.suite.references import TapedReferences
+from halfcheck.tape import randomness
 from halfcheck.tensors.store import TensorStore
 from halfcheck.torch_internals import tree_map_only
 
@@ -48,7 +49,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
                 raise
             failed = "--shrink could not make this architecture small enough, so lower the sizes in its config.json"
             raise BadInput(f"{failed}: {error}") from None
-    optimizer, kind, size, notes, not_tested = _read(reference)
+    optimizer, kind, size, notes, not_tested = _read(reference, device)
     memory.require_room(size, ranks_in_memory, can_shrink=from_hf and not shrunk)
     if shrunk:
         notes.insert(0, hf.what_was_shrunk(name))
@@ -72,7 +73,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
     return Fitted(scenarios, size, [summary, *notes], not_tested)
 
 
-def _read(reference: str) -> tuple[Optim, str, memory.Size, list[str], list[str]]:
+def _read(reference: str, device: str) -> tuple[Optim, str, memory.Size, list[str], list[str]]:
     """Return the workload's optimizer and its name, its size, notes, and what will not be tested."""
     workload = user.load(reference)
     model = workload.model
@@ -103,6 +104,8 @@ def _read(reference: str) -> tuple[Optim, str, memory.Size, list[str], list[str]
         not_tested.append("the workload's own scheduler: its rates are held fixed")
     if own and any(own.state.values()):
         not_tested.append("the state that the workload's optimizer arrives with: each case starts a new one")
+    if device == "cuda" and any(map(randomness.drops_inside, model.modules())):
+        not_tested.append(randomness.OTHER_RECURRENT_KERNEL)
     kind = type(own).__name__ if optimizer.kind == "other" else optimizer.kind
     size = memory.Size.of(workload, has_twin=optimizer.kind == "other")
     return optimizer, kind, size, notes, not_tested

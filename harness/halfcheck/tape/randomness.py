@@ -4,18 +4,24 @@ import pickle
 import random
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from halfcheck import torch_internals
 from halfcheck.tape.modes import NoticingDraws
 
 TORCH, PYTHON, NUMPY = "torch", "python", "numpy"
+GPUS = "gpus"  # those among torch's generators that belong to a GPU
 State = dict[str, Any]  # of some or all of those global generators
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+OTHER_RECURRENT_KERNEL = (
+    "cuDNN's kernel for recurrent layers with dropout: it keeps its masks to itself, "
+    "so they ran in torch's own operators"
+)
 _NUMPY = np.random.MT19937(0)  # swapping this in is far faster than copying the global state out and back
 
 
@@ -56,6 +62,11 @@ def restored(state: State | None = None) -> Iterator[None]:
         _set({name: before[name] for name in (before if state is None else state)})
 
 
+def rewinding(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context whose draws on this device are taken back at its end."""
+    return restored(state_for(device))
+
+
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Take back this thread's draws, but never rewind a generator for the draws of another thread alone."""
@@ -78,7 +89,16 @@ def drawn_from(before: State, torch_has_drawn: bool) -> State:
     """Return the part of a snapshot that belongs to the generators which have been drawn from since."""
     now = snapshot()
     moved = [name for name in (PYTHON, NUMPY) if pickle.dumps(now[name]) != pickle.dumps(before[name])]
-    return {name: before[name] for name in moved + ([TORCH] if torch_has_drawn else [])}
+    if torch_has_drawn:
+        moved.append(TORCH)
+    elif not all(map(torch.equal, now[GPUS], before[GPUS])):  # an extension's kernel draws without any operator
+        moved.append(GPUS)
+    return {name: before[name] for name in moved}
+
+
+def drops_inside(module: nn.Module) -> bool:
+    """Tell whether cuDNN would draw this module's dropout masks in training, from a generator of its own."""
+    return isinstance(module, nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
 
 
 def keep_draws_when_compiling() -> None:
@@ -90,12 +110,20 @@ def keep_draws_when_compiling() -> None:
 def snapshot() -> State:
     """Return the states of the global generators of torch, Python and NumPy."""
     torch_states = [each.get_state() for each in _torch_generators()]
-    return {TORCH: torch_states, PYTHON: random.getstate(), NUMPY: np.random.get_state()}
+    return {TORCH: torch_states, GPUS: torch_states[1:], PYTHON: random.getstate(), NUMPY: np.random.get_state()}
+
+
+def state_for(device: torch.device) -> State:
+    """Return what decides the draws on a device. A GPU's leaves out the CPU, where other threads may be drawing."""
+    name = GPUS if device.type == "cuda" else TORCH
+    return {name: snapshot()[name]}
 
 
 def _set(state: State) -> None:
-    for generator, torch_state in zip(_torch_generators(), state.get(TORCH, ()), strict=False):
-        generator.set_state(torch_state)
+    for generator, own in zip(_torch_generators(), state.get(TORCH, ()), strict=False):
+        generator.set_state(own)
+    for generator, own in zip(_torch_generators()[1:], state.get(GPUS, ()), strict=False):
+        generator.set_state(own)
     if PYTHON in state:
         random.setstate(state[PYTHON])
     if NUMPY in state:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from halfcheck import torch_internals
+from halfcheck.tape import randomness
 from halfcheck.tape.modes import Mode
 from halfcheck.tape.schemas import schema_of
 from halfcheck.tape.tape import Operator, Value, flat, mapped
@@ -88,6 +89,9 @@ class Recorder(Mode):
             return func(*args, **kwargs)
         written = [self._writable(x) for x in self._targets(func, args, kwargs) if is_float(x)]
         operator = self.call(func, args, kwargs)
+        at = schema.dropout_position
+        if at is not None and at < len(args) and args[at]:
+            operator.random_state = randomness.state_for(args[0].device)
         result = func(*args, **kwargs)
         self.append(operator, result, schema.draws)
         operator.written = written

@@ -22,6 +22,8 @@ class Schema:
     """False for operators such as `zeros_like`, which take only a shape and a dtype from their input."""
     draws: bool
     """The result is random."""
+    dropout_position: int | None
+    """In a fused attention kernel, which returns no mask, the position of the dropout's probability."""
     rectifies: bool
     """The operator is a ReLU or a leaky ReLU."""
     jumps: bool
@@ -34,6 +36,7 @@ class Schema:
 @cache
 def schema_of(operator: Any) -> Schema:
     name = operator.overloadpacket.__name__
+    names = [argument.name for argument in torch_internals.operator_schema(operator).arguments]
     written = tuple(
         (position, argument.name)
         for position, argument in enumerate(torch_internals.operator_schema(operator).arguments)
@@ -47,6 +50,7 @@ def schema_of(operator: Any) -> Schema:
     return Schema(
         reads_values=reads_values,
         draws=draws,
+        dropout_position=names.index("dropout_p") if fused and "dropout_p" in names else None,
         rectifies=base in ("relu", "leaky_relu"),
         jumps=base in JUMPS,
         compares=base in COMPARISONS,

@@ -56,6 +56,8 @@ class Operator:
 
     For a ReLU, it is the mask of the elements that passed, for an RReLU the slopes, and for a jump its result.
     """
+    random_state: dict[str, Any] | None = None
+    """The state of torch's generators before the call, if the kernel drew numbers that it did not return."""
 
 
 @dataclass
@@ -82,12 +84,14 @@ class Tape:
     threads: int = field(default_factory=torch.get_num_threads)
     confirmed: bool = True
     """The stack's own pass computed the very same values, and so met every kink and tie in the same way."""
+    tf32: frozenset[str] = frozenset()
+    """The kinds of operator that were allowed to read fp32 operands as TF32."""
 
     @property
     def holds_for_any_data(self) -> bool:
         """Nothing on the tape was drawn, chosen or derived from the batch, so other `data` can be put in."""
         arguments = flat(x for operator in self.operators for x in (*operator.args, *operator.kwargs.values()))
-        kept = any(operator.kept for operator in self.operators)
+        kept = any(operator.kept or operator.random_state for operator in self.operators)
         return not (self.chooses or self.buffers or kept or any(map(torch.is_tensor, arguments)))
 
     def with_data(self, tensors: Iterable[torch.Tensor]) -> "Tape":

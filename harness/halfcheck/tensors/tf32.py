@@ -4,6 +4,7 @@ Torch has two interfaces for them: the old flags and, since 2.9, `fp32_precision
 program has used the new interface to set something that the flag cannot express.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,17 +14,23 @@ import torch
 from halfcheck import torch_internals
 
 HAS_NEW_INTERFACE = hasattr(torch.backends, "fp32_precision")
+# Each of these kinds of operator has a setting of its own.
+PRODUCTS, CONVOLUTIONS, RECURRENT_LAYERS = "matrix products", "convolutions", "recurrent layers"
+KINDS = frozenset({PRODUCTS, CONVOLUTIONS, RECURRENT_LAYERS})
 
 
-def allowed_in_cuda_matmul() -> bool:
-    if HAS_NEW_INTERFACE:
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return torch.get_float32_matmul_precision() != "highest"
-
-
-def allowed_in_cuda_convolution() -> bool:
+def allowed_on_gpus() -> frozenset[str]:
+    """Return the kinds of operator that a GPU may now run in TF32."""
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return frozenset()
     cudnn: Any = torch.backends.cudnn
-    return cudnn.conv.fp32_precision == "tf32" if HAS_NEW_INTERFACE else cudnn.allow_tf32
+    if HAS_NEW_INTERFACE:
+        settings = {PRODUCTS: torch.backends.cuda.matmul, CONVOLUTIONS: cudnn.conv, RECURRENT_LAYERS: cudnn.rnn}
+        return frozenset(kind for kind, setting in settings.items() if setting.fp32_precision == "tf32")
+    kinds = {CONVOLUTIONS, RECURRENT_LAYERS} if cudnn.allow_tf32 else set()
+    if torch.get_float32_matmul_precision() != "highest":
+        kinds.add(PRODUCTS)
+    return frozenset(kinds)
 
 
 def turn_off() -> None:

@@ -26,6 +26,9 @@ LOCAL_SHAPE = "torch.distributed.tensor._utils.compute_local_shape_and_global_of
 # The second is the earlier name of the first.
 DIVISOR_SETTERS = ("set_gradient_divide_factor", "set_reduce_scatter_divide_factor")
 
+# Through these methods of either FSDP, a script has its own code reduce the gradients.
+REDUCTION_SETTERS = ("register_comm_hook", "set_all_reduce_hook", "set_custom_reduce_scatter")
+
 
 class FsdpWatcher(Framework):
     """Maps FSDP1's flat parameters, and FSDP2's sharded and gathered ones, to the weights of the model."""
@@ -43,6 +46,10 @@ class FsdpWatcher(Framework):
         self._unit_class = getattr(module, "FSDPModule", ())
         self._attach_fsdp1(module)
         self._attach_fsdp2(module)
+        for owner in (getattr(module, "FullyShardedDataParallel", None), self._unit_class):
+            for name in REDUCTION_SETTERS:
+                if hasattr(owner, name):
+                    watch.wrap(owner, name, self._set_reduction)
 
     def pieces(self, tensor: torch.Tensor) -> list[Shard] | None:
         if isinstance(tensor, DTensor):
@@ -66,6 +73,10 @@ class FsdpWatcher(Framework):
     def rank_divisors(self) -> dict[torch.Tensor, float]:
         units = self._divisors.items()
         return {weight: divisor for unit, divisor in units if divisor for weight in self._own_weights(unit)}
+
+    def _set_reduction(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._watch.mark_inconclusive(f"what FSDP's {original.__name__} is given may change gradients")
+        return original(*args, **kwargs)
 
     def _own_weights(self, module: nn.Module) -> Iterator[torch.Tensor]:
         """Yield the weights of one of FSDP2's units, without those of the units inside it."""

@@ -13,6 +13,9 @@ ACROSS_DEVICES = "average_tokens_across_devices"
 COUNT_IGNORED = "The Trainer leaves the dividing to the model, which ignores num_items_in_batch"
 OWN_LOSS = "The Trainer leaves the dividing to your own loss function, which ignores num_items_in_batch"
 
+SAID_TO_BE_SCALED = "The Trainer leaves the dividing to the loss, since loss_is_scaled_for_ga is True"
+SAID_TO_BE_UNSCALED = "The Trainer divides the loss by the micro-batches, since loss_is_scaled_for_ga is False"
+
 
 def counts_across_ranks(settings: Mapping[str, Any]) -> bool:
     """Tell whether a Trainer counts the targets of all ranks. `settings` has some or all of its TrainingArguments."""
@@ -35,7 +38,10 @@ def promise_for(stock: Any, trainer: Any, inputs: Any, count: Any) -> Promise:
     labels = inputs.get("labels") if hasattr(inputs, "get") else None
     hint = ""
     tags: tuple[str, ...] = ()
-    if hands_on_count:
+    is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)  # where it is set, it alone decides who divides
+    if is_scaled is not None and is_scaled != hands_on_count:
+        hint = SAID_TO_BE_SCALED if is_scaled else SAID_TO_BE_UNSCALED
+    elif hands_on_count:
         hint = OWN_LOSS if has_own_loss else COUNT_IGNORED
         tags = ("own_loss",) if has_own_loss else ("count_ignored",)
     return Promise(

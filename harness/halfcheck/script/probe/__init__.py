@@ -78,6 +78,6 @@ Whether the loss scale changes anything:  `carried.py` and `inner_scale.py` for 
 Loops of other shapes:                    `hand_updates.py`, `hand_masters.py`, `stalling.py` and `unwatched.py`.
 Measurements for a warning or a remark:   `causal_targets.py`, `data_digests.py`, `evaluation_mode.py`,
                                           `recomputation.py` and `schedules.py`.
-What cannot be judged:                    `doubts.py`.
+What cannot be judged:                    `doubts.py`, and `recurrent_layers.py`, which has to pick another kernel.
 Keeping earlier checkpoints safe:         `boot/halfcheck_guard.py`.
 """

@@ -22,6 +22,7 @@ from halfcheck.script.probe.patcher import Patcher
 from halfcheck.script.probe.promises import Promises
 from halfcheck.script.probe.recomputation import CheckpointWrappers
 from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.probe.recurrent_layers import RecurrentWrappers
 from halfcheck.script.probe.scaler_patches import ScalerWrappers
 from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.schedules import Schedulers
@@ -63,6 +64,7 @@ class Probe:
         self.setup_wrappers = SetupWrappers(setup=setup, frameworks=frameworks)
         self.custom_gradients = CustomGradients(patcher=patcher, recorder=recorder, frameworks=frameworks)
         self.checkpoint_wrappers = CheckpointWrappers(patcher=patcher, recorder=recorder, frameworks=frameworks)
+        self.recurrent_wrappers = RecurrentWrappers(setup=setup)
         self.hook_wrappers = HookWrappers(
             patcher=patcher,
             recorder=recorder,

@@ -8,6 +8,7 @@ import torch
 
 from halfcheck import torch_internals
 from halfcheck.record.loop import Setup
+from halfcheck.replay import kernels, operators, tensor_cores
 from halfcheck.script.framework import Engine
 from halfcheck.script.probe import callers, data_digests, losses
 from halfcheck.script.probe.carried import CarriedFactors
@@ -25,9 +26,9 @@ from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.shards import weight_shapes
 from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
+from halfcheck.tape.functions import CustomFunction
 from halfcheck.tape.recorder import aten
 from halfcheck.tape.tape import Tape, Value, flat, needed
-from halfcheck.tensors import tf32
 
 
 @dataclass(kw_only=True)
@@ -92,6 +93,7 @@ class PassTaper:
         if world_size() > 1:
             taped.data = data_digests.of_pass(taped.tape, list(taped.leaves.values()), self.recorder.provenance)
         self._note_limits(taped)
+        self._note_kernels(taped.tape)
 
     def _require_whole_history(self, differentiable: set[Value]) -> None:
         for value, description in self.recorder.provenance.untaped.items():
@@ -99,7 +101,7 @@ class PassTaper:
                 self.link.cannot_follow(
                     f"a part of the loss, which ends in {description}, could not be taped. It was computed by a kernel "
                     "that bypasses torch's operators, on a tensor subclass with operators of its own, in another "
-                    "thread, or before any optimizer existed"
+                    f"thread, or before any optimizer existed{_hint_at_data_parallel()}"
                 )
 
     def _split_leaves(
@@ -160,9 +162,28 @@ class PassTaper:
             self.doubts.cover(f"{this_pass} reaches the weights of several engines", taped.reached)
         if self.scalers.last_used and taped.loss.scale == 1 and self.carried.may_hold_scale(taped):
             self.doubts.cover(f"{this_pass} reads a gradient that may hold the loss scale", taped.reached)
-        if _may_use_tf32(taped):
-            reason = "fp32 operators may run in TF32, whose rounding is not part of the budget"
-            self.doubts.cover(reason, taped.reached)
+
+    def _note_kernels(self, tape: Tape) -> None:
+        """Note the operators that may have used TF32, and those that earlier replays had to run in half precision."""
+        for operator in tape.operators:
+            function = operator.function
+            if tensor_cores.settings_for(operator, tape) and (kind := operators.traits_of(function).tf32_setting):
+                self.setup.tf32.add(kind)
+            if kernels.is_half_only(function):
+                name = function.kind.__name__ if isinstance(function, CustomFunction) else function
+                self.setup.not_seen.add(
+                    f"the rounding inside {name}: it has no fp32 form, so the replay ran it in half precision. "
+                    "halfcheck.register_stand_in gives it one"
+                )
+
+
+def _hint_at_data_parallel() -> str:
+    if world_size() > 1 or not torch.cuda.is_initialized() or torch.cuda.device_count() < 2:
+        return ""
+    return (
+        ". DataParallel computes in other threads, and a Trainer without a launcher uses it where it sees several "
+        "GPUs. Set CUDA_VISIBLE_DEVICES=0, or pass --world-size"
+    )
 
 
 def _as_one_loss(roots: list[torch.Tensor], root_gradients: list[Any]) -> torch.Tensor:
@@ -179,16 +200,3 @@ def _values_with_gradient(tape: Tape) -> set[Value]:
     """Return the values into which the gradient of the tape's loss flows."""
     passing = [call for call in tape.operators if call.differentiable and call.function is not aten.detach.default]
     return {tape.loss, *flat(operator.inputs for operator in needed(passing, [tape.loss]))}
-
-
-def _may_use_tf32(taped: TapedPass) -> bool:
-    if not any(leaf.contents.device.type == "cuda" for leaf in taped.leaves.values()):
-        return False
-    in_fp32 = {
-        str(operator.function)
-        for operator in taped.tape.operators
-        if all(value.dtype == torch.float32 for value in operator.inputs)
-    }
-    if tf32.allowed_in_cuda_matmul() and any("mm" in name for name in in_fp32):
-        return True
-    return tf32.allowed_in_cuda_convolution() and any("conv" in name for name in in_fp32)

@@ -118,9 +118,11 @@ class TapedPass:
         return any(operators.is_kinked(operator.function, True) for operator in self.tape.operators)
 
     def custom_kernels(self) -> set[str]:
-        """Return the names of the functions on the tape that are not torch's own."""
+        """Return the names of the functions on the tape that are not torch's own, and have no stand-in."""
         names = set()
         for function in {operator.function for operator in self.tape.operators}:
+            if operators.traits_of(function).equivalent:  # a replay calls its stand-in
+                continue
             if isinstance(function, CustomFunction):
                 if not function.kind.__module__.startswith("torch."):
                     names.add(function.kind.__name__)

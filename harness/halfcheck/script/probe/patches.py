@@ -74,6 +74,7 @@ def _wrap_torch(probe: Probe) -> None:
     # The forward pass. Its operators need no wrapper, since the recorder is a dispatch mode.
     wrap(torch.Tensor, "as_subclass", probe.custom_gradients.as_subclass)
     wrap(torch.utils.checkpoint, "checkpoint", probe.checkpoint_wrappers.checkpoint)
+    wrap(nn.RNNBase, "__call__", probe.recurrent_wrappers.call)  # not `forward`, whose source TorchScript reads
     functions.look_up_apply_at_each_call()
     torch_internals.FunctionBase.apply = classmethod(apply_function)
 

@@ -22,7 +22,7 @@ from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.recorder import arguments_at, aten, is_float
 from halfcheck.tape.schemas import UNMARKED_WRITES, name_of_operator, schema_of
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
-from halfcheck.tensors import store
+from halfcheck.tensors import store, tf32
 from halfcheck.tensors.values import same
 
 SUMS = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
@@ -62,6 +62,7 @@ class ScriptRecorder(ScopedRecorder):
         self._has_read_fresh_item = False  # since the last backward pass, of a value that is newer than that
         self._from_earlier_passes: set[Value] = set()
         self._rounded_buffers: dict[int, str] = {}  # names, by the number of the storage
+        self._tf32: frozenset[str] = frozenset()  # the kinds of operator that a GPU has been allowed to run in TF32
 
     def start(self) -> None:
         if not self.is_started:
@@ -103,6 +104,8 @@ class ScriptRecorder(ScopedRecorder):
         if self._should_tape(func, args, kwargs):
             for tensor in tensors:
                 self.track_input(tensor)
+            if tensors and tensors[0].is_cuda:
+                self._tf32 |= tf32.allowed_on_gpus()
             result = super().__torch_dispatch__(func, types, args, kwargs)
         else:
             result = func(*args, **kwargs)
@@ -152,6 +155,9 @@ class ScriptRecorder(ScopedRecorder):
         """Return the operators that lead to a loss. The tape numbers its leaves, since they have no names yet."""
         operators = needed(self.operators, [loss])
         values = dict.fromkeys([*flat(operator.inputs for operator in operators), loss])
+        leaves = (self.provenance.leaves[value] for value in values if value in self.provenance.leaves)
+        if any(leaf.tensor.is_cuda for leaf in leaves):  # the backward pass follows the settings of its own time
+            self._tf32 |= tf32.allowed_on_gpus()
         return Tape(
             operators=operators,
             weights={value: str(number) for number, value in enumerate(values) if value in self.provenance.leaves},
@@ -163,6 +169,7 @@ class ScriptRecorder(ScopedRecorder):
             fingerprint=0,
             chooses=False,
             reentrant=False,
+            tf32=self._tf32,
         )
 
     def watch_rounded_buffer(self, name: str, buffer: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """Answers the judge's questions about a step by replaying this rank's backward passes in fp32."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -85,7 +85,14 @@ def in_true_fp32(taped: TapedPass) -> Iterator[None]:
     torch.set_default_dtype(torch.promote_types(default_dtype, torch.float32))
     try:
         draws = randomness.undisturbed() if taped.calls_script else nullcontext()
-        with tf32.turned_off(), replaying(taped.custom_kernels()), draws:
+        with tf32.turned_off(), replaying(taped.custom_kernels()), draws, _on_its_gpu(taped):
             yield
     finally:
         torch.set_default_dtype(default_dtype)
+
+
+def _on_its_gpu(taped: TapedPass) -> AbstractContextManager[object]:
+    """Make the pass's GPU the current one. A new thread starts on the first, and Triton launches on the current."""
+    devices = (leaf.contents.device for leaf in taped.leaves.values())
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    return torch.cuda.device(gpu) if gpu else nullcontext()

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from halfcheck import torch_internals
@@ -84,6 +85,7 @@ class OptimizerStep:
         """For groups that orthogonalize, each tensor's update over the learning rate, without weight decay."""
         self._latest_inputs: UpdateInputs | None = None
         self._skipped_by_kernel = False
+        self._handed_scaler: object = None
         self.window = AccumulationWindow()
         self._collect_window()
 
@@ -104,6 +106,10 @@ class OptimizerStep:
             self._skipped_by_kernel = True
         multiplier = self._frameworks.gradient_factor(optimizer, kwargs)
         fused_scale = torch_internals.fused_loss_scale(optimizer)
+        # An optimizer that is handed the scaler itself has to unscale, and to skip, on its own.
+        self._handed_scaler = scaler = kwargs.get("grad_scaler")
+        if isinstance(scaler, GradScaler) and not torch_internals.has_unscaled(scaler, optimizer):
+            fused_scale = torch_internals.scale_tensor(scaler)
         if fused_scale is not None:  # a fused optimizer unscales inside its kernel
             multiplier /= float(fused_scale)
             self.window.unscale_in_kernel(float(fused_scale))
@@ -128,6 +134,9 @@ class OptimizerStep:
 
     def after_update(self, optimizer: Optimizer, step_function: Callable[..., Any], inputs: UpdateInputs) -> None:
         """Compare the update that `step_function` has made with the one that these inputs call for."""
+        scaler = self._handed_scaler
+        if isinstance(scaler, GradScaler) and torch_internals.has_found_overflow(scaler, optimizer):
+            self._skipped_by_kernel = True
         left_to_inner_optimizer = inputs is not self._latest_inputs
         if left_to_inner_optimizer or self._skipped_by_kernel:
             return

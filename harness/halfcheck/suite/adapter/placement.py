@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from halfcheck.tape import randomness
 from halfcheck.tensors import tf32
-from halfcheck.torch_internals import is_view, pack_padded_sequence, tree_leaves
+from halfcheck.torch_internals import is_view, pack_padded_sequence, tree_leaves, without_cudnn
 
 NEED_THE_HOST = (torch.Tensor.numpy, torch.Tensor.__array__)
 
@@ -55,6 +58,17 @@ def _back_on_the_host(function: Callable[..., Any], args: Any, kwargs: dict[str,
     return args, kwargs
 
 
+def keep_dropout_out_of_cudnn(model: nn.Module) -> None:
+    """Run recurrent layers with dropout in torch's own operators, so that a tape can hold the ranks' masks."""
+    for layer in filter(randomness.drops_inside, model.modules()):
+        layer.forward = partial(_forward_without_cudnn, layer)
+
+
+def _forward_without_cudnn(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with without_cudnn():
+        return type(layer).forward(layer, *args, **kwargs)
+
+
 def use_true_fp32() -> None:
-    """Undo a workload's request for TF32, or for bf16 in place of fp32, whose rounding no budget has."""
+    """Undo a workload's request for TF32, or for bf16 in place of fp32, so that the stack is held to fp32 itself."""
     tf32.turn_off()

@@ -13,7 +13,7 @@ from torch import nn
 
 from halfcheck.errors import BadInput
 from halfcheck.suite.adapter.batches import unpack
-from halfcheck.suite.adapter.placement import on_the_gpu
+from halfcheck.suite.adapter.placement import keep_dropout_out_of_cudnn, on_the_gpu
 from halfcheck.tape import randomness
 
 WRAPPERS = r"_(fsdp|checkpoint)_wrapped_module\."
@@ -52,6 +52,7 @@ class Task(nn.Module):
         self._side = workload.side if isinstance(workload, SplitWorkload) else None
         self._generators = _own_generators(workload)
         self.user_optimizer = workload.optimizer
+        keep_dropout_out_of_cudnn(workload.model)
 
     @property
     def model(self) -> nn.Module:
