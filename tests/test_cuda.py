@@ -46,7 +46,7 @@ def test_a_workload_needs_to_know_nothing_of_gpus(tmp_path, workload):
     chosen = ["--strategy=fp32,native_amp,apex_o2", f"--workload={HERE}:{workload}", "--steps=2"]
     result = run(tmp_path, *chosen, *launch.only("model_plain"))
     assert (result.code, len(result.cases), statuses(result)) == (0, 3, {"passed"}), result.output
-    assert ("cuDNN's kernel for recurrent layers" in result.output) == (workload == "asks_for_tf32")
+    assert ("cuDNN's kernel for recurrent layers" in " ".join(result.output.split())) == (workload == "asks_for_tf32")
 
 
 @emulated

@@ -136,13 +136,14 @@ def test_a_bias_gets_its_gradient_with_and_without_dropout():
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
 def test_the_last_sample_covers_underflow_inside_a_gpus_attention(kernel):
     torch.manual_seed(0)
-    model = nn.ParameterDict({"query": torch.randn(1, 1, 128, 8)})
+    model = nn.ParameterDict({"query": torch.randn(1, 1, 128, 8) / 256})
     key, value, direction = torch.randn(3, 1, 1, 128, 8).half()
-    step, real = taped(
-        model,
-        lambda: (F.scaled_dot_product_attention(model.query.half(), key * 16, value).float() * direction).sum() / 2**18,
-        torch.float16,
-    )
+
+    def loss():  # of all gradients, only that of the scores is small enough to underflow
+        result = F.scaled_dot_product_attention(model.query.half(), key * 256, value / 64)
+        return (result.float() * direction).sum() / 2**12
+
+    step, real = taped(model, loss, torch.float16)
     (fused,) = (each for each in step.tapes[0][0].operators if "attention" in str(each.function))
     fused.function = getattr(aten, f"_scaled_dot_product_{kernel}_attention").default
     true = step.run().gradients["query"]
