@@ -19,8 +19,7 @@ GPUS = "gpus"  # those among torch's generators that belong to a GPU
 State = dict[str, Any]  # of some or all of those global generators
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 OTHER_RECURRENT_KERNEL = (
-    "cuDNN's kernel for recurrent layers with dropout: it keeps its masks to itself, "
-    "so they ran in torch's own operators"
+    "recurrent layers with dropout under cuDNN, which keeps its masks to itself: they ran in torch's own operators"
 )
 _NUMPY = np.random.MT19937(0)  # swapping this in is far faster than copying the global state out and back
 
@@ -55,11 +54,11 @@ def restored(state: State | None = None) -> Iterator[None]:
     """Draw from `state`, and leave the generators that it has as they were. Without one, that is all global ones."""
     before = snapshot()
     if state is not None:
-        _set(state)
+        set_state(state)
     try:
         yield
     finally:
-        _set({name: before[name] for name in (before if state is None else state)})
+        set_state({name: before[name] for name in (before if state is None else state)})
 
 
 def rewinding(device: torch.device) -> AbstractContextManager[None]:
@@ -82,7 +81,7 @@ def undisturbed() -> Iterator[None]:
     finally:
         # The draws of Python and NumPy cannot be told apart by thread.
         own = [TORCH] if draws.has_drawn else []
-        _set({name: before[name] for name in (own if others else before)})
+        set_state({name: before[name] for name in (own if others else before)})
 
 
 def drawn_from(before: State, torch_has_drawn: bool) -> State:
@@ -119,7 +118,7 @@ def state_for(device: torch.device) -> State:
     return {name: snapshot()[name]}
 
 
-def _set(state: State) -> None:
+def set_state(state: State) -> None:
     for generator, own in zip(_torch_generators(), state.get(TORCH, ()), strict=False):
         generator.set_state(own)
     for generator, own in zip(_torch_generators()[1:], state.get(GPUS, ()), strict=False):

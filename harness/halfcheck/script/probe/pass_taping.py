@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from halfcheck import torch_internals
+from halfcheck.record.kernels import CompiledGraph
 from halfcheck.record.loop import Setup
 from halfcheck.replay import kernels, operators, tensor_cores
 from halfcheck.script.framework import Engine
@@ -26,9 +27,12 @@ from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.shards import weight_shapes
 from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
-from halfcheck.tape.functions import CustomFunction
+from halfcheck.tape.functions import name_of_kernel
 from halfcheck.tape.recorder import aten
-from halfcheck.tape.tape import Tape, Value, flat, needed
+from halfcheck.tape.schemas import JUMPS, name_of_operator
+from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
+
+CHOICES = ("argmax", "argmin", "argsort", "kthvalue", "sort", "topk", *JUMPS)
 
 
 @dataclass(kw_only=True)
@@ -81,6 +85,7 @@ class PassTaper:
                 call_stack=callers.call_stack_hash(),
                 steps_before=self.recorder.steps,
                 scaler=self.scalers.last_used if self._has_scaler_factor(tape) else None,
+                graphs=self.recorder.provenance.graphs_of(tape.operators),
             )
             self.carried.add_to(taped, started_by_framework)
         return taped
@@ -155,9 +160,9 @@ class PassTaper:
 
     def _note_limits(self, taped: TapedPass) -> None:
         """Note what a replay of this pass cannot check, and why it might differ from the script without a fault."""
-        for name in taped.custom_kernels():
-            self.setup.not_seen.add(f"whether the backward pass of {name} is right: the fp32 replay calls it too")
         this_pass = f"the backward pass at {taped.source_line}"
+        for reason in _ways_to_differ(taped.tape, self.recorder.provenance.compiled):
+            self.doubts.cover(reason, taped.reached)
         if len(self._engines_behind(taped.leaves)) > 1:
             self.doubts.cover(f"{this_pass} reaches the weights of several engines", taped.reached)
         if self.scalers.last_used and taped.loss.scale == 1 and self.carried.may_hold_scale(taped):
@@ -170,7 +175,7 @@ class PassTaper:
             if tensor_cores.settings_for(operator, tape) and (kind := operators.traits_of(function).tf32_setting):
                 self.setup.tf32.add(kind)
             if kernels.is_half_only(function):
-                name = function.kind.__name__ if isinstance(function, CustomFunction) else function
+                name = name_of_kernel(function)
                 self.setup.not_seen.add(
                     f"the rounding inside {name}: it has no fp32 form, so the replay ran it in half precision. "
                     "halfcheck.register_stand_in gives it one"
@@ -184,6 +189,16 @@ def _hint_at_data_parallel() -> str:
         ". DataParallel computes in other threads, and a Trainer without a launcher uses it where it sees several "
         "GPUs. Set CUDA_VISIBLE_DEVICES=0, or pass --world-size"
     )
+
+
+def _ways_to_differ(tape: Tape, compiled: dict[Operator, CompiledGraph]) -> Iterator[str]:
+    """Yield each way in which a right compiled graph may have taken another path than its eager twin."""
+    for operator in tape.operators if compiled else ():
+        graph = compiled.get(operator)
+        if graph and graph.draws_differ:
+            yield f"the compiled code at {graph.place} draws other random numbers than eager code. Pass --eager"
+        elif graph and graph.error and name_of_operator(operator.function) in CHOICES:
+            yield f"the compiled code at {graph.place} may have broken a near tie in another way. Pass --eager"
 
 
 def _as_one_loss(roots: list[torch.Tensor], root_gradients: list[Any]) -> torch.Tensor:
