@@ -123,9 +123,8 @@ def operator_schema(operator: Any) -> Any:
 
 def qualified_name(operator: Any) -> str | None:
     """Return "library::name" for an operator, one of its overloads or a `custom_op`, and None for anything else."""
-    if isinstance(operator, torch.library.CustomOpDef):
-        return operator._qualname
-    return getattr(getattr(operator, "overloadpacket", operator), "_qualified_op_name", None)
+    packet = getattr(operator, "overloadpacket", operator)
+    return getattr(packet, "_qualified_op_name", None) or getattr(operator, "_qualname", None)
 
 
 def running_node_number() -> int:

@@ -19,7 +19,8 @@ aten = torch.ops.aten
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def fresh_start(monkeypatch):
+    monkeypatch.setattr(kernels, "_half_only", {})
     torch.manual_seed(0)
 
 
@@ -78,13 +79,14 @@ def test_only_a_kernel_and_a_function_can_be_registered(kernel, stand_in):
 
 
 @pytest.mark.parametrize("form", ["function", "unregistered"])
-def test_a_kernel_that_refuses_fp32_runs_as_it_was_taped(form):
+def test_a_kernel_that_refuses_fp32_runs_as_it_was_taped_and_is_named(form):
     step, real = taped_with(half_square(form, 2)[1])
     assert share_of_budget(step, real) < 1
     assert distance(real, step.run().gradients) < 2 * noise.unit(torch.bfloat16) * distance(
         real, dict.fromkeys(real, 0)
     )
-    assert sum(kernels.is_half_only(each.function) for each in step.tapes[0][0].operators) == 1
+    name = "Square" if form == "function" else "test_kernels.unregistered_2.default"
+    assert f"the rounding inside {name}: it has no fp32 form" in " ".join(kernels.not_judged())
 
 
 def test_a_small_gradient_does_not_underflow_in_the_true_pass_of_an_fp16_kernel():

@@ -105,3 +105,9 @@ def test_a_broken_promise_is_named(tmp_path, command, signature):
 def test_a_term_that_the_trainer_leaves_undivided_is_stated(tmp_path):
     result = judge_script(tmp_path, SCRIPTS / "with_trainer.py", "experts")
     assert (result.code, "counts 3 times its weight" in result.output) == (0, True), result.output
+
+
+@pytest.mark.parametrize(("words", "found"), [(["ignored"], set()), ([], {"accumulation_twice"})])
+def test_a_trainer_that_is_told_to_divide_promises_the_mean_of_its_micro_batches(tmp_path, words, found):
+    result = judge_script(tmp_path, SCRIPTS / "with_trainer.py", "divided", *words, steps=1)
+    assert (result.code, signatures(result)) == (len(found), found), result.output

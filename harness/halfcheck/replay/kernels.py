@@ -14,17 +14,17 @@ import torch
 from halfcheck.errors import NoReference
 from halfcheck.replay import operators
 from halfcheck.spec.precision import HALF
-from halfcheck.tape.functions import CustomFunction
+from halfcheck.tape.functions import CustomFunction, name_of_kernel
 from halfcheck.tape.tape import Operator, Tape, flat, mapped
 
-_half_only: set[Any] = set()  # the kernels that have refused fp32 in this process, and then run in half
+_half_only: dict[Any, str] = {}  # the kernels that have refused fp32 in this process, with their names
 
 
 def run(operator: Operator, args: list[Any], kwargs: dict[str, Any], stretch: float | None, tape: Tape) -> Any:
     """Run an operator in fp32. An opaque kernel that refuses that runs in its taped dtypes, now and from now on."""
     if not operators.is_opaque(operator.function) or not _has_half_argument(operator):
         return operators.run(operator, args, kwargs, tape.confirmed)
-    if not is_half_only(operator.function):
+    if _kernel_of(operator.function) not in _half_only:
         try:
             return operators.run(operator, args, kwargs, tape.confirmed)
         except (NoReference, torch.OutOfMemoryError):
@@ -32,13 +32,17 @@ def run(operator: Operator, args: list[Any], kwargs: dict[str, Any], stretch: fl
         except Exception:  # each library has its own way to refuse; any other error comes again below
             pass
     results = run_as_taped(operator, args, kwargs, stretch, tape)
-    _half_only.add(_kernel_of(operator.function))
+    _half_only[_kernel_of(operator.function)] = name_of_kernel(operator.function)
     return results
 
 
-def is_half_only(function: Any) -> bool:
-    """Tell whether a replay has found that this function has no fp32 form."""
-    return _kernel_of(function) in _half_only
+def not_judged() -> Iterator[str]:
+    """Yield a line of the verdict for each kernel that the replays so far had to run in half precision."""
+    for name in _half_only.values():
+        yield (
+            f"the rounding inside {name}: it has no fp32 form, so the replay ran it in half precision. "
+            "halfcheck.register_stand_in gives it one"
+        )
 
 
 def run_as_taped(operator: Operator, args: list[Any], kwargs: dict[str, Any], stretch: float | None, tape: Tape) -> Any:

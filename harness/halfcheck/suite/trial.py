@@ -9,7 +9,7 @@ import torch
 
 from halfcheck import loading
 from halfcheck.errors import BadInput, NoReference
-from halfcheck.replay import noise
+from halfcheck.replay import kernels, noise
 from halfcheck.replay.interface import Result
 from halfcheck.replay.step import TapedStep
 from halfcheck.spec.case import Case
@@ -68,6 +68,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
         f"fp16 loss scale {scenarios[0].scaling.initial:g}, about {size.memory(ranks_in_memory) / memory.GIB:.1f} GiB "
         f"of memory and {size.files / memory.GIB:.1f} of temporary files"
     )
+    not_tested += kernels.not_judged()
     if uncalled:
         not_tested.append(f"the LightningModule's own hooks, which never run here: {', '.join(sorted(uncalled))}")
     return Fitted(scenarios, size, [summary, *notes], not_tested)

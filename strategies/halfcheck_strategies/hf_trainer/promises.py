@@ -14,7 +14,6 @@ COUNT_IGNORED = "The Trainer leaves the dividing to the model, which ignores num
 OWN_LOSS = "The Trainer leaves the dividing to your own loss function, which ignores num_items_in_batch"
 
 SAID_TO_BE_SCALED = "The Trainer leaves the dividing to the loss, since loss_is_scaled_for_ga is True"
-SAID_TO_BE_UNSCALED = "The Trainer divides the loss by the micro-batches, since loss_is_scaled_for_ga is False"
 
 
 def counts_across_ranks(settings: Mapping[str, Any]) -> bool:
@@ -35,15 +34,17 @@ def promise_for(stock: Any, trainer: Any, inputs: Any, count: Any) -> Promise:
     has_stock_loss = not has_own_loss and type(model).__module__.startswith("transformers.")
     # A release that counts targets documents that it takes the mean of micro-batches where it hands on no count.
     hands_on_count = count is not None and (trainer.model_accepts_loss_kwargs or has_loss_function)
+    is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)  # where it is set, it alone decides who divides
+    if is_scaled is False:  # the script says that each loss is the mean of its micro-batch
+        hands_on_count = False
     labels = inputs.get("labels") if hasattr(inputs, "get") else None
     hint = ""
     tags: tuple[str, ...] = ()
-    is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)  # where it is set, it alone decides who divides
-    if is_scaled is not None and is_scaled != hands_on_count:
-        hint = SAID_TO_BE_SCALED if is_scaled else SAID_TO_BE_UNSCALED
-    elif hands_on_count:
+    if hands_on_count:
         hint = OWN_LOSS if has_own_loss else COUNT_IGNORED
         tags = ("own_loss",) if has_own_loss else ("count_ignored",)
+    elif is_scaled:
+        hint = SAID_TO_BE_SCALED
     return Promise(
         by="the Trainer",
         over_tokens=has_stock_loss and (hands_on_count or not counts_targets),

@@ -27,7 +27,6 @@ from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.shards import weight_shapes
 from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
-from halfcheck.tape.functions import name_of_kernel
 from halfcheck.tape.recorder import aten
 from halfcheck.tape.schemas import JUMPS, name_of_operator
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
@@ -170,16 +169,11 @@ class PassTaper:
 
     def _note_kernels(self, tape: Tape) -> None:
         """Note the operators that may have used TF32, and those that earlier replays had to run in half precision."""
+        self.setup.not_seen.update(kernels.not_judged())
         for operator in tape.operators:
-            function = operator.function
-            if tensor_cores.settings_for(operator, tape) and (kind := operators.traits_of(function).tf32_setting):
+            kind = operators.traits_of(operator.function).tf32_setting
+            if kind and tensor_cores.settings_for(operator, tape):
                 self.setup.tf32.add(kind)
-            if kernels.is_half_only(function):
-                name = name_of_kernel(function)
-                self.setup.not_seen.add(
-                    f"the rounding inside {name}: it has no fp32 form, so the replay ran it in half precision. "
-                    "halfcheck.register_stand_in gives it one"
-                )
 
 
 def _hint_at_data_parallel() -> str:
