@@ -24,6 +24,7 @@ from halfcheck.script.probe.patcher import Patcher
 from halfcheck.script.probe.promises import Promises
 from halfcheck.script.probe.recomputation import CheckpointWrappers
 from halfcheck.script.probe.recorder import ScriptRecorder
+from halfcheck.script.probe.recurrent_layers import RecurrentWrappers
 from halfcheck.script.probe.scaler_patches import ScalerWrappers
 from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.schedules import Schedulers
@@ -66,6 +67,7 @@ class Probe:
         self.compile_wrappers = CompileWrappers(setup=setup, patcher=patcher, recorder=recorder)
         self.custom_gradients = CustomGradients(patcher=patcher, recorder=recorder, frameworks=frameworks)
         self.checkpoint_wrappers = CheckpointWrappers(patcher=patcher, recorder=recorder, frameworks=frameworks)
+        self.recurrent_wrappers = RecurrentWrappers(setup=setup)
         self.hook_wrappers = HookWrappers(
             patcher=patcher,
             recorder=recorder,
