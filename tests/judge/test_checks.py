@@ -15,7 +15,7 @@ from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Verdict
 from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.rounding import Bias
-from halfcheck.record.kernels import BackwardTrial
+from halfcheck.record.kernels import BackwardTrial, Fp8Cast
 from halfcheck.record.loop import Clip, Edit, Loop, Setup, WeightUsage
 from halfcheck.record.passes import Unscaling
 from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect
@@ -198,6 +198,15 @@ def ranks_count_alike_in_all_weights(wrong):
 def custom_backward_passes_use_their_gradient(wrong):
     trial = BackwardTrial("Head", "head.py:9", "assumes_ones" if wrong else "right", 1, 3.0)
     return [step(record(loop=loop(backward_trials=[trial])))]
+
+
+@case("fp8_scale")
+def fp8_scales_fit(wrong):
+    def losing(error):
+        cast = Fp8Cast(place="train.py:4", in_backward=False, dtype="e4m3", error=error, allowed=0.06, reach=2.0)
+        return step(record(loop=loop(fp8_casts=[cast])))
+
+    return [losing(0.5), losing(0.5 if wrong else 0.03), losing(0.5)]
 
 
 @case("never_moves")

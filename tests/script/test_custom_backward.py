@@ -77,3 +77,20 @@ def test_a_kernel_that_needs_other_ranks_is_named_and_nothing_hangs(tmp_path):
     body = [BACKWARD, "for w in (*weights, *gain): torch.distributed.all_reduce(w.grad); w.grad /= RANKS", STEP]
     result = check(tmp_path, "reversal", body=body, before=before, world_size=2, timeout=60)
     assert any("whether the backward pass of Summed is right" in each for each in result.not_judged), result.text
+
+
+def test_a_checkpoint_that_is_handed_a_lambda_and_its_weights_is_no_kernel(tmp_path):
+    before = [
+        "class Checkpoint(torch.autograd.Function):",
+        "    @staticmethod",
+        "    def forward(ctx, block, x, weight):",
+        "        ctx.block, ctx.x, ctx.weight = block, x, weight",
+        "        return block(x)",
+        "    @staticmethod",
+        "    def backward(ctx, gradient):",
+        "        with torch.enable_grad(): result = ctx.block(x := ctx.x.detach().requires_grad_())",
+        "        return None, *torch.autograd.grad(result, (x, ctx.weight), gradient)",
+        "layer = lambda x, weight: Checkpoint.apply(lambda y: y.sin() * gain[0], x, weight)",
+    ]
+    result = check(tmp_path, "reversal", before=before)
+    assert (result.exit_code, "Checkpoint" in result.text) == (0, False), result.text

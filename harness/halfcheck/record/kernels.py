@@ -1,4 +1,4 @@
-"""What was measured of single parts of a pass: custom kernels, compiled graphs, and a part that goes wrong."""
+"""What was measured of single parts of a pass, such as a custom kernel, a compiled graph or a cast to fp8."""
 
 from dataclasses import dataclass
 
@@ -38,3 +38,18 @@ class Culprit:
     """The modules or lines that it may be. There are several if they hand their gradients to the same tensor."""
     error: float
     is_compiled: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8Cast:
+    """One cast of a tensor to fp8, with any clamping to that format's range just before it."""
+
+    place: str
+    in_backward: bool
+    dtype: str
+    error: float
+    """The share of the tensor's norm that was lost."""
+    allowed: float
+    """The most that rounding can lose of a tensor within the format's range."""
+    reach: float
+    """The tensor's largest magnitude, over the format's."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from halfcheck.record.kernels import BackwardTrial, CompiledGraph
+from halfcheck.record.kernels import BackwardTrial, CompiledGraph, Fp8Cast
 from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect, ScalerUpdate
 
 Provocation = Literal["growth", "overflow", "nan", "repeat_unscaled", "repeat_scaled"]
@@ -172,7 +172,8 @@ class Loop:
     """Only a repetition of this step can show whether the loss scale changes its gradient."""
     repetition: Repetition | None = None
 
-    # Custom kernels and compiled code
+    # Custom kernels, compiled code and fp8
+    fp8_casts: list[Fp8Cast] = field(default_factory=list)
     graphs: list[CompiledGraph] = field(default_factory=list)
     backward_trials: list[BackwardTrial] = field(default_factory=list)
     """Only rank 0 has them, for the kernels that no earlier step has used."""

@@ -1,5 +1,6 @@
 """Takes single calls of custom kernels out of a replay, so that each can be run again on other inputs."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +10,10 @@ import torch
 from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.replay import operators
+from halfcheck.replay.fp8 import WithoutFp8, is_saturation
 from halfcheck.replay.replay import Replay
 from halfcheck.replay.weights import ReplayWeights
 from halfcheck.spec.precision import HALF
-from halfcheck.tape.modes import Mode
 from halfcheck.tape.recorder import is_float
 from halfcheck.tape.tape import Operator, Tape, Value, flat, mapped
 
@@ -85,16 +86,18 @@ def capture(
     return calls
 
 
-class AloneInFp32(Mode):
-    """Keeps a kernel from casting to half precision, and from waiting for other ranks, which take no part."""
+class AloneInFp32(WithoutFp8):
+    """Keeps a kernel from casting to fewer bits, and from waiting for other ranks, which take no part."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:
             raise NoReference("it exchanges tensors with other ranks")
         kwargs = kwargs or {}
+        if is_saturation(func, args, kwargs):  # it is a part of the cast, and has a check of its own
+            return func(args[0], -math.inf, math.inf)
         if kwargs.get("dtype") in HALF:
             kwargs = kwargs | {"dtype": torch.float32}
-        return func(*args, **kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def _copy(argument: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from halfcheck.spec.formats import FP32, Format, format_of
-from halfcheck.spec.precision import HALF, roundoff
+from halfcheck.spec.precision import FP8, HALF, roundoff
 
 # A sample has as many roundings as a real run, each as large. Kernels add a few inside one operator
 # (a bias after a product, attention weights before theirs), and the real run is itself a draw. Three
@@ -55,7 +55,7 @@ class Rounding:
     """
 
     def __init__(self, noise: Noise, precision: torch.dtype) -> None:
-        self.dtypes = {*HALF, precision}
+        self.dtypes = {*HALF, *FP8, precision}
         """Values of these dtypes are rounded. Beside half precision, fp32's errors do not count."""
         self.real_kernels = noise.real_kernels
         self._random = random.Random(noise.seed)

@@ -1,6 +1,7 @@
 """Replays a tape in fp32 under autograd: exactly, or with noise wherever the taped pass rounded."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.replay import kernels, operators
+from halfcheck.replay.fp8 import WithoutFp8
 from halfcheck.replay.noise import Rounding
 from halfcheck.replay.tensor_cores import TensorCores
 from halfcheck.replay.weights import ReplayWeights
-from halfcheck.spec.precision import HALF
+from halfcheck.spec.precision import FP8, HALF
 from halfcheck.tape.tape import Constant, Operator, Tape, Value, flat, mapped
 from halfcheck.tensors import store
 
@@ -43,7 +45,8 @@ class Replay:
         self._grids: dict[Value, float] = {}
         self._kernel_grid = noise.stretch() if noise else None
         self._tensor_cores = TensorCores(tape, noise)
-        with torch.enable_grad():
+        self._without_fp8 = WithoutFp8(noise) if tape.fp8 else nullcontext()
+        with torch.enable_grad(), self._without_fp8:
             for value, tensor in tape.data.items():
                 self._keep(value, self._constant(tensor))
             for operator in tape.operators:
@@ -53,7 +56,7 @@ class Replay:
     def backward(self, factor: float) -> None:
         """Hand each weight's gradient of the loss, times this factor, to the sink of the weights."""
         if self.loss.requires_grad:
-            with self._tensor_cores.backward():
+            with self._without_fp8, self._tensor_cores.backward():
                 self.loss.backward(torch.full_like(self.loss, factor))
 
     def buffers(self) -> dict[str, torch.Tensor]:
@@ -137,6 +140,8 @@ class Replay:
     def _constant(self, x: torch.Tensor) -> torch.Tensor:
         if not x.is_floating_point() or x.is_sparse:
             return x
+        if x.dtype in FP8:  # its lowest number is an ordinary one, and masks nothing
+            return x.float()
         wide = _widened(x).masked_fill(x == torch.finfo(x.dtype).min, MASKED)
         return self._noise.round(wide, x.dtype) if self._noise and x.dtype in self._noise.dtypes else wide
 
@@ -185,6 +190,8 @@ def _exactly(constant: Constant) -> torch.Tensor:
     x, lowest = store.load(constant.value), torch.finfo(constant.dtype).min
     if not x.untyped_storage().nbytes():
         raise NoReference("a frozen weight was freed between the forward pass and the step")
+    if x.dtype in FP8:
+        return x.float()
     wide = _widened(x)
     return wide.masked_fill(x == lowest, MASKED) if wide.amin() == lowest else wide
 

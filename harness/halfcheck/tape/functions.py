@@ -4,6 +4,7 @@ The backward pass of a function such as a straight-through estimator is not the 
 pass. So a function goes on the tape as one call, which the replay makes again in fp32.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -114,7 +115,12 @@ def is_handed_code(args: tuple[Any, ...]) -> bool:
 
 def is_checkpoint(kind: Any, args: tuple[Any, ...]) -> bool:
     """Tell whether a custom function is sure to run layers. Other code, such as a rounding rule, is a part of it."""
-    return kind is CheckpointFunction or any(isinstance(getattr(x, "__self__", x), torch.nn.Module) for x in args)
+    if kind is CheckpointFunction or any(isinstance(getattr(x, "__self__", x), torch.nn.Module) for x in args):
+        return True
+    # Some checkpoints are handed their block's weights beside its input, and those look like arguments.
+    has_python_code = is_handed_code(tuple(x for x in args if not inspect.isbuiltin(x)))
+    tensors = [x for x in args if torch.is_tensor(x)]
+    return has_python_code and len(tensors) > 1 and any(isinstance(x, torch.nn.Parameter) for x in tensors)
 
 
 def _reads_half(inner: list[Operator]) -> bool:

@@ -5,7 +5,7 @@ Everything else is a constant on the tape: data, masks, rotary angles, random dr
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -86,6 +86,8 @@ class Tape:
     """The stack's own pass computed the very same values, and so met every kink and tie in the same way."""
     tf32: frozenset[str] = frozenset()
     """The kinds of operator that were allowed to read fp32 operands as TF32."""
+    fp8: Collection[torch.dtype] = ()
+    """The fp8 dtypes that the pass may have cast to, inside custom functions and in its backward pass too."""
 
     @property
     def holds_for_any_data(self) -> bool:

@@ -107,6 +107,7 @@ TABLE = (
     OfWholeRun("gradient", whole_run.gradients_are_used, ["accumulation_lost", "cleared"]),
     OfWholeRun("gradient", scale_law.untested_limits_allow_for_the_scale, ["clipped_while_scaled"]),
     OfWholeRun("update", whole_run.updates_survive_rounding, ["swallowed"]),
+    OfWholeRun("precision", kernels.fp8_scales_fit, ["fp8_scale"]),
     OfWholeRun("precision", precision.half_precision_is_used, ["compute_dtype"]),
     OfWholeRun("gradient", whole_run.some_weight_has_a_gradient, ["no_gradient"]),
     Check("drift", drift.loss_stays_in_the_band, ["drifted"], at=("end",), when=drift.can_be_measured),

@@ -1,10 +1,12 @@
-"""The checks that each custom backward pass is the derivative of its own forward pass."""
+"""The checks on a script's own kernels: their backward passes are derivatives, and their fp8 scales fit."""
 
 from collections.abc import Iterator
 
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.record.kernels import BackwardTrial
+
+FEWEST_STEPS = 2
 
 
 def custom_backward_passes_use_their_gradient(facts: Facts) -> Iterator[Finding]:
@@ -27,6 +29,24 @@ def custom_backward_passes_are_derivatives(facts: Facts) -> Iterator[Finding]:
             "go wrong once the loss is scaled or weighted"
         )
         yield facts.finding("backward_differs", message)
+
+
+def fp8_scales_fit(facts: Facts) -> Iterator[Finding]:
+    """A delayed scale is a guess in the first step and may lag in any one, so it has to miss in all later steps."""
+    loops = [records[0].loop for records in facts.steps[1:] if records[0].loop and records[0].is_natural]
+    misses = [
+        {(cast.place, cast.in_backward): cast for cast in loop.fp8_casts if cast.error > cast.allowed} for loop in loops
+    ]
+    for key, cast in misses[-1].items() if len(misses) >= FEWEST_STEPS else ():
+        if all(key in each for each in misses):
+            cause = "are cut off" if cast.reach > 1 else "underflow"
+            message = (
+                f"a cast to {cast.dtype}{' in the backward pass' if cast.in_backward else ''} at {cast.place} loses "
+                f"{cast.error:.0%} of its tensor, where rounding explains {cast.allowed:.0%}. The values reach "
+                f"{cast.reach:.2g} times the format's largest, and {cause}, in all {len(misses)} steps after the "
+                "first. Take the scale from the tensor's present or recent maximum"
+            )
+            yield facts.finding("fp8_scale", message, step=None)
 
 
 def _trials(facts: Facts, outcome: str) -> list[BackwardTrial]:

@@ -45,7 +45,7 @@ def gaps(optimizers: list[Steps], last: StepRecord, why_unprovoked: str) -> Iter
     """Yield what the checks that ran could not see."""
     yield from sorted(loop_of(last).setup.not_seen)
     for name in sorted({trial.name for trial in _backward_trials(optimizers) if trial.outcome == "unknown"}):
-        yield f"whether the backward pass of {name} is right, since its forward pass has no numerical derivative"
+        yield f"whether the backward pass of {name} is right, since finite differences failed on its forward pass"
     for place in loop_of(last).usage.waiting:
         yield f"the optimizer from {place}, which did not step; raise --steps if it begins later"
     for steps in optimizers:

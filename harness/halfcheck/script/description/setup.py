@@ -90,6 +90,8 @@ def _precision(records: list[StepRecord]) -> str:
     text = f"{_joined(computed & {'fp16', 'bf16'} or computed)} compute, {_joined(working or masters)} weights"
     if coarsest(working) != "fp32":
         text += " with fp32 masters" if coarsest(masters) == "fp32" else " without masters"
+    if fp8 := {cast.dtype for record in records for cast in loop_of(record).fp8_casts}:
+        text += f", casts to {_joined(fp8)}"
     if kinds := loop_of(records[-1]).setup.tf32:
         text += f", TF32 allowed in {_joined(kinds)}"
     if scaler := records[0].scale.state:

@@ -71,6 +71,7 @@ class LoopObserver:
             rank_divisors={names[weight]: divisors[weight] for weight in step.shapes if weight in divisors},
             idle_layers=evaluation_mode.idle_layers(step.shapes.keys() & reached, names),
             recomputations=self.checkpoints.take_findings(names),
+            fp8_casts=self.recorder.fp8_casts.take(),
             graphs=[graph for taped in window.passes for graph in taped.graphs],
             backward_trials=[] if distributed.rank() else list(self.backward_trials.of(window.passes)),
         )

@@ -159,6 +159,8 @@ class PassTaper:
 
     def _note_limits(self, taped: TapedPass) -> None:
         """Note what a replay of this pass cannot check, and why it might differ from the script without a fault."""
+        if any(leaf.tensor.is_complex() for leaf in taped.leaves.values()):
+            self.setup.not_seen.add("the imaginary part of a complex weight's gradient, and that weight's update")
         this_pass = f"the backward pass at {taped.source_line}"
         for reason in _ways_to_differ(taped.tape, self.recorder.provenance.compiled):
             self.doubts.cover(reason, taped.reached)

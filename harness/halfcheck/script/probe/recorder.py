@@ -15,6 +15,7 @@ from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.dataflow import Dataflow, cache_error, is_plain
+from halfcheck.script.probe.fp8_casts import Fp8Casts
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance, Summands
 from halfcheck.script.probe.scopes import ScopedRecorder
@@ -43,6 +44,7 @@ class ScriptRecorder(ScopedRecorder):
         """`give_up` ends the run without a verdict, for the reason that it is given."""
         super().__init__()
         self.dataflow = Dataflow()
+        self.fp8_casts = Fp8Casts()
         self._give_up = give_up
         self.is_started = False
         self.provenance = Provenance()
@@ -84,7 +86,11 @@ class ScriptRecorder(ScopedRecorder):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             with torch_internals.disable_subclasses():
+                is_cast = self.fp8_casts.is_of_interest(func, args, kwargs or {}) and is_plain(args[0])
+                before = args[0].detach().clone() if is_cast else None
                 result = self._dispatch(func, types, args, kwargs or {})
+                if before is not None:
+                    self.fp8_casts.note(func, before, args[0], result)
         except NoReference as error:  # such as a full temporary folder, which the script must not get to handle
             self._give_up(str(error))
             raise
@@ -187,6 +193,7 @@ class ScriptRecorder(ScopedRecorder):
             # Compiled code rounds otherwise, and so may have met a kink on its other side.
             confirmed=not any(graph.error for graph in self.provenance.graphs_of(operators)),
             tf32=self._tf32,
+            fp8=self.fp8_casts.dtypes,  # not a copy, since the backward pass may add to it
         )
 
     def watch_rounded_buffer(self, name: str, buffer: torch.Tensor) -> None:
