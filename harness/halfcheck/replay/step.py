@@ -8,7 +8,8 @@ from typing import Self
 import torch
 
 from halfcheck.errors import NoReference
-from halfcheck.replay import cross_entropy, operators, ranges
+from halfcheck.replay import cross_entropy, kernel_trials, operators, ranges
+from halfcheck.replay.custom_backward import TrialResult
 from halfcheck.replay.interface import Layer, Peaks, Result
 from halfcheck.replay.noise import Noise, Rounding
 from halfcheck.replay.replay import Replay
@@ -16,6 +17,8 @@ from halfcheck.replay.totals import Totals
 from halfcheck.replay.weights import ReplayWeights, Sink
 from halfcheck.spec.expectations import LossWeights
 from halfcheck.spec.precision import HALF, name_of
+from halfcheck.tape import randomness
+from halfcheck.tape.functions import name_of_kernel
 from halfcheck.tape.tape import Tape, flat
 from halfcheck.tensors.store import TensorStore
 
@@ -74,6 +77,15 @@ class TapedStep:
     def targets(self) -> list[list[tuple[int, int]]]:
         """Return the number of targets, and that of rows, in each micro-batch of each rank."""
         return [[(cross_entropy.targets(tape), cross_entropy.rows(tape)) for tape in tapes] for tapes in self.tapes]
+
+    def backward_trials(self) -> list[tuple[str, TrialResult]]:
+        """Hold each custom backward pass on the first tape against its forward pass, and return it by name."""
+        tape = self.tapes[0][0]
+        with randomness.restored():
+            results = kernel_trials.try_kernels(
+                tape, self._weights(lambda *_: None), kernel_trials.custom_kernels(tape)
+            )
+        return [(name_of_kernel(operator.function), result) for operator, result in results]
 
     def peaks(self) -> Peaks:
         with replaying():

@@ -3,6 +3,7 @@
 import gc
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -58,7 +59,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
     plain = user_scenarios.plain(reference, optimizer, steps)
     case = Case(replace(plain, steps=MOST_USER_BATCHES), "", "fp32", Policy(), ranks, seed)
     try:
-        scenarios, uncalled = _try(plain, case, device)
+        scenarios, gaps = _try(plain, case, device)
     except NoReference as error:
         moved = ", with its model and batches moved to the GPU (--device cpu leaves them)" if device == "cuda" else ""
         with loading.blaming(f"{reference}: one step in fp32{moved}"):
@@ -68,9 +69,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
         f"fp16 loss scale {scenarios[0].scaling.initial:g}, about {size.memory(ranks_in_memory) / memory.GIB:.1f} GiB "
         f"of memory and {size.files / memory.GIB:.1f} of temporary files"
     )
-    not_tested += kernels.not_judged()
-    if uncalled:
-        not_tested.append(f"the LightningModule's own hooks, which never run here: {', '.join(sorted(uncalled))}")
+    not_tested += [*kernels.not_judged(), *gaps]
     return Fitted(scenarios, size, [summary, *notes], not_tested)
 
 
@@ -112,8 +111,8 @@ def _read(reference: str, device: str) -> tuple[Optim, str, memory.Size, list[st
     return optimizer, kind, size, notes, not_tested
 
 
-def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...], set[str]]:
-    """Return the scenarios that suit the workload, and the hooks of its model that its loss does not call."""
+def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...], list[str]]:
+    """Return the scenarios that suit the workload, and what they will leave untested."""
     by_autograd = _by_autograd(case, device)
     gc.collect()  # so that two copies of the model are never held
     references, inputs = _build(case, device)
@@ -136,7 +135,22 @@ def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...]
     scenarios = user_scenarios.around(_with_model_loss(plain, references), scales, norm)
     turns = max(scenario.steps * scenario.accumulation for scenario in scenarios)
     idle = len(first.gradients) < len(step.trainable) or _has_idle_layers(references, inputs, turns)
-    return tuple(replace(scenario, unused_parameters=idle) for scenario in scenarios), uncalled
+    gaps = list(dict.fromkeys(_untrue_backward_passes(step)))
+    if uncalled:
+        gaps.append(f"the LightningModule's own hooks, which never run here: {', '.join(sorted(uncalled))}")
+    return tuple(replace(scenario, unused_parameters=idle) for scenario in scenarios), gaps
+
+
+def _untrue_backward_passes(step: TapedStep) -> Iterator[str]:
+    """The suite judges the stack, and so takes the workload's own kernels as they are. It says where that is unsafe."""
+    for name, result in step.backward_trials():
+        if result.error:
+            yield (
+                f"the workload's own {name}: the cases take its backward pass as right, but that is off by "
+                f"{result.error:.0%} from the derivative of its forward pass"
+            )
+        elif result.outcome == "unknown":
+            yield f"whether the backward pass of the workload's own {name} is right"
 
 
 def _with_model_loss(plain: Scenario, references: TapedReferences) -> Scenario:

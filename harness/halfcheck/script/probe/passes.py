@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from halfcheck import torch_internals
 from halfcheck.record.kernels import CompiledGraph
 from halfcheck.record.passes import Loss
-from halfcheck.replay import noise, operators, ranges
+from halfcheck.replay import kernel_trials, noise, operators, ranges
 from halfcheck.replay.interface import Peaks
 from halfcheck.replay.replay import Replay, ValueHook
 from halfcheck.replay.weights import ReplayWeights, Sink
@@ -121,17 +121,7 @@ class TapedPass:
         return any(operators.is_kinked(operator.function, self.tape.confirmed) for operator in self.tape.operators)
 
     def custom_kernels(self) -> set[str]:
-        """Return the names of the functions on the tape that are not torch's own, and have no stand-in."""
-        names = set()
-        for function in {operator.function for operator in self.tape.operators}:
-            if operators.traits_of(function).equivalent:  # a replay calls its stand-in
-                continue
-            if isinstance(function, CustomFunction):
-                if not function.kind.__module__.startswith("torch."):
-                    names.add(function.kind.__name__)
-            elif function.namespace not in ("aten", "prims"):
-                names.add(str(function))
-        return names
+        return kernel_trials.custom_kernels(self.tape)
 
     def replay(
         self,
