@@ -46,6 +46,9 @@ class Clone:
             if name not in NOT_CLONED:
                 is_hooks = name.startswith("_optimizer_") and name.endswith("_hooks")
                 vars(self.optimizer)[name] = OrderedDict() if is_hooks else copy.deepcopy(value, copies)
+        for group in self.optimizer.param_groups:
+            group["params"] = [weight for weight in group["params"] if not weight.is_meta]
+        self.optimizer.param_groups = [group for group in self.optimizer.param_groups if group["params"]]
         state = {key: x for key, x in live.state.items() if not torch.is_tensor(key) or key in self.weights}
         self.optimizer.state = defaultdict(dict, copy.deepcopy(state, copies))
 
