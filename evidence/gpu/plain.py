@@ -21,6 +21,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", choices=MODELS)
 parser.add_argument("precision", choices=DTYPES)
 parser.add_argument("--tf32", action="store_true", help="allow TF32 in matrix products too")
+parser.add_argument("--compile", action="store_true", help="compile the model, which the emulator cannot")
 parser.add_argument("--halve", action="store_true", help="halve the gradient of one weight")
 options = parser.parse_args()
 
@@ -33,6 +34,8 @@ optimizer = torch.optim.AdamW(model.parameters())
 scaler = torch.amp.GradScaler(init_scale=1024, enabled=dtype == torch.float16)
 if options.halve:
     fault = models.halve_gradient(next(model.first.parameters()))
+if options.compile:
+    model = torch.compile(model)
 for _ in range(20):
     with torch.autocast("cuda", dtype, enabled=dtype is not None):
         loss = model(device)

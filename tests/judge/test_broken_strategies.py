@@ -36,7 +36,7 @@ def test_every_signature_has_a_broken_strategy():
     # tests/script has a wrong script for each of these, which only a script's loop can show.
     of_scripts = ("miscompiled", "recomputed", "scale_dependent", "uneven_ranks", "wrong_backward", "wrong_scaler")
     elsewhere |= {("gradient", name) for name in of_scripts}
-    elsewhere |= {("update", name) for name in ("climbs", "decay_ignored", "never_moves")} | {
+    elsewhere |= {("update", name) for name in ("climbs", "decay_ignored", "never_moves", "rate_ignored")} | {
         ("precision", "fp8_scale")
     }
     elsewhere |= {(row.column, name) for row in TABLE if row.warns for name in row.signatures}

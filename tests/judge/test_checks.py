@@ -214,6 +214,12 @@ def weights_follow_their_gradient(wrong):
     return [step(record(update=update(trial=UpdateTrial(unmoved=["w"] if wrong else [])), loop=loop()))]
 
 
+@case("rate_ignored")
+def schedule_has_an_effect(wrong):
+    scheduled = loop(scheduler_position=0 if wrong else None)
+    return [step(record(update=update(trial=UpdateTrial(ignores_rate=True)), loop=scheduled))]
+
+
 @case("climbs")
 def updates_descend(wrong):
     return [step(record(update=update(trial=UpdateTrial(climbs=wrong)), loop=loop()))]

@@ -23,6 +23,10 @@ WRONG = {
     "a wrong sign": ("Lion(weights, 'uphill')", "climbs"),
     "a wrong sign under noise": ("Lion(weights, 'uphill', 'noise')", "climbs"),
     "a decay that is dropped": ("Lion(weights, 'lost decay')", "decay_ignored"),
+    "a rate that is read once": (
+        "(schedule := torch.optim.lr_scheduler.StepLR(Lion(weights, 'first rate'), 9)).optimizer",
+        "rate_ignored",
+    ),
     "half weights": (f"Lion({HALF}, lr=2e-5)", "swallowed"),
 }
 

@@ -82,6 +82,16 @@ def test_a_wrong_graph_fails_with_its_place_and_passes_eagerly(tmp_path, name):
     assert (result.exit_code, any("which ran eagerly" in each for each in result.not_judged)) == (0, True)
 
 
+def test_a_backend_that_chooses_fewer_bits_is_not_blamed(tmp_path):
+    before = [
+        *MISCOMPILING,
+        "in_half = replacing(aten.addmm.default, lambda *args: aten.addmm(*(x.bfloat16() for x in args)).float())",
+        "model = torch.compile(model, backend=aot_autograd(fw_compiler=in_half, bw_compiler=replacing()))",
+    ]
+    result, _ = check(tmp_path, before, ["F.cross_entropy(model(batch[0]), batch[1]).backward()", STEP], steps=1)
+    assert (result.findings, "fewer bits" in " ".join(result.text.split())) == ((), True), result.text
+
+
 def test_the_eager_twin_leaves_no_trace(tmp_path):
     """The script holds the compiled model against a copy that runs eagerly on the same random numbers."""
     before = ["model.append(nn.BatchNorm1d(5))", "plain, layers = copy.deepcopy(model), model", COMPILE]

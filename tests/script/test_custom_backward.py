@@ -94,3 +94,15 @@ def test_a_checkpoint_that_is_handed_a_lambda_and_its_weights_is_no_kernel(tmp_p
     ]
     result = check(tmp_path, "reversal", before=before)
     assert (result.exit_code, "Checkpoint" in result.text) == (0, False), result.text
+
+
+def test_a_kernel_with_a_state_of_its_own_is_not_judged_and_not_blamed(tmp_path):
+    before = [
+        "seeds = [0]",
+        "mask = lambda: torch.rand(8, 33, generator=torch.Generator().manual_seed(seeds[0])) > 0.3",
+        "def drop(x): seeds[0] += 1; return x * mask()",
+        "layer = kernels.of_input(kernels.kernel(drop, lambda g, *_: g * mask()))",
+    ]
+    body = ["scaler.scale(half_loss(batch)).backward()", SCALED_STEP]
+    result = check(tmp_path, "reversal", body=body, before=before, provoke=False)
+    assert (result.findings, any("pass of Kernel is right" in each for each in result.not_judged)) == ((), True)

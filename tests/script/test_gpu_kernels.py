@@ -22,7 +22,7 @@ def judge(folder, *command, gpus="0", **options):
     return judge_script(folder, *command, emulated=True, env=env, **options)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.get("needs") != "triton"])
 def test_a_kind_of_script_passes_and_fails_with_one_gradient_halved(tmp_path, name):
     script, *arguments = CASES[name]["command"].split()
     right = judge(tmp_path, FOLDER / script, *arguments, steps=2)

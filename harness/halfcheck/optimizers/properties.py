@@ -45,10 +45,14 @@ class Experiments:
     def has_decay(self) -> bool:
         """Tell whether weight decay has an effect on any tensor."""
         return (
-            self._depends_on_decay(None, STEPS)
-            or self._depends_on_decay(torch.float64, MOST_STEPS)
+            self._depends_on("weight_decay", 0, None, STEPS)
+            or self._depends_on("weight_decay", 0, torch.float64, MOST_STEPS)
             or self._moves_without_gradient()
         )
+
+    def heeds_rate(self) -> bool:
+        """Tell whether the groups' learning rates have an effect on any tensor."""
+        return self._depends_on("lr", 2, None, STEPS) or self._depends_on("lr", 2, torch.float64, MOST_STEPS)
 
     def makes_up_for_rounding(self) -> bool:
         """Tell whether a step draws random numbers, or keeps what it cannot add to a weight, as Kahan's summation does.
@@ -69,10 +73,10 @@ class Experiments:
         against = self.clone(dtype).step({x: -gradient for x, gradient in self.gradients.items()}, steps).weights
         return {x: along[x].detach() - against[x].detach() for x in self.gradients}
 
-    def _depends_on_decay(self, dtype: torch.dtype | None, steps: int) -> bool:
-        with_decay = self.clone(dtype).step(self.gradients, steps).weights
-        without = self.clone(dtype).set("weight_decay", lambda *_: 0.0).step(self.gradients, steps).weights
-        return not all(same(with_decay[x].detach(), without[x].detach()) for x in self.gradients)
+    def _depends_on(self, setting: str, factor: float, dtype: torch.dtype | None, steps: int) -> bool:
+        as_set = self.clone(dtype).step(self.gradients, steps).weights
+        changed = self.clone(dtype).set(setting, lambda value, _: value * factor).step(self.gradients, steps).weights
+        return not all(same(as_set[x].detach(), changed[x].detach()) for x in self.gradients)
 
     def _moves_without_gradient(self) -> bool:
         """An optimizer may read its decay from elsewhere than the group. It then still shrinks an idle weight."""

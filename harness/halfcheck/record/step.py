@@ -138,6 +138,7 @@ class UpdateTrial:
     unmoved: list[str] = field(default_factory=list)
     """The weights on which their gradient has no effect."""
     climbs: bool = False
+    ignores_rate: bool = False
     ignored_decay: float | None = None
 
 

@@ -88,6 +88,8 @@ class _Trial:
         real, random = self._real.compare(), self._random.compare()
         if _agrees(random) and not _differing(real):
             return TrialResult("right")
+        if not self._is_repeatable():
+            return TrialResult("unknown")
         if self._is_identity():
             return TrialResult("identity")
         if self._has_jumped or any(each.result == "flat" for each in random.values()):
@@ -108,6 +110,10 @@ class _Trial:
         # quantises its gradient, may be right for ones by chance.
         was_meant = self._ones.compare()[position].result == "same" and self._is_affine(position)
         return TrialResult("assumes_ones" if was_meant else "differs", position, errors[position])
+
+    def _is_repeatable(self) -> bool:
+        first, again = (self._call.forward(self._call.inputs) for _ in range(2))
+        return all(_is_close(first[position], again[position]) for position in first)
 
     def _is_identity(self) -> bool:
         inputs = self._call.inputs.values()

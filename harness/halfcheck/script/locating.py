@@ -41,7 +41,7 @@ def _trace_next_step(ranks: ScriptRanks, optimizer: int) -> Culprit | None:
 def _describe(culprit: Culprit) -> str:
     text = (
         f"It goes wrong in the backward pass of {either(culprit.readers[:3])}: in one more step, the gradient that "
-        f"came in was right, and the one that went out was off by {culprit.error:.0%}"
+        f"came in was right, and the one that went out was off by {100 * culprit.error:.3g}%"
     )
     if culprit.is_compiled:
         text += ". That is against the same graph run eagerly, so --eager should pass"

@@ -81,6 +81,7 @@ TABLE = (
     OfLoop("update", any_optimizer.weights_follow_their_gradient, ["never_moves"]),
     OfLoop("update", any_optimizer.updates_descend, ["climbs"]),
     OfLoop("update", any_optimizer.weight_decay_has_an_effect, ["decay_ignored"]),
+    OfLoop("update", any_optimizer.schedule_has_an_effect, ["rate_ignored"]),
     Check("update", update.orthogonalized_updates_have_their_size, ["not_orthogonal"], when=update.is_orthogonalized),
     Check("update", update.stochastic_rounding_is_unbiased, ["biased_rounding"], when=was_applied, shown=never),
     Check("update", weights.frozen_weights_stay_frozen, ["frozen_moved"], when=was_applied,

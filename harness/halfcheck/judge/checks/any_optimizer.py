@@ -34,6 +34,16 @@ def weight_decay_has_an_effect(facts: Facts) -> Iterator[Finding]:
         yield facts.finding("decay_ignored", message)
 
 
+def schedule_has_an_effect(facts: Facts) -> Iterator[Finding]:
+    """Without a scheduler, an optimizer may well find its own rate."""
+    if facts.loop.scheduler_position is not None and any(trial.ignores_rate for trial in _trials(facts)):
+        message = (
+            f"{_optimizer(facts)} steps just the same at twice the learning rate, so its scheduler has no effect. "
+            'Read group["lr"] in each step'
+        )
+        yield facts.finding("rate_ignored", message)
+
+
 def _trials(facts: Facts) -> list[UpdateTrial]:
     return [record.update.trial for record in facts.records if record.update.trial]
 

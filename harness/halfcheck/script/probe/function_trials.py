@@ -35,7 +35,8 @@ class FunctionTrials:
         noticeable = SAME_FACTOR**2 * max((whole for whole, _ in pairs), default=0)
         ratios = [whole / (2 * half) for whole, half in pairs if half > noticeable]
         ratio = max(ratios, key=lambda each: abs(each - 1), default=1.0)
-        if abs(ratio - 1) > MARGIN * SAME_FACTOR:
+        # A function with a state of its own, such as a seed that it counts up, differs between any two replays.
+        if abs(ratio - 1) > MARGIN * SAME_FACTOR and _is_repeatable(taped, [whole for whole, _ in pairs]):
             return ScaleEffect("function", taped.source_line, taped.loss.scale, ratio)
         return None
 
@@ -50,6 +51,12 @@ class FunctionTrials:
             if first / added > math.sqrt(scale):
                 return None
         return ScaleEffect("added_gradient", taped.source_line, scale, 1 / scale)
+
+
+def _is_repeatable(taped: TapedPass, norms: list[float]) -> bool:
+    return all(
+        math.isclose(one, again, rel_tol=SAME_FACTOR) for one, again in zip(norms, _norms(taped, 1.0), strict=True)
+    )
 
 
 def _norms(taped: TapedPass, at_root: float) -> list[float]:

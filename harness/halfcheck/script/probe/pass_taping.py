@@ -9,7 +9,8 @@ import torch
 from halfcheck import torch_internals
 from halfcheck.record.kernels import CompiledGraph
 from halfcheck.record.loop import Setup
-from halfcheck.replay import kernels, operators, tensor_cores
+from halfcheck.replay import kernels, noise, operators, tensor_cores
+from halfcheck.replay.differences import SMALLEST_ERROR
 from halfcheck.script.framework import Engine
 from halfcheck.script.probe import callers, data_digests, losses
 from halfcheck.script.probe.carried import CarriedFactors
@@ -27,6 +28,7 @@ from halfcheck.script.probe.scalers import ScalerRegistry
 from halfcheck.script.probe.shards import weight_shapes
 from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
+from halfcheck.spec.precision import HALF
 from halfcheck.tape.recorder import aten
 from halfcheck.tape.schemas import JUMPS, name_of_operator
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
@@ -189,12 +191,17 @@ def _hint_at_data_parallel() -> str:
 
 def _ways_to_differ(tape: Tape, compiled: dict[Operator, CompiledGraph]) -> Iterator[str]:
     """Yield each way in which a right compiled graph may have taken another path than its eager twin."""
-    for operator in tape.operators if compiled else ():
+    if not compiled:
+        return
+    is_in_fp32 = not any(value.dtype in HALF for value in tape.uses)
+    for operator in tape.operators:
         graph = compiled.get(operator)
         if graph and graph.draws_differ:
             yield f"the compiled code at {graph.place} draws other random numbers than eager code. Pass --eager"
         elif graph and graph.error and name_of_operator(operator.function) in CHOICES:
             yield f"the compiled code at {graph.place} may have broken a near tie in another way. Pass --eager"
+        elif graph and is_in_fp32 and noise.MARGIN * noise.unit(torch.float32) < graph.error <= SMALLEST_ERROR:
+            yield f"the compiled code at {graph.place} seems to compute with fewer bits than fp32. Pass --eager"
 
 
 def _as_one_loss(roots: list[torch.Tensor], root_gradients: list[Any]) -> torch.Tensor:

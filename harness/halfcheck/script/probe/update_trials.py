@@ -30,6 +30,7 @@ class PendingTrial:
     responses: dict[torch.Tensor, float] = field(default_factory=dict)
     has_decay: dict[int, bool] = field(default_factory=dict)
     """Whether weight decay has an effect, by the id of each group that has a matrix and a decay."""
+    heeds_rate: bool = False
 
     def is_faithful(self) -> bool:
         for given in self.inputs:
@@ -47,6 +48,7 @@ class PendingTrial:
         update.trial = UpdateTrial(
             unmoved=[name_of(given.master) for given in unmoved],
             climbs=bool(climbing) and all(climbing),
+            ignores_rate=not (unmoved or self.heeds_rate),
             ignored_decay=None if unmoved else next(filter(None, map(self._ignored_decay, active)), None),
         )
         update.measured = True
@@ -86,6 +88,7 @@ def _try_chunk(
     if not (moving := list(filter(_can_move, chunk))):
         return
     trial.responses |= experiments_on(moving).responses()
+    trial.heeds_rate = trial.heeds_rate or experiments_on(moving).heeds_rate()
     # Some optimizers spare vectors on purpose, so only matrices can show that a decay is ignored.
     matrices = [given for given in moving if given.master.dim() > 1 and not is_empty(given.before)]
     for key, group in _by_group(given for given in matrices if given.group.get("weight_decay")).items():

@@ -67,7 +67,7 @@ class Guard:
         # TorchScript and torch.export go through these.
         writers = {"ScriptModule": "save", "ScriptFunction": "save", "PyTorchFileWriter": "__init__"}
         for name, method in writers.items():
-            if owner := getattr(module._C, name, None):
+            if owner := getattr(module, name, None) or getattr(module.jit, name, None):
                 setattr(owner, method, self._as_method(getattr(owner, method)))
 
     def wrap_safetensors(self, module: Any) -> None:
