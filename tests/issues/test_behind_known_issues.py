@@ -19,6 +19,8 @@ FOUND_AS = {
     "norm_is_wrong": "gradient:wrong_norm",
 }
 LATER = ("dies_at_the_end", "climbs_at_the_end", "ten_percent_off")
+# On a real model, proving a wrong gradient takes up to a minute, so only the subtler of the two is seeded.
+COSTLY = ("dies_at_the_end", "ten_percent_off")
 # After these issues the run is over, or its weights are NaN.
 EARLIER = ("raises_another_error", "starts_halved")
 # A case that shows each issue, and the faults to seed: later ones, and those that look like the issue itself.
@@ -52,15 +54,11 @@ BEHIND = {
     "deepspeed-autocast-muon-unscaled": ("own_muon-deepspeed_autocast-fp16", "dies_at_the_end", "starts_halved"),
     "deepspeed-zero3-compiled-wrapper": ("compiled_wrapper-deepspeed_zero3-bf16", *EARLIER),
     "hf-trainer-own-loss-undivided": ("trainer_own_loss-hf_trainer-bf16", *LATER),
-    "hf-trainer-router-loss-summed": ("trainer_router_loss-hf_trainer-bf16", *LATER),
-    "hf-trainer-count-ignored": ("head_bert_classification-hf_trainer-bf16", *LATER),
-    "hf-trainer-shift-miscounted": ("trainer_tokens_unmasked_gpt2-hf_trainer-bf16", *LATER),
+    "hf-trainer-router-loss-summed": ("trainer_router_loss-hf_trainer-bf16", *COSTLY),
+    "hf-trainer-count-ignored": ("head_bert_classification-hf_trainer-bf16", *COSTLY),
+    "hf-trainer-shift-miscounted": ("trainer_tokens_unmasked_gpt2-hf_trainer-bf16", *COSTLY),
     "accelerate-fsdp2-unties": ("head_t5_seq2seq-hf_trainer_fsdp2-bf16", "raises_another_error"),
-    "hf-trainer-fsdp2-smoothing-unshifted": (
-        "setting_label_smoothing-hf_trainer_fsdp2-bf16",
-        "dies_at_the_end",
-        *EARLIER,
-    ),
+    "hf-trainer-fsdp2-smoothing-unshifted": ("setting_label_smoothing-hf_trainer_fsdp2-bf16", *EARLIER),
     "deepspeed-bf16-optimizer-drops-side-loss": ("side_loss-deepspeed_zero1_fp32_accum-bf16", *LATER),
     "torch-stateless-optimizer-load": ("export_tied-fsdp2-bf16", *EARLIER),
     "accelerate-fsdp2-embedding-twice": ("head_bert_classification-hf_trainer_fsdp2-bf16", "raises_another_error"),

@@ -5,6 +5,7 @@ import pytest
 from tests.support.loops import STEP, line_of, write_loop
 from tests.support.scripts import check_warm
 
+pytestmark = pytest.mark.slow
 BACKWARD = "loss_of(model, batch).backward()"
 HALF = "model.bfloat16().parameters()"
 RIGHT = {

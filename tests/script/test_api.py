@@ -84,7 +84,7 @@ def test_not_judged_holds_all_that_is_printed_under_that_heading(tmp_path):
     before = """
     model = torch.compile(torch.nn.Sequential(*model[:4], torch.nn.Linear(33, 5), torch.nn.BatchNorm1d(5)))
     """
-    result, _ = check_warm(tmp_path, write(tmp_path, before))
+    result, _ = check_warm(tmp_path, write(tmp_path, before), eager=True)
     printed = result.text.partition("Not judged:")[2].partition("\n\n")[0]
     assert tuple(" ".join(entry.split()) for entry in printed.split("\n- ")[1:]) == result.not_judged
     assert any("torch.compile" in entry for entry in result.not_judged)

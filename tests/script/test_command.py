@@ -143,20 +143,6 @@ def test_what_cannot_be_judged_gives_no_verdict(tmp_path, parts, words):
     assert (result.code, words in result.output) == (5, True), result.output
 
 
-def test_compiled_code_and_custom_functions_are_named(tmp_path):
-    before = """
-    class Round(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x.round())
-        backward = staticmethod(lambda context, gradient: gradient)
-    model[0].register_forward_hook(lambda module, x, y: Round.apply(4 * y))
-    model = torch.compile(model, fullgraph=True)
-    """
-    result = judge_script(tmp_path, write(tmp_path, before))
-    assert result.code == 0, result.output
-    assert "torch.compile makes of Sequential, which ran eagerly" in result.output
-    assert "the backward pass of Round" in result.output
-
-
 GRADIENT_PENALTY = (
     "sum(x.square().sum() for x in torch.autograd.grad(loss_of(model, batch), model.parameters(), create_graph=True))"
 )

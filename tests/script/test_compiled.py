@@ -5,6 +5,7 @@ import pytest
 from tests.support.loops import ADAM, SCALED_STEP, STEP, line_of, write_loop
 from tests.support.scripts import check_warm
 
+pytestmark = pytest.mark.slow
 BACKWARD = "loss_of(model, batch).backward()"
 # This backend builds a forward and a backward graph as Inductor does, but needs no C++ compiler.
 COMPILE = "model = torch.compile(model, backend='aot_eager', fullgraph=True)"
@@ -78,6 +79,7 @@ def test_a_wrong_graph_fails_with_its_place_and_passes_eagerly(tmp_path, name):
     assert result.exit_code == 1, output + result.text
     assert f"compiled code at {line_of(tmp_path / 'train.py')}" in result.findings[0].text
     assert "--eager should pass" in result.findings[0].text
+    assert result.findings[0].signature == ("miscompiled" if name == "another activation" else "unexplained",)
     result, _ = check(tmp_path, before, eager=True)
     assert (result.exit_code, any("which ran eagerly" in each for each in result.not_judged)) == (0, True)
 
@@ -127,7 +129,6 @@ def test_code_that_cannot_be_taped_when_compiled_runs_eagerly_and_is_named(tmp_p
     assert (result.exit_code, any("ran eagerly" in each for each in result.not_judged)) == (0, True), output
 
 
-@pytest.mark.slow
 def test_inductor_is_judged_with_dropout_and_fails_when_an_input_is_refilled_too_soon(tmp_path):
     """Eager code raises for that input. Inductor's backward pass reads the new values: pytorch issue 197887."""
     before = ["model = torch.compile(model)", "buffer = torch.empty(8, 9)"]

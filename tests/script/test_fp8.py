@@ -5,6 +5,7 @@ import pytest
 from tests.support.loops import ADAM, STEP, line_of, write_loop
 from tests.support.scripts import check_warm
 
+pytestmark = pytest.mark.slow
 LINEAR = [
     "def cast(x, dtype, largest=None):",
     "    limit = torch.finfo(dtype).max",

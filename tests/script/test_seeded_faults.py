@@ -28,6 +28,8 @@ CONSEQUENCES = {
 # test_frameworks.py has a released framework with each of these faults.
 IN_FRAMEWORKS = {"wrong_mean", "not_orthogonal", "counted_at_start", "unreported", "advanced_on_skip", "raised"}
 IN_FRAMEWORKS |= {"compute_dtype"}
+# test_custom_backward.py, test_compiled.py, test_fp8.py and test_any_optimizer.py have these.
+OF_KERNELS = {"wrong_backward", "miscompiled", "fp8_scale", "never_moves", "climbs", "decay_ignored", "rate_ignored"}
 # test_scale_law.py, test_weights_law.py and test_following.py have a script with each of these.
 OF_LAWS = {"scale_dependent", "wrong_scaler", "uneven_ranks", "recomputed"}
 NOT_IN_SCRIPTS = {
@@ -60,5 +62,5 @@ def test_the_seeded_fault_is_found_under_its_name(tmp_path, signature):
 def test_every_signature_has_a_wrong_script_or_cannot_arise_in_one():
     every = {name for names in SIGNATURES.values() for name in names}
     every -= {name for check in TABLE if check.warns for name in check.signatures}
-    tested = SEEDED.keys() | IN_FRAMEWORKS | OF_LAWS | set().union(*MISTAKES.values())
+    tested = SEEDED.keys() | IN_FRAMEWORKS | OF_LAWS | OF_KERNELS | set().union(*MISTAKES.values())
     assert tested == every.difference(*NOT_IN_SCRIPTS.values())

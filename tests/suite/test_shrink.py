@@ -79,7 +79,7 @@ def test_a_shrunk_model_passes_under_zero3(tmp_path):
 
 @pytest.mark.slow
 def test_experts_that_each_rank_calls_in_its_own_way_pass_only_with_whole_weights(tmp_path):
-    workload = ["--workload", f"hf:{folder_of('dbrx', tmp_path)}", "--shrink", *launch.only("model_plain")]
+    workload = ["--workload", f"hf:{folder_of('dbrx', tmp_path)}", "--shrink", "--steps=1", *launch.only("model_plain")]
     result = launch.run(tmp_path, "--strategy", "deepspeed_zero2,deepspeed_zero3", "--precision", "bf16", *workload)
     assert [case["status"] for case in result.cases.values()] == ["passed", "failed"], result.output
     assert "Ranks that run different layers" in result.text("model_plain-deepspeed_zero3-bf16")

@@ -31,7 +31,7 @@ class Clone:
     ) -> None:
         """With `dtype`, the tensors are widened to it, and so is all state that has their dtype."""
         self._step = step
-        self._guard = _Guard(live)
+        self._confinement = _Confinement(live)
         copies: dict[int, Any] = {}
         for tensor in (tensor for group in live.param_groups for tensor in group["params"]):
             copies[id(tensor)] = nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
@@ -54,11 +54,11 @@ class Clone:
 
     @property
     def has_drawn(self) -> bool:
-        return self._guard.has_drawn
+        return self._confinement.has_drawn
 
     def step(self, gradients: ByTensor, count: int = 1) -> "Clone":
         """Take steps on the same gradients, with the random numbers that the live optimizer is about to get."""
-        with randomness.undisturbed(), self._guard:
+        with randomness.undisturbed(), self._confinement:
             for _ in range(count):
                 for tensor, weight in self.weights.items():
                     weight.grad = gradients[tensor].to(weight, copy=True)
@@ -79,13 +79,14 @@ class Clone:
         return list(filter(torch.is_tensor, torch_internals.tree_leaves(state)))
 
 
-class _Guard(NoticingDraws):
+class _Confinement(NoticingDraws):
     """Stops a clone that would wait for other ranks, or that has kept a way to write to the live tensors."""
 
     def __init__(self, live: Optimizer) -> None:
         super().__init__()
         weights = [tensor for group in live.param_groups for tensor in group["params"]]
-        tensors = [*weights, *(x.grad for x in weights), *torch_internals.tree_leaves(list(live.state.values()))]
+        kept = [*live.state.values(), *map(vars, weights)]  # some optimizers keep their state on the weights
+        tensors = [*weights, *(x.grad for x in weights), *torch_internals.tree_leaves(kept)]
         self._live = {torch_internals.storage_address(local(x)) for x in tensors if _is_dense(x)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
