@@ -59,6 +59,7 @@ ConvolutionBase = _find("torch.nn.modules.conv:_ConvNd")
 
 ITEM = _find("torch:ops.aten._local_scalar_dense.default")  # the operator behind `Tensor.item`
 TO_COPY = _find("torch:ops.aten._to_copy.default")
+LOG_SOFTMAX = _find("torch:ops.aten._log_softmax.default")
 SCALED_MM = _find("torch:ops.aten._scaled_mm.default")
 UNSAFE_VIEW = _find("torch:ops.aten._unsafe_view.default")
 

@@ -141,10 +141,10 @@ def test_a_replay_holds_a_few_widened_weights_however_many_there_are(autocast, m
     stored.update((name, value.detach()) for name, value in model.named_parameters())
     step = TapedStep([[recorder.finish(loss)]], stored, set(stored), torch.bfloat16)
 
-    def counting(self):
+    def counting(self, save):
         alive.update(self._recipes)
         most.append(len(alive))
-        return saving(self)
+        return saving(self, save)
 
     saving = weights.ReplayWeights.saving
     monkeypatch.setattr(weights.ReplayWeights, "saving", counting)

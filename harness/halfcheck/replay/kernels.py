@@ -5,8 +5,9 @@ in bf16, and loses most of its later terms. That is plain PyTorch's doing, so no
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -53,50 +54,70 @@ def run_as_taped(operator: Operator, args: list[Any], kwargs: dict[str, Any], st
     taped_args = list(flat([*operator.args, *operator.kwargs.values()]))
     pairs = zip(flat([*args, *kwargs.values()]), taped_args, strict=True)
     floats = [(x, taped.dtype) for x, taped in pairs if _is_float(x)]
+    section = _HalfSection(stretch, tape.threads)
+    narrow = iter(_Narrow.apply(section, [dtype for _, dtype in floats], *(x for x, _ in floats)))
+    as_taped = iter(taped_args)
 
-    def call(narrow: list[torch.Tensor]) -> Any:
-        rest, as_taped = iter(x.clone() if operator.written else x for x in narrow), iter(taped_args)
+    def swap(x: Any) -> Any:
+        taped = next(as_taped)
+        if isinstance(x, torch.dtype):
+            return taped
+        return next(narrow) if _is_float(x) else x
 
-        def swap(x: Any) -> Any:
-            taped = next(as_taped)
-            if isinstance(x, torch.dtype):
-                return taped
-            return next(rest) if _is_float(x) else x
-
-        positional = mapped(swap, args)
-        named = dict(zip(kwargs, mapped(swap, kwargs.values()), strict=True))
-        return operators.run(operator, positional, named, tape.confirmed)
-
-    results = _Kernel.apply(call, [dtype for _, dtype in floats], stretch, tape.threads, *(x for x, _ in floats))
+    positional = mapped(swap, args)
+    named = dict(zip(kwargs, mapped(swap, kwargs.values()), strict=True))
+    with thread_count(tape.threads):
+        results = list(flat([operators.run(operator, positional, named, tape.confirmed)]))
+    wide = iter(_Widen.apply(section, *filter(_is_float, results)))
+    results = [next(wide) if _is_float(x) else x for x in results]
     return args[0].copy_(results[0]) if any(x is operator.args[0] for x in operator.written) else results
 
 
-class _Kernel(torch.autograd.Function):
+@dataclass
+class _HalfSection:
+    """A part of a replay's graph that is in the taped dtypes. The backward pass enters it at `_Widen`."""
+
+    stretch: float | None
+    threads: int
+    applied_stretch: float = 1.0
+    outer_threads: int = 1
+
+
+class _Narrow(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: Callable[..., Any], dtypes: list[torch.dtype], stretch: float | None, threads: int, *wide: Any
-    ) -> Any:
-        ctx.stretch, ctx.threads = stretch, threads
-        ctx.set_materialize_grads(False)
-        ctx.inputs = [
-            x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
-            for x, dtype in zip(wide, dtypes, strict=True)
-        ]
-        with torch.enable_grad(), thread_count(threads):
-            ctx.results = list(flat([call(ctx.inputs)]))
-        outputs = tuple(x.detach().float() if _is_float(x) else x for x in ctx.results)
-        pairs = zip(outputs, ctx.results, strict=True)
-        ctx.mark_non_differentiable(*(wide for wide, x in pairs if torch.is_tensor(x) and not x.requires_grad))
-        return outputs
+    def forward(ctx: Any, section: _HalfSection, dtypes: list[torch.dtype], *wide: torch.Tensor) -> Any:
+        ctx.section = section
+        return _copies(ctx, wide, dtypes)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        roots = [(x, gradient) for x, gradient in zip(ctx.results, gradients, strict=True) if gradient is not None]
+        torch.set_num_threads(ctx.section.outer_threads)
+        return None, None, *(None if x is None else x.float() / ctx.section.applied_stretch for x in gradients)
+
+
+class _Widen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, section: _HalfSection, *narrow: torch.Tensor) -> Any:
+        ctx.section, ctx.dtypes = section, [x.dtype for x in narrow]
+        return _copies(ctx, narrow, [torch.float32] * len(narrow))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        section = ctx.section
         # A backward pass is linear, so stretching its input gives each sample other errors.
-        stretch = ctx.stretch or _towards_one([gradient for _, gradient in roots])
-        with thread_count(ctx.threads):
-            torch.autograd.backward([x for x, _ in roots], [(gradient * stretch).to(x.dtype) for x, gradient in roots])
-        return None, None, None, None, *(None if x.grad is None else x.grad.float() / stretch for x in ctx.inputs)
+        section.applied_stretch = section.stretch or _towards_one([x for x in gradients if x is not None])
+        section.outer_threads = torch.get_num_threads()
+        torch.set_num_threads(section.threads)
+        pairs = zip(gradients, ctx.dtypes, strict=True)
+        return None, *(None if x is None else (x * section.applied_stretch).to(dtype) for x, dtype in pairs)
+
+
+def _copies(ctx: Any, tensors: tuple[torch.Tensor, ...], dtypes: list[torch.dtype]) -> tuple[torch.Tensor, ...]:
+    """Return copies in other dtypes as a function's results. Each needs a gradient only if its original does."""
+    copies = tuple(x.to(dtype, copy=True) for x, dtype in zip(tensors, dtypes, strict=True))
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*(copy for copy, x in zip(copies, tensors, strict=True) if not x.requires_grad))
+    return copies
 
 
 @contextmanager

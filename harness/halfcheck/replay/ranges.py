@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from halfcheck.replay import logits
 from halfcheck.replay.interface import Layer, Peaks
 from halfcheck.replay.replay import MASKED, Replay
 from halfcheck.replay.weights import ReplayWeights, Sink
@@ -51,7 +52,7 @@ def peaks(tapes: Iterable[Tape], weights: Callable[[Sink], ReplayWeights], facto
         sums[name] += gradient.abs().max().item()
 
     for tape in tapes:
-        replay = Replay(tape, weights(add), watch=watch)
+        replay = Replay(logits.in_chunks(tape), weights(add), watch=watch)
         with backward:
             replay.backward(PROBE_SCALE * factor)
     return Peaks(forward.value, max([backward.value, *sums.values()]) / PROBE_SCALE)

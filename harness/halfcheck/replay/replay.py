@@ -1,6 +1,7 @@
 """Replays a tape in fp32 under autograd: exactly, or with noise wherever the taped pass rounded."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -9,11 +10,12 @@ import torch
 
 from halfcheck import torch_internals
 from halfcheck.errors import NoReference
-from halfcheck.replay import kernels, operators
+from halfcheck.replay import kernels, operators, segments
 from halfcheck.replay.fp8 import WithoutFp8
 from halfcheck.replay.noise import Rounding
+from halfcheck.replay.segments import SavedTensors, Segment
 from halfcheck.replay.tensor_cores import TensorCores
-from halfcheck.replay.weights import ReplayWeights
+from halfcheck.replay.weights import Recipe, ReplayWeights, Save
 from halfcheck.spec.precision import FP8, HALF
 from halfcheck.tape.tape import Constant, Operator, Tape, Value, flat, mapped
 from halfcheck.tensors import store
@@ -49,7 +51,10 @@ class Replay:
         with torch.enable_grad(), self._without_fp8:
             for value, tensor in tape.data.items():
                 self._keep(value, self._constant(tensor))
-            for operator in tape.operators:
+            *earlier, last = segments.split(tape)
+            for segment in earlier:
+                self._run_and_drop(segment)
+            for operator in last.operators:
                 self._run(operator)
             self.loss = self._tensor(tape.loss)
 
@@ -63,7 +68,47 @@ class Replay:
         found = {name: self._tensor(x) if isinstance(x, Value) else x for name, x in self._tape.buffers.items()}
         return {name: x.detach().float() if x.dtype in HALF else x.detach() for name, x in found.items()}
 
-    def _run(self, operator: Operator) -> None:
+    def _run_and_drop(self, segment: Segment) -> None:
+        """Run a segment, and keep only what it takes to run it again."""
+        inputs = {
+            value: (self._weights.recipe_for(x.detach().clone() if value in segment.fragile else x), x.requires_grad)
+            for value, x in self._tensors.items()
+        }
+        saved = SavedTensors(partial(self._fork()._run_again, segment, inputs, self._tensor_cores))
+        for operator in segment.operators:
+            saved.begin_operator()
+            self._run(operator, saved.add)
+        saved.drop()
+
+    def _fork(self) -> "Replay":
+        """Return a replay without tensors that is as far as this one, and will make the same rounding errors."""
+        fork = copy.copy(self)
+        fork._tensors, fork._uses, fork._noise = {}, self._uses.copy(), copy.deepcopy(self._noise)
+        fork._watch = fork._before_call = None
+        fork._tensor_cores = TensorCores(self._tape, fork._noise)
+        fork._without_fp8 = WithoutFp8(fork._noise) if self._tape.fp8 else nullcontext()
+        return fork
+
+    def _run_again(
+        self, segment: Segment, inputs: dict[Value, tuple[Recipe, bool]], outer: TensorCores
+    ) -> Iterator[list[Recipe]]:
+        """Run a segment within the backward pass of another replay, and yield what each operator saves."""
+        recipes: list[Recipe] = []
+
+        def save(_: torch.Tensor, recipe: Recipe) -> Recipe:
+            recipes.append(recipe)
+            return recipe
+
+        with torch.enable_grad(), outer.suspended(), self._without_fp8:
+            for value, (recipe, needs_gradient) in inputs.items():
+                tensor = recipe().detach().requires_grad_(needs_gradient)
+                self._tensors[value] = tensor.clone() if value in segment.fragile else tensor  # a leaf is read-only
+            for operator in segment.operators:
+                self._run(operator, save)
+                yield recipes
+                recipes = []
+
+    def _run(self, operator: Operator, save: Save | None = None) -> None:
         traits = operators.traits_of(operator.function)
         wanted = self._noise and (traits.accumulates or (traits.rounds_inside and self._noise.real_kernels))
         real = wanted and operator.outputs[0] and operator.outputs[0].dtype in HALF
@@ -82,7 +127,7 @@ class Replay:
                 self._weights.note_write(tensor)
         with (
             torch.set_grad_enabled(operator.differentiable),
-            self._weights.saving(),
+            self._weights.saving(save),
             self._tensor_cores.forward(operator),
         ):
             run = kernels.run_as_taped if real else kernels.run

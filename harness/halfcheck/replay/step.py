@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from halfcheck.errors import NoReference
-from halfcheck.replay import cross_entropy, kernel_trials, operators, ranges
+from halfcheck.replay import cross_entropy, kernel_trials, logits, operators, ranges
 from halfcheck.replay.custom_backward import TrialResult
 from halfcheck.replay.interface import Layer, Peaks, Result
 from halfcheck.replay.noise import Noise, Rounding
@@ -57,7 +57,7 @@ class TapedStep:
                     tape = cross_entropy.weighted(tape, factor / self.added_terms)
                     factor = self.added_terms
                 with replaying():
-                    replay = Replay(tape, weights, rounding)
+                    replay = Replay(logits.in_chunks(tape), weights, rounding)
                     replay.backward(scale * factor)
                 result.loss += replay.loss.item() * factor / ranks
                 if rank == 0:

@@ -48,6 +48,15 @@ class TensorCores(Mode):
         return self if self._by_node else nullcontext()
 
     @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Round nothing in this context, in which the backward pass computes a part of the forward pass again."""
+        by_node, self._by_node = self._by_node, {}
+        try:
+            yield
+        finally:
+            self._by_node = by_node
+
+    @contextmanager
     def _rounding(self, kinds: frozenset[str]) -> Iterator[None]:
         first = torch_internals.next_node_number()
         self._forward = kinds

@@ -16,6 +16,7 @@ from halfcheck.tensors.store import LazyTensor
 
 Sink = Callable[[str, torch.Tensor], None]  # takes a weight's name and its gradient, which it must not change
 Recipe = Callable[[], torch.Tensor]
+Save = Callable[[torch.Tensor, Recipe], Recipe]  # returns what the graph keeps in place of a tensor and its recipe
 SHAKE = 2.0**-6  # of a weight's typical element: above the rounding of half precision, and far below its size
 
 
@@ -53,27 +54,33 @@ class ReplayWeights:
     def note_cast(self, source: torch.Tensor, result: torch.Tensor, dtype: torch.dtype) -> None:
         """Note that `result` holds the values of a weight, or of a view of one, as this dtype would."""
         if self._recipe_of(source):
-            recipe = partial(_cast, self._pack(source), dtype, result.stride())
+            recipe = partial(_cast, self.recipe_for(source), dtype, result.stride())
             self._recipes[result.untyped_storage()] = recipe
 
     def note_write(self, tensor: torch.Tensor) -> None:
         if self._recipe_of(tensor):
             del self._recipes[tensor.untyped_storage()]
 
-    def saving(self) -> AbstractContextManager[Any]:
-        """Return the context in which to run an operator."""
-        if not self._recipes:
+    def saving(self, save: Save | None) -> AbstractContextManager[Any]:
+        """Return the context in which to run an operator. `save` is given each tensor that the operator saves."""
+        if not (self._recipes or save):
             return nullcontext()
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, lambda recipe: recipe())
 
-    def _recipe_of(self, tensor: torch.Tensor) -> Recipe | None:
-        return self._recipes.get(tensor.untyped_storage()) if self._recipes and tensor.layout == torch.strided else None
+        def pack(tensor: torch.Tensor) -> Recipe:
+            recipe = self.recipe_for(tensor)
+            return save(tensor, recipe) if save else recipe
 
-    def _pack(self, tensor: torch.Tensor) -> Recipe:
+        return torch.autograd.graph.saved_tensors_hooks(pack, lambda recipe: recipe())
+
+    def recipe_for(self, tensor: torch.Tensor) -> Recipe:
+        """Return a function that gives this tensor. It holds no memory if the tensor is a large weight."""
         if not (recipe := self._recipe_of(tensor)):
             return tensor.detach().detach
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         return lambda: recipe().as_strided(*layout)
+
+    def _recipe_of(self, tensor: torch.Tensor) -> Recipe | None:
+        return self._recipes.get(tensor.untyped_storage()) if self._recipes and tensor.layout == torch.strided else None
 
 
 class _Use(torch.autograd.Function):

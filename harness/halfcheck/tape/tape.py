@@ -88,6 +88,8 @@ class Tape:
     """The kinds of operator that were allowed to read fp32 operands as TF32."""
     fp8: Collection[torch.dtype] = ()
     """The fp8 dtypes that the pass may have cast to, inside custom functions and in its backward pass too."""
+    communicates: bool = False
+    """A custom function on the tape may talk to other ranks, so all ranks have to call it equally often."""
 
     @property
     def holds_for_any_data(self) -> bool:

@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from halfcheck import torch_internals
 from halfcheck.record.kernels import CompiledGraph
 from halfcheck.record.passes import Loss
-from halfcheck.replay import kernel_trials, noise, operators, ranges
+from halfcheck.replay import kernel_trials, logits, noise, operators, ranges
 from halfcheck.replay.interface import Peaks
 from halfcheck.replay.replay import Replay, ValueHook
 from halfcheck.replay.weights import ReplayWeights, Sink
@@ -147,7 +147,8 @@ class TapedPass:
                 if shard.weight in weights:
                     add(shard, shard.of(whole))
 
-        replay = Replay(self._tape_to_replay, self.replay_weights(weights, add_shards), self._rounding(errors))
+        tape = logits.in_chunks(self._tape_to_replay)
+        replay = Replay(tape, self.replay_weights(weights, add_shards), self._rounding(errors))
         losses = self._exact_losses if errors is None else self._noisy_losses
         losses.append(replay.loss.item())
         with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():

@@ -66,6 +66,7 @@ class ScriptRecorder(ScopedRecorder):
         self._has_read_fresh_item = False  # since the last backward pass, of a value that is newer than that
         self._from_earlier_passes: set[Value] = set()
         self._rounded_buffers: dict[int, str] = {}  # names, by the number of the storage
+        self._communicates = False
         self._tf32: frozenset[str] = frozenset()  # the kinds of operator that a GPU has been allowed to run in TF32
 
     @classmethod
@@ -102,6 +103,7 @@ class ScriptRecorder(ScopedRecorder):
         if self._constants.has_borrowed and func.namespace == "aten" and schema_of(func).written:
             self._constants.before_writing(x for x in self._targets(func, args, kwargs) if is_float(x) and is_plain(x))
         if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:
+            self._communicates |= self.scope.in_custom_function and not self.scope.in_framework_function
             if self.scope.in_backward:
                 self._note_reduction_dtypes(args)
             elif "allgather" in name_of_operator(func) and any(id(x) in self.values for x in flat(args[1:2])):
@@ -194,6 +196,7 @@ class ScriptRecorder(ScopedRecorder):
             confirmed=not any(graph.error for graph in self.provenance.graphs_of(operators)),
             tf32=self._tf32,
             fp8=self.fp8_casts.dtypes,  # not a copy, since the backward pass may add to it
+            communicates=self._communicates,
         )
 
     def watch_rounded_buffer(self, name: str, buffer: torch.Tensor) -> None:
