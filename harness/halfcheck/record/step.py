@@ -11,6 +11,7 @@ from halfcheck.optimizers.rounding import Bias
 from halfcheck.record.loop import Loop
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.scaling import ScalerState
+from halfcheck.replay.sketch import ShardSketch
 from halfcheck.spec.scenario import Optim
 from halfcheck.tensors.store import LazyTensor
 
@@ -103,7 +104,9 @@ class Gradients:
     observed: bool
     """True if the gradient was seen on its way to the optimizer, and False if it was read back from the update."""
     shards: dict[ShardKey, LazyTensor | None] = field(default_factory=dict)
-    """This rank's shards, unscaled. They are from before clipping only where the script itself clips."""
+    """In the suite, this rank's shards, unscaled and clipped."""
+    sketches: dict[ShardKey, ShardSketch | None] = field(default_factory=dict)
+    """For a script, the sketches of those. They are from before clipping where the script itself clips."""
     slack: dict[str, float] = field(default_factory=dict)
     """How far, in L2, rounding in the optimizer can have moved each gradient that was read back."""
     element_slack: dict[str, LazyTensor] = field(default_factory=dict)
@@ -265,5 +268,5 @@ class StepRecord:
 
     def without_tensors(self) -> "StepRecord":
         """Return a copy that is small enough to keep for the whole run."""
-        gradients = self.gradients and replace(self.gradients, shards={}, element_slack={})
+        gradients = self.gradients and replace(self.gradients, shards={}, sketches={}, element_slack={})
         return replace(self, gradients=gradients, update=replace(self.update, orthogonalized={}), buffers=None)

@@ -33,6 +33,8 @@ class Result:
     """A small error can change the gradient a lot, as it can at a ReLU."""
     rerouted: bool
     """The model makes discrete choices, and the stack may have broken near ties the other way."""
+    sketched: bool = False
+    """Each gradient is flat, and that of a large weight is only a sketch."""
 
     @cached_property
     def finite(self) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from halfcheck import torch_internals
-from halfcheck.errors import NoReference
 from halfcheck.replay import kernels, operators, segments
 from halfcheck.replay.fp8 import WithoutFp8
 from halfcheck.replay.noise import Rounding
@@ -18,7 +17,6 @@ from halfcheck.replay.tensor_cores import TensorCores
 from halfcheck.replay.weights import Recipe, ReplayWeights, Save
 from halfcheck.spec.precision import FP8, HALF
 from halfcheck.tape.tape import Constant, Operator, Tape, Value, flat, mapped
-from halfcheck.tensors import store
 
 # Attention masks are filled with the lowest number of their dtype. This takes its place: like that number it
 # swallows whatever is added to it, and no rounding can push it to infinity.
@@ -146,7 +144,9 @@ class Replay:
                     tensor.data.copy_(tensor.data.to(value.dtype))
                 if operator.function is torch_internals.TO_COPY and tensor.dtype == args[0].dtype:
                     self._weights.note_cast(args[0], tensor, value.dtype)
-            elif traits.rounds or (narrowed and not real):
+            elif self._noise and (traits.rounds or (narrowed and not real)):
+                if self._weights.holds(tensor):  # a custom function has handed on a weight, perhaps the script's own
+                    tensor = tensor.clone()
                 self._round(tensor.data, _dtype(operator, value), traits, unchanged)
             if self._watch:
                 self._watch(operator, value, tensor)
@@ -177,7 +177,7 @@ class Replay:
         if isinstance(x, torch.Tensor):
             return self._constant(x)
         if isinstance(x, Constant):
-            return self._weights.made_by(partial(_exactly, x))
+            return self._weights.made_by(partial(x.load, _exactly))
         if isinstance(x, torch.dtype):
             return torch.float32 if x in HALF else x
         return MASKED if isinstance(x, float) and x in LOWEST else x
@@ -227,17 +227,14 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
 def _as_stored(taped: Any, replayed: Any) -> Any:
     """Return a constant bit for bit as it was taped, and any other argument as the replay has it."""
     if isinstance(taped, Constant):
-        return store.load(taped.value)
+        return taped.load()
     return taped if torch.is_tensor(taped) else replayed
 
 
-def _exactly(constant: Constant) -> torch.Tensor:
-    x, lowest = store.load(constant.value), torch.finfo(constant.dtype).min
-    if not x.untyped_storage().nbytes():
-        raise NoReference("a frozen weight was freed between the forward pass and the step")
-    if x.dtype in FP8:
-        return x.float()
-    wide = _widened(x)
+def _exactly(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype in FP8 or not x.is_floating_point():
+        return x.float() if x.dtype in FP8 else x
+    wide, lowest = _widened(x), torch.finfo(x.dtype).min
     return wide.masked_fill(x == lowest, MASKED) if wide.amin() == lowest else wide
 
 

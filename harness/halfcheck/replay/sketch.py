@@ -1,18 +1,31 @@
-"""A count sketch: a seeded linear map of a large tensor to a short one, which keeps norms and inner products."""
+"""A count sketch: a seeded linear map of a large tensor to a short one, which keeps norms and inner products.
+
+An element's bucket and sign follow from its index in the whole weight, so the sketches of shards add up to that of the
+weight, as those of micro-batches and of ranks do.
+"""
 
 import math
 import random
+from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 # A prime, so that no row or column of a matrix meets itself in a bucket. Neighbouring elements never do.
-BUCKETS = 65_521
+BUCKETS = 16_381
 # Whatever the tensor, the standard deviation of its sketch's norm is at most 1/sqrt(2 * BUCKETS) of its own norm.
 # A budget rests on the ratio of two such norms, and this is six standard deviations of that.
 ERROR = 6 / math.sqrt(BUCKETS)
-BLOCK = 16 * BUCKETS
+BLOCK = 32 * BUCKETS
+
+
+class ShardSketch(NamedTuple):
+    """The sketch of a weight's gradient with all but one shard set to zero, and the true norm of that shard."""
+
+    values: torch.Tensor
+    norm: float
 
 
 def is_sketched(size: int) -> bool:
@@ -21,14 +34,29 @@ def is_sketched(size: int) -> bool:
 
 def sketch(tensor: torch.Tensor) -> torch.Tensor:
     """Add each element, with a random sign, to one bucket. A small tensor is its own sketch."""
-    if not is_sketched(tensor.numel()):
-        return tensor
-    signs, sums = _signs(tensor.device), tensor.new_zeros(BUCKETS, dtype=torch.float32)
-    for index, block in enumerate(tensor.reshape(-1).split(BLOCK)):
-        start = random.Random(index).randrange(BLOCK)
-        signed = block * signs[start : start + len(block)]
-        sums += F.pad(signed, (0, -len(block) % BUCKETS)).view(-1, BUCKETS).sum(0)
+    return of_shard(tensor, 0, tensor.numel()) if is_sketched(tensor.numel()) else tensor
+
+
+def of_shard(shard: torch.Tensor, start: int, size: int) -> torch.Tensor:
+    """Return the flat sketch of a tensor of `size` elements that holds these from `start` on, and zeros elsewhere."""
+    dtype = torch.promote_types(shard.dtype, torch.float32)
+    if not is_sketched(size):
+        return F.pad(shard.reshape(-1).to(dtype), (start, size - start - shard.numel()))
+    signs, sums = _signs(shard.device), shard.new_zeros(BUCKETS, dtype=dtype)
+    for index, before, block in _blocks(shard.reshape(-1), start):
+        first_sign = random.Random(index).randrange(BLOCK) + before
+        signed = block * signs[first_sign : first_sign + len(block)]
+        if len(block) < BLOCK:
+            signed = F.pad(signed, (before % BUCKETS, -(before + len(block)) % BUCKETS))
+        sums += signed.view(-1, BUCKETS).sum(0)
     return sums
+
+
+def _blocks(elements: torch.Tensor, start: int) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """Yield the index of each block that a shard meets, the count of the block's earlier elements, and the shard's."""
+    for index in range(start // BLOCK, math.ceil((start + len(elements)) / BLOCK)):
+        first = max(index * BLOCK, start)
+        yield index, first % BLOCK, elements[first - start : (index + 1) * BLOCK - start]
 
 
 @cache

@@ -2,8 +2,8 @@
 
 import torch
 
+from halfcheck.replay import sketch
 from halfcheck.replay.noise import Noise, Rounding
-from halfcheck.replay.sketch import sketch
 from halfcheck.tensors.store import TensorStore
 
 
@@ -17,8 +17,11 @@ class Totals:
 
     def add(self, name: str, share: torch.Tensor) -> None:
         share = self._rounded(share)
-        share = sketch(share) if self._sketched else share
-        self._sums.overwrite(name, self._rounded(self._sums[name] + share.cpu()) if name in self._sums else share)
+        self._accumulate(name, sketch.sketch(share) if self._sketched else share)
+
+    def add_sketch(self, name: str, shard: torch.Tensor, start: int, size: int) -> None:
+        """Add the sketch of a share that covers the elements from `start` on, of a weight with `size` of them."""
+        self._accumulate(name, sketch.of_shard(self._rounded(shard), start, size))
 
     def over(self, divisor: float = 1.0) -> TensorStore:
         """Return the sums, each divided by this number. Nothing may be added afterwards."""
@@ -26,6 +29,9 @@ class Totals:
             for name in self._sums:
                 self._sums.overwrite(name, self._sums[name] / divisor)
         return self._sums
+
+    def _accumulate(self, name: str, share: torch.Tensor) -> None:
+        self._sums.overwrite(name, self._rounded(self._sums[name] + share.cpu()) if name in self._sums else share)
 
     def _rounded(self, x: torch.Tensor) -> torch.Tensor:
         return self._rounding.round(x, self._precision) if self._rounding else x

@@ -57,6 +57,10 @@ class ReplayWeights:
             recipe = partial(_cast, self.recipe_for(source), dtype, result.stride())
             self._recipes[result.untyped_storage()] = recipe
 
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Tell whether a tensor lies in the memory of a large weight."""
+        return self._recipe_of(tensor) is not None
+
     def note_write(self, tensor: torch.Tensor) -> None:
         if self._recipe_of(tensor):
             del self._recipes[tensor.untyped_storage()]

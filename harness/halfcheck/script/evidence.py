@@ -9,6 +9,7 @@ import torch
 from halfcheck.errors import NoReference
 from halfcheck.judge import objective
 from halfcheck.judge.evidence import Evidence, Fp32Step
+from halfcheck.judge.gradient import sketches
 from halfcheck.record.loop import Loop
 from halfcheck.record.step import StepRecord
 from halfcheck.replay.interface import Peaks, Result
@@ -47,8 +48,9 @@ def of_step(records: list[StepRecord], ask: AskRanks) -> Evidence:
         clip_norm=loop.clips[0].limit if loop.has_engine and loop.clips else None,
         skips_overflows=first.scale.state is not None,
     )
+    applied = [record.gradients.sketches for record in records if record.gradients]
     fp32 = Fp32Step(
-        RankReplays(ask, expected.loss_weights, expected.dtype),
+        RankReplays(ask, expected.loss_weights, expected.dtype, sketches.calibration(applied)),
         scale=first.loss_scale,
         narrowest=torch.float16 if "fp16" in computed_in else expected.dtype,
         takes_norm=loop.has_engine or bool(loop.clips),
@@ -63,6 +65,8 @@ class RankReplays:
     ask: AskRanks
     loss_weights: LossWeights
     precision: torch.dtype
+    calibration: dict[str, float]
+    """The factor on each weight's sketch."""
 
     def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
         requests = []
@@ -71,13 +75,11 @@ class RankReplays:
                 weights = [weight if index in kept else 0.0 for index, weight in enumerate(weights)]
             requests.append(ReplayRequest("run", (weights, noise and noise.named(rank), scale, self.precision)))
         results: list[Result] = self.ask(requests)
-        gradients = results[0].gradients
-        if len(results) > 1 or scale != 1:
-            totals = Totals(noise if len(results) > 1 else None, self.precision)
-            for result in results:
-                for name, gradient in result.gradients.items():
-                    totals.add(name, gradient / len(results))
-            gradients = totals.over(scale)
+        totals = Totals(noise if len(results) > 1 else None, self.precision)
+        for result in results:
+            for name, gradient in result.gradients.items():
+                totals.add(name, gradient * (self.calibration.get(name, 1.0) / len(results)))
+        gradients = totals.over(scale)
         loss = sum(each.loss for each in results) / len(results)
         return replace(results[0], gradients=gradients, loss=loss, kinked=any(each.kinked for each in results))
 

@@ -12,6 +12,7 @@ from halfcheck.tape import randomness
 from halfcheck.tape.modes import Mode
 from halfcheck.tape.schemas import schema_of
 from halfcheck.tape.tape import Operator, Value, flat, mapped
+from halfcheck.tensors.store import LazyTensor
 
 aten = torch.ops.aten
 
@@ -96,11 +97,11 @@ class Recorder(Mode):
         self.append(operator, result, schema.draws)
         operator.written = written
         if schema.rectifies:
-            operator.kept[0] = result > 0
+            operator.kept[0] = self._keep(result > 0)
         if schema.jumps:
-            operator.kept[0] = result.detach().clone()
+            operator.kept[0] = self._keep(result)
         if func.overloadpacket in (aten.rrelu_with_noise, aten.rrelu_with_noise_):
-            operator.kept[0] = args[1].clone()
+            operator.kept[0] = self._keep(args[1])
         if func is aten.detach.default:
             (source,) = operator.inputs
             self._detached_from[self.values[id(result)]] = self._detached_from.get(source, source)
@@ -119,8 +120,9 @@ class Recorder(Mode):
         for position, output in enumerate(flat([result])):
             operator.outputs.append(self.new_value(output) if is_float(output) else None)
             discrete = output is not None and not is_float(output)
-            if isinstance(output, torch.Tensor) and (drawn or discrete):
-                operator.kept[position] = output.detach().clone()
+            follows_from_mask = operator.function is aten.native_dropout.default and not discrete
+            if isinstance(output, torch.Tensor) and (drawn or discrete) and not follows_from_mask:
+                operator.kept[position] = self._keep(output)
             if drawn or (discrete and _is_choice(operator)):
                 self._chooses = True
         self.operators.append(operator)
@@ -144,6 +146,10 @@ class Recorder(Mode):
 
     def _copy(self, tensor: torch.Tensor) -> Any:
         return tensor.detach().clone()
+
+    def _keep(self, result: torch.Tensor) -> LazyTensor:
+        """Return a copy of a result that was drawn or chosen."""
+        return result.detach().clone()
 
     def _memory(self, tensor: torch.Tensor) -> int:
         """Return a number that is the same for all views of one storage."""

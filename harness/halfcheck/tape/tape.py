@@ -8,10 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from halfcheck.errors import NoReference
+from halfcheck.tensors import store
 from halfcheck.tensors.store import LazyTensor
 
 
@@ -25,15 +27,40 @@ class Value:
     shape: tuple[int, ...] = ()
 
 
+class Layout(NamedTuple):
+    """Where the elements of a view lie in its memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, view: torch.Tensor) -> "Layout":
+        return cls(view.shape, view.stride(), int(view.storage_offset()))
+
+
 @dataclass(eq=False)
 class Constant:
-    """Stands for a large float tensor that needs no gradient, exactly as the operator read it."""
+    """Stands for a large tensor that needs no gradient. The operator read `value`, or a view of its cast."""
 
     value: LazyTensor
+    cast: torch.dtype | None = None
+    layout: Layout | None = None
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.value.dtype
+        return self.cast or self.value.dtype
+
+    def load(self, convert: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> torch.Tensor:
+        """Return the tensor as the operator read it, after an elementwise conversion."""
+        stored = store.load(self.value)
+        if not stored.untyped_storage().nbytes():
+            raise NoReference("a frozen weight was freed between the forward pass and the step")
+        values = convert(stored.to(self.dtype))
+        if self.layout is None:
+            return values
+        shape, strides, offset = self.layout
+        return values.as_strided(shape, strides, values.storage_offset() + offset)
 
 
 @dataclass(eq=False, slots=True)
@@ -51,13 +78,16 @@ class Operator:
     """The operator ran with gradients enabled."""
     written: list[Value] = field(default_factory=list)
     """The inputs that the operator changed in place."""
-    kept: dict[int, torch.Tensor] = field(default_factory=dict)
+    kept: dict[int, LazyTensor] = field(default_factory=dict)
     """The results that were drawn or chosen, by position, which a replay must not draw or choose anew.
 
     For a ReLU, it is the mask of the elements that passed, for an RReLU the slopes, and for a jump its result.
     """
     random_state: dict[str, Any] | None = None
     """The state of torch's generators before the call, if the kernel drew numbers that it did not return."""
+
+    def kept_at(self, position: int) -> torch.Tensor:
+        return store.load(self.kept[position])
 
 
 @dataclass

@@ -10,6 +10,9 @@ from halfcheck.tensors import store
 from halfcheck.tensors.store import FileTensor, LazyTensor
 from halfcheck.torch_internals import local_tensor, tree_leaves
 
+WORDS = {1: torch.int8, 2: torch.int16}  # the integers as which a checksum reads elements of fewer than 4 bytes
+FOLD = 1023  # it is odd, so that the same change to a bit of every element shows in each row's sum
+
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a tensor, dense and detached."""
@@ -47,9 +50,16 @@ def wide(kept: LazyTensor) -> torch.Tensor:
 
 
 def norm(kept: LazyTensor) -> float:
-    """Return the Euclidean norm, computed in fp64."""
-    dtype = torch.promote_types(kept.dtype, torch.float64)
-    return math.hypot(*(torch.linalg.vector_norm(part, dtype=dtype).item() for part in store.parts(kept)))
+    """Return the Euclidean norm, without overflow or underflow."""
+    return math.hypot(*map(_norm_of_part, store.parts(kept)))
+
+
+def _norm_of_part(part: torch.Tensor) -> float:
+    if part.numel() == store.PART:  # short rows keep fp32 accurate, and it is several times as fast
+        rows = torch.linalg.vector_norm(wide(part).reshape(-1, 256), dim=1)
+        if 1e-12 < (quick := torch.linalg.vector_norm(rows, dtype=torch.float64).item()) < math.inf:
+            return quick
+    return torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float64)).item()
 
 
 def inner(one: LazyTensor, other: LazyTensor) -> float:
@@ -60,10 +70,18 @@ def inner(one: LazyTensor, other: LazyTensor) -> float:
 
 def digest(tensor: store.LazyTensor) -> int:
     """Return a checksum of the values, in which -0 equals 0: gathering by summation loses that sign."""
-    checksum = 0
-    for part in store.parts(tensor):
-        checksum = zlib.crc32(store.raw((part.detach() + 0).cpu().contiguous()), checksum)
-    return checksum
+    folded = torch.cat([_folded(part.detach() + 0) for part in store.parts(tensor)])
+    return zlib.crc32(store.raw(folded.cpu()))
+
+
+def _folded(part: torch.Tensor) -> torch.Tensor:
+    """Lay the bits of a large tensor out as a matrix of integers, and return the sums of its rows and columns."""
+    words = part.reshape(-1).contiguous().view(WORDS.get(part.itemsize, torch.int32))
+    rows = len(words) // FOLD
+    if rows < 16:
+        return words
+    matrix = words[: rows * FOLD].view(rows, FOLD)
+    return torch.cat([matrix.sum(0, dtype=words.dtype), matrix.sum(1, dtype=words.dtype), words[rows * FOLD :]])
 
 
 def floats(output: Any) -> list[torch.Tensor]:

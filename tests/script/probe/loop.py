@@ -5,12 +5,12 @@ import torch
 from halfcheck import Shard
 from halfcheck.record.loop import Clip
 from halfcheck.record.passes import Loss
+from halfcheck.script.probe.contents import Contents
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.window import collect_window
 from halfcheck.tape.tape import Value
-from halfcheck.tensors.store import load
 
 
 def weight(*values, dtype=torch.float32):
@@ -21,11 +21,15 @@ def whole(tensor):
     return [Shard.whole(tensor, tensor.shape)]
 
 
+def leaf(tensor, read, shards, steps_before):
+    return Leaf(tensor, Contents(tensor, read), shards, steps_before)
+
+
 class Loop:
     """Each optimizer is a list of weights, and is known by its position."""
 
     def __init__(self, *optimizers):
-        self.tracker = GradientTracker()
+        self.tracker = GradientTracker(whole)
         self.optimizers = optimizers
         self.steps = 0
         self.values = {}
@@ -38,7 +42,7 @@ class Loop:
         leaves = {}
         for tensor in tensors:
             value = self.values.setdefault(tensor, Value(tensor.dtype, 0))
-            leaves[value] = Leaf(tensor, tensor.detach().clone(), whole(tensor), self.steps)
+            leaves[value] = leaf(tensor, tensor.detach().clone(), whole(tensor), self.steps)
         return TapedPass(
             tape=None,
             leaves=leaves,
@@ -90,4 +94,4 @@ class Loop:
 
 
 def gradient_in(window, tensor):
-    return load(window.gradients[tensor]).tolist()
+    return torch.cat([part.values for part in window.gradients[tensor].parts]).tolist()

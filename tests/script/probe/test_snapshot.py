@@ -7,10 +7,10 @@ import torch
 
 from halfcheck import Shard
 from halfcheck.record.step import StateChange
-from halfcheck.script.probe.provenance import Leaf
+from halfcheck.script.probe.sketches import GradientSketch
 from halfcheck.script.probe.snapshot import OptimizerSnapshot
 from halfcheck.spec.state_kinds import MASTER
-from tests.script.probe.loop import weight, whole
+from tests.script.probe.loop import leaf, weight, whole
 
 
 def snapshot_of(tensor, state):
@@ -26,8 +26,9 @@ def test_a_flat_buffer_is_split_into_the_shards_of_its_weights():
         Shard("second", shape, start=0, offset=3, length=2),
     ]
     snapshot = OptimizerSnapshot({flat: shards}, lambda _: {}, {shard.weight: shard.weight for shard in shards})
-    parts = {key: part.tolist() for key, part in snapshot.split_by_shard({flat: 10 * flat}).items()}
-    assert parts == {("first", 1, 3): [0, 10, 20], ("second", 0, 2): [30, 40]}
+    gradients = {flat: GradientSketch.of(10 * flat, shards)}
+    parts = {key: part.values.tolist() for key, part in snapshot.split_by_shard(gradients).items()}
+    assert parts == {("first", 1, 3): [0, 0, 10, 20], ("second", 0, 2): [30, 40, 0, 0]}
     assert snapshot.name_of(flat) == "first"
     flat[4] = -1
     before = snapshot.digests_before()
@@ -70,15 +71,17 @@ def test_a_count_of_one_with_zero_moments_is_a_dummy_step(count, moment, name):
 def test_a_working_copy_must_be_a_cast_of_its_master(read, stale):
     w = weight(0.1, 0.2, 0.3)
     copy = read(w.detach())
-    leaves = [Leaf(copy, copy, whole(w), steps_before=1)]
+    leaves = [leaf(copy, copy, whole(w), steps_before=1)]
     snapshot = snapshot_of(w, {})
-    assert snapshot.stale_weights(leaves, last_step=0) == stale
+    snapshot.compare_with_masters(leaves, last_step=0)
+    assert snapshot.stale_weights() == stale
     assert list(snapshot.working_digests(leaves)) == ["w"]
 
 
 @pytest.mark.parametrize(("steps_before", "stale"), [(1, []), (0, ["w"])])
 def test_a_weight_may_move_after_its_pass_unless_a_step_came_between(steps_before, stale):
     w = weight()
-    leaves = [Leaf(w, w.detach() + 1, whole(w), steps_before)]
+    leaves = [leaf(w, w.detach() + 1, whole(w), steps_before)]
     snapshot = snapshot_of(w, {})
-    assert (snapshot.stale_weights(leaves, last_step=0), snapshot.working_digests(leaves)) == (stale, {})
+    snapshot.compare_with_masters(leaves, last_step=0)
+    assert (snapshot.stale_weights(), snapshot.working_digests(leaves)) == (stale, {})

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from halfcheck.judge.evidence import Fp32Step
-from halfcheck.judge.gradient import shards, weightings
+from halfcheck.judge.gradient import shards, sketches, weightings
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED, AppliedGradient, Diagnosis
 from halfcheck.judge.gradient.weightings import Weighting
 from halfcheck.judge.verdict import Finding
@@ -40,12 +40,13 @@ class GradientAnalysis:
 
     @cached_property
     def applied(self) -> TensorStore:
-        """Each weight's flattened gradient, joined from all ranks."""
-        first = self.records[0]
-        loop = first.loop
-        unscaled_by_hand = loop and (loop.edit or loop.by_hand) and not (loop.unscaled or loop.has_engine)
-        ranks = [record.gradients.shards for record in self.records if record.gradients]
-        return shards.join(ranks, first.weights.shapes, first.loss_scale if unscaled_by_hand else 1.0)
+        """Each weight's flattened gradient, joined from all ranks. For a script, it is a sketch."""
+        first, loop = self.records[0], self.records[0].loop
+        ranks = [record.gradients for record in self.records if record.gradients]
+        if not loop:
+            return shards.join([each.shards for each in ranks], first.weights.shapes)
+        unscaled_by_hand = (loop.edit or loop.by_hand) and not (loop.unscaled or loop.has_engine)
+        return sketches.join([each.sketches for each in ranks], first.loss_scale if unscaled_by_hand else 1.0)
 
     @cached_property
     def unseen(self) -> set[str]:
@@ -106,7 +107,9 @@ class GradientAnalysis:
         first, tensors = self.records[0], {}
         for name, shape in first.weights.shapes.items():
             if name in self.applied or name in self.fp32.result.gradients:
-                values = self.applied.kept[name] if name in self.applied else torch.zeros(shape.numel(), device="cpu")
+                values = self.applied.kept.get(name)
+                if values is None:
+                    values = torch.zeros(self.fp32.result.gradients.kept[name].numel(), device="cpu")
                 element_slack = self.recorded.element_slack.get(name)
                 tensors[name] = Recovered(values, self._slack(name, shape), slacks=element_slack)
         next_scale = first.scale.after or first.loss_scale

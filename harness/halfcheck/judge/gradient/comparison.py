@@ -3,7 +3,8 @@
 Each gradient is boiled down to two inner products for each tensor. Every question about a multiple of
 the true gradient, clipping by norm included, is then arithmetic on those, however large the model.
 
-The applied gradient is compared element by element. Noise samples only set the budget, so sketches of them do.
+In the suite, the applied gradient is compared element by element, and only the noise samples of large weights are
+sketches. For a script, all three gradients are.
 """
 
 import math
@@ -112,6 +113,7 @@ class Comparison:
         self.applied = self._products({name: each.gradient for name, each in applied.items()}, self._true.kept)
         # Clipping by value has to see each element.
         self._sketched = value_limit is None and any(sketch.is_sketched(x.numel()) for x in self._true.kept.values())
+        self._has_sketches = true.sketched and any(x.numel() == sketch.BUCKETS for x in self._true.kept.values())
         self._seconds = 0.0  # that the last sample took
         self._slack = np.array([each.slack for each in applied.values()])
         self._from_half = [(at, x.gradient, x.slacks) for at, x in enumerate(applied.values()) if x.slacks is not None]
@@ -226,6 +228,7 @@ class Comparison:
         if self._sketched:
             self._samples.append((margin * (1 + sketch.ERROR), self._from_sketches(sample.gradients)))
         else:
+            margin *= 1 + sketch.ERROR * self._has_sketches
             self._samples.append((margin, self._products(self._clamp(sample.gradients).kept, self._true.kept)))
         if errors.real_kernels:  # those leave the buffers alone
             return

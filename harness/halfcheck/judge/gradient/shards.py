@@ -10,10 +10,8 @@ from halfcheck.tensors import store
 from halfcheck.tensors.store import LazyTensor, TensorStore
 
 
-def join(
-    ranks: Sequence[Mapping[ShardKey, LazyTensor | None]], shapes: Mapping[str, torch.Size], divisor: float = 1.0
-) -> TensorStore:
-    """Return each weight's flattened tensor over `divisor`. A shard that several ranks hold is their mean.
+def join(ranks: Sequence[Mapping[ShardKey, LazyTensor | None]], shapes: Mapping[str, torch.Size]) -> TensorStore:
+    """Return each weight's flattened tensor. A shard that several ranks hold is their mean.
 
     None stands for a shard of zeros, and a weight that has only such shards gets no entry.
     """
@@ -27,12 +25,12 @@ def join(
     for name, parts in by_name.items():
         key, values = parts[0]
         is_whole = values.numel() == shapes[name].numel() and holders[key] == len(parts) == 1
-        if is_whole and divisor == 1 and values.dtype == torch.float32:
+        if is_whole and values.dtype == torch.float32:
             wholes.kept[name] = values
             continue
         whole = torch.zeros(shapes[name].numel(), dtype=torch.float32, device=store.CPU)
         for key, values in parts:
             _, start, length = key
             whole[start : start + length].add_(store.load(values).real.reshape(-1), alpha=1 / holders[key])
-        wholes[name] = whole.div_(divisor)
+        wholes[name] = whole
     return wholes

@@ -10,16 +10,17 @@ from halfcheck.tape.tape import Operator, flat
 
 def dropout(operator: Operator, given: dict[str, Any]) -> Any:
     scale = 1.0 if given["train"] is False else 0.0 if given["p"] == 1 else 1 / (1 - given["p"])
-    return given["input"] * operator.kept[1] * scale, operator.kept[1]
+    mask = operator.kept_at(1)
+    return given["input"] * mask * scale, mask
 
 
 def random_slopes(operator: Operator, given: dict[str, Any]) -> Any:
     if not given.get("training"):
         return operator.function(**given)
     return (
-        given["self"].mul_(operator.kept[0])
+        given["self"].mul_(operator.kept_at(0))
         if operator.function.__name__.endswith("_.default")
-        else given["self"] * operator.kept[0]
+        else given["self"] * operator.kept_at(0)
     )
 
 
@@ -32,5 +33,5 @@ def drawn(operator: Operator, given: dict[str, Any]) -> Any:
         with randomness.restored({randomness.TORCH: randomness.snapshot()[randomness.TORCH]}):
             result = operator.function(**given)
     for position, output in enumerate(flat([result])):
-        output.data.copy_(operator.kept[position])
+        output.data.copy_(operator.kept_at(position))
     return result

@@ -47,7 +47,7 @@ class Probe:
         promises = Promises()
         unwatched = UnwatchedSteps()
         recorder = ScriptRecorder(frameworks, setup, link.cannot_follow)
-        gradients = GradientTracker()
+        gradients = GradientTracker(frameworks.shards)
         optimizers = OptimizerRegistry(
             patcher=patcher, recorder=recorder, frameworks=frameworks, gradients=gradients, unwatched=unwatched
         )

@@ -14,7 +14,7 @@ from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.hand_updates import HandUpdates
 from halfcheck.script.probe.hook_trials import HookTrials
 from halfcheck.script.probe.optimizers import OptimizerRegistry
-from halfcheck.script.probe.pass_taping import PassTaper
+from halfcheck.script.probe.pass_taping import PassTaper, differentiated_operators
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.recorder import ScriptRecorder
@@ -75,6 +75,7 @@ class BackwardWrappers:
         with self.patcher.unobserved():
             self._count_pass(taped)
             self._follow_gradients(taped)
+            self._note_spent(taped, args, kwargs)
             self.recorder.prune()
         return result
 
@@ -111,6 +112,7 @@ class BackwardWrappers:
         with self.recorder.backward_pass(taped.factors):
             result = original(outputs, inputs, *args, **kwargs)
         with self.patcher.unobserved():
+            self._note_spent(taped, args, kwargs)
             results = list(zip(_as_list(inputs), _as_list(result), strict=True))
             for tensor, gradient in results:
                 self.recorder.dataflow.mark_gradient(gradient, taped.factors, tensor)
@@ -119,6 +121,11 @@ class BackwardWrappers:
             elif is_for_weights:
                 self.gradients.after_pass_for_hand_update(taped, results)
         return result
+
+    def _note_spent(self, taped: TapedPass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """`args` begins with the gradients of the roots, as it does for both `backward` and `grad`."""
+        if not any((*args[1:3], kwargs.get("retain_graph"), kwargs.get("create_graph"))):
+            self.recorder.provenance.spent.update(differentiated_operators(taped.tape))
 
     def _are_gradients(self, roots: list[Any]) -> bool:
         """A second-order optimizer differentiates the gradients themselves, to estimate the curvature."""

@@ -65,5 +65,6 @@ class HandUpdates:
         self.optimizers.hold_by_hand(leaf.tensor for leaf in weights)
         self._last_pass = taped.source_line
         for leaf in weights:
-            self._read[leaf.tensor] = leaf.contents
+            leaf.contents.secure(whole=True)  # the update may be made out of torch's sight
+            self._read[leaf.tensor] = leaf.contents.values
             self.recorder.dataflow.watch(leaf.tensor, self._access)

@@ -2,29 +2,29 @@
 
 from dataclasses import dataclass, field
 
-import torch
 from torch.amp import GradScaler
 
 from halfcheck.record.loop import Clip, Edit
 from halfcheck.script.probe.dataflow import Access
 from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.sketches import GradientSketch, is_empty
 from halfcheck.spec.objective import is_same_factor
-from halfcheck.spec.precision import is_finite
-from halfcheck.tensors.store import LazyTensor, TensorFile, parts
-from halfcheck.tensors.values import inner, is_empty, norm, wide
+from halfcheck.tensors.store import LazyTensor
 
 
 @dataclass(eq=False, kw_only=True)
 class GradientHistory:
     """What has happened to one tensor's gradient since it was last cleared, or last used by a step."""
 
-    last_seen: LazyTensor | None = None
-    """A copy of the gradient from the last comparison."""
+    last_seen: GradientSketch | None = None
+    """The gradient at the last comparison."""
     passes: list[TapedPass] = field(default_factory=list)
     """The backward passes that have added to the gradient."""
-    after_last_pass: LazyTensor | None = None
-    """A copy of the gradient from straight after the last of those passes."""
-    not_from_passes: LazyTensor | None = None
+    after_last_pass: GradientSketch | None = None
+    """The gradient from straight after the last of those passes."""
+    copy_after_last_pass: LazyTensor | None = None
+    """All of that gradient, if it holds a loss scale and may have to be repeated under another."""
+    not_from_passes: GradientSketch | None = None
     """Subtracting this from `after_last_pass` leaves the plain sum of the passes.
 
     It holds what was in the gradient before the first pass, and every change between two passes.
@@ -58,19 +58,21 @@ class GradientHistory:
 
     @property
     def is_finite(self) -> bool:
-        return self.last_seen is None or all(map(is_finite, parts(self.last_seen)))
+        return self.last_seen is None or self.last_seen.is_finite
 
-    def sum_of_passes(self, file: TensorFile) -> LazyTensor | None:
+    def sum_of_passes(self) -> GradientSketch | None:
         """Return the gradient that the passes made, unscaled as the script did it, but not clipped or edited."""
-        if self.after_last_pass is None or (self.not_from_passes is None and self.unscaled_by == 1):
-            return self.after_last_pass
-        return file.copy((wide(self.after_last_pass) - _or_zero(self.not_from_passes)) / self.unscaled_by)
+        if self.after_last_pass is None:
+            return None
+        return self.after_last_pass.plus(self.not_from_passes, -1).times(1 / self.unscaled_by)
 
-    def set_aside_changes(self, file: TensorFile) -> None:
+    def set_aside_changes(self) -> None:
         """Before a further pass, keep whatever has changed since the last one out of the sum of the passes."""
-        now = None if is_empty(self.last_seen) else self.last_seen
-        not_from_passes = _or_zero(now) - _or_zero(self.sum_of_passes(file))
-        self.not_from_passes = file.copy(not_from_passes) if isinstance(not_from_passes, torch.Tensor) else None
+        from_passes = self.sum_of_passes()
+        if self.last_seen and not is_empty(self.last_seen):
+            self.not_from_passes = self.last_seen.plus(from_passes, -1)
+        else:
+            self.not_from_passes = from_passes and from_passes.times(-1)
         self.unscaled_by = 1.0  # an earlier unscaling does not touch the coming pass
 
     def note_unscaling(self, scaler: GradScaler, scale: float) -> None:
@@ -79,7 +81,7 @@ class GradientHistory:
             _, earlier = self.unscalings.get(taped, (scaler, 1.0))
             self.unscalings[taped] = scaler, earlier * scale
 
-    def note_edit(self, edited: LazyTensor | None) -> None:
+    def note_edit(self, edited: GradientSketch | None) -> None:
         """Record that the script has changed the gradient by hand."""
         norm_before = _norm_or_zero(self.last_seen)
         if self.edit and self.edit.after:
@@ -96,15 +98,11 @@ class GradientHistory:
         self.last_seen = edited
 
 
-def _is_multiple(new: LazyTensor | None, old: LazyTensor | None) -> bool:
-    if new is None or old is None or new.shape != old.shape:
+def _is_multiple(new: GradientSketch | None, old: GradientSketch | None) -> bool:
+    if new is None or old is None or not new.is_laid_out_like(old):
         return False
-    return is_same_factor(inner(new, old) ** 2, inner(new, new) * inner(old, old))
+    return is_same_factor(new.inner(old) ** 2, new.inner(new) * old.inner(old))
 
 
-def _or_zero(gradient: LazyTensor | None) -> torch.Tensor | float:
-    return 0.0 if gradient is None else wide(gradient)
-
-
-def _norm_or_zero(gradient: LazyTensor | None) -> float:
-    return 0.0 if gradient is None else norm(gradient)
+def _norm_or_zero(gradient: GradientSketch | None) -> float:
+    return gradient.norm if gradient else 0.0

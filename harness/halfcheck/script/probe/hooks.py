@@ -144,7 +144,7 @@ class HookWrappers:
         result, changed = _call_and_compare(functools.partial(hook, weight), [gradient])
         if changed or weight.grad is not gradient:
             with self.patcher.unobserved():
-                self.gradients.keep_before_hook(weight, before)
+                self.gradients.keep_before_hook(weight, before, factors.scale)
                 # A hook that steps or that talks to other ranks must not be called again.
                 if weight.grad is not None and not is_empty(local(weight.grad)) and world_size() == 1:
                     self.trials.after_call(place, effect, [before], weight.grad, factors.scale)

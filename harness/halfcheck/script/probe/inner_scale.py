@@ -13,7 +13,6 @@ from halfcheck.script.probe.replays import in_true_fp32
 from halfcheck.spec.objective import is_same_factor
 from halfcheck.tape.schemas import name_of_operator
 from halfcheck.tape.tape import Constant, Operator
-from halfcheck.tensors.store import load
 
 # For each operator, the loss scale that each of its constants holds, by position.
 ScaledConstants = dict[Operator, dict[int, float]]
@@ -52,7 +51,7 @@ def small_factors(taped: TapedPass, scale: float) -> ScaledConstants:
 
 def _without(operator: Operator, scales: dict[int, float]) -> Operator:
     def unscaled(argument: Any, scale: float) -> Any:
-        values = load(argument.value) if isinstance(argument, Constant) else argument
+        values = argument.load() if isinstance(argument, Constant) else argument
         return (values.float() if torch.is_tensor(values) else values) / scale
 
     args = [unscaled(argument, scales[at]) if at in scales else argument for at, argument in enumerate(operator.args)]

@@ -48,8 +48,8 @@ class LoopObserver:
         window, engine, names = step.window, step.engine, self.names
         waiting = self.optimizers.yet_to_step(names, self.usage.reached)
         # The masters may be offloaded, so the working weights say where the script computes.
-        working = [leaf.contents for leaf in window.leaves if step.shapes.keys() & leaf.weights]
-        device = next((tensor.device.type for tensor in (*working, *step.params)), "cpu")
+        working = [leaf.contents.device for leaf in window.leaves if step.shapes.keys() & leaf.weights]
+        device = next((each.type for each in (*working, *(tensor.device for tensor in step.params))), "cpu")
         reached = set(self.usage.reached)
         divisors = self.frameworks.rank_divisors()
         loop = Loop(
@@ -111,6 +111,7 @@ class LoopObserver:
         loop.scale_may_matter = scale != 1 and (is_edited or is_clipped or is_waiting or loop.by_hand)
         if step.received and not tracked.provoke:
             is_needed = loop.scale_may_matter
+            self.gradients.keeps_large_copies |= is_needed
             tracked.repeated = RepeatedGradient.of_step(self.gradients, scale, step.received) if is_needed else None
 
     def _add_schedule(self, loop: Loop, step: OptimizerStep) -> None:

@@ -1,21 +1,17 @@
 """Keeps a list of the script's optimizers, with the tensors that each updates and what is known of its last step."""
 
-import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from halfcheck import torch_internals
-from halfcheck.errors import BadInput
 from halfcheck.record.loop import OVERFLOWS, Provocation
-from halfcheck.script.framework import Engine, LossScaler, Shard
+from halfcheck.script.framework import Engine, LossScaler
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
@@ -26,7 +22,6 @@ from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.repetition import RepeatedGradient
 from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes
 from halfcheck.script.probe.unwatched import UnwatchedSteps
-from halfcheck.tensors import room
 
 
 @dataclass(eq=False)
@@ -157,22 +152,14 @@ class OptimizerRegistry:
         else:
             tracked = TrackedOptimizer(line, [learning_rate(group) for group in optimizer.param_groups], sizes=sizes)
         self._tracked[optimizer] = self._latest[line] = tracked
-        _require_room_for_copies(optimizer)
 
     def view(self, optimizer: Optimizer) -> OptimizerView:
         engine = self._frameworks.engine(optimizer)
-        params = dict(engine.masters) if engine else {x: self._shards(x) for x in tensors_of(optimizer)}
+        params = dict(engine.masters) if engine else {x: self._gradients.shards(x) for x in tensors_of(optimizer)}
         return OptimizerView(optimizer, self._tracked[optimizer], engine, params)
 
     def views(self) -> list[OptimizerView]:
         return [self.view(optimizer) for optimizer in list(self._tracked) if self._is_in_use(optimizer)]
-
-    def _shards(self, tensor: torch.Tensor) -> list[Shard]:
-        holders = self._gradients.holders(tensor)
-        if len(holders) == 1:
-            return self._frameworks.shards(holders[0])
-        offsets = accumulate((holder.numel() for holder in holders), initial=0)
-        return [Shard.whole(holder, holder.shape, offset) for holder, offset in zip(holders, offsets, strict=False)]
 
     def _is_in_use(self, optimizer: Optimizer) -> bool:
         return optimizer is self.by_hand or not isinstance(optimizer, HandOptimizer)
@@ -186,6 +173,13 @@ class OptimizerRegistry:
         for view in self.views():
             if not view.engine:
                 self._gradients.record_script_changes(view.params)
+
+    def pending_passes(self) -> set[TapedPass]:
+        """Return the passes that a step of some optimizer may yet apply."""
+        pending: set[TapedPass] = set()
+        for view in self.views():
+            pending.update(view.tracked.engine_passes, self._gradients.pending_passes(id(view.tracked), view.params))
+        return pending
 
     def overflow_is_due(self) -> bool:
         return any(tracked.provoke in OVERFLOWS for tracked in self._tracked.values())
@@ -219,16 +213,3 @@ def unwrapped(optimizer: Any) -> Any:
     if isinstance(inner, Optimizer) and inner is not optimizer:
         return unwrapped(inner)
     return optimizer
-
-
-def _require_room_for_copies(optimizer: Optimizer) -> None:
-    """Raise BadInput if the probe's copies of this optimizer's weights, gradients and state will not fit."""
-    trainable = sum(torch_internals.local_tensor(x).numel() for x in tensors_of(optimizer) if x.requires_grad)
-    needed = room.FILE_BYTES * trainable
-    free = min(room.free_room(), room.free_memory()) if room.files_take_memory() else room.free_room()
-    if needed > free:
-        raise BadInput(
-            f"watching {trainable / 1e6:,.0f} million trainable parameters needs about {needed / room.GIB:,.1f} GiB "
-            f"in {tempfile.gettempdir()}, and {free / room.GIB:,.1f} GiB are free. What would fit: a TMPDIR with "
-            f"more room; or {free / room.FILE_BYTES / 1e6:,.0f} million trainable parameters"
-        )

@@ -216,5 +216,10 @@ def _as_one_loss(roots: list[torch.Tensor], root_gradients: list[Any]) -> torch.
 
 def _values_with_gradient(tape: Tape) -> set[Value]:
     """Return the values into which the gradient of the tape's loss flows."""
+    return {tape.loss, *flat(operator.inputs for operator in differentiated_operators(tape))}
+
+
+def differentiated_operators(tape: Tape) -> list[Operator]:
+    """Return the operators through which the gradient of the tape's loss flows."""
     passing = [call for call in tape.operators if call.differentiable and call.function is not aten.detach.default]
-    return {tape.loss, *flat(operator.inputs for operator in needed(passing, [tape.loss]))}
+    return needed(passing, [tape.loss])

@@ -6,10 +6,10 @@ import torch
 
 from halfcheck.record.kernels import CompiledGraph
 from halfcheck.script.framework import Shard
+from halfcheck.script.probe.contents import Contents
 from halfcheck.script.probe.dataflow import Origin
 from halfcheck.script.probe.shards import Weight, weights_of
 from halfcheck.tape.tape import Operator, Value
-from halfcheck.tensors.store import LazyTensor
 
 SCALER = "<scaler>"  # stands for the module of a factor that is a loss scale
 
@@ -19,8 +19,8 @@ class Leaf:
     """A leaf of the autograd graph, usually a weight, as it was when an operator read it. A tape starts from leaves."""
 
     tensor: torch.Tensor
-    contents: LazyTensor
-    """A copy of what the tensor held at that time."""
+    contents: Contents
+    """What the tensor held at that time."""
     shards: list[Shard]
     steps_before: int
     """The number of steps that all optimizers together had taken by that time."""
@@ -68,6 +68,8 @@ class Provenance:
     summands: dict[Operator, Summands] = field(default_factory=dict)
     past_terms: set[Operator] = field(default_factory=set)
     """The operators that have been terms of a backward pass's loss."""
+    spent: set[Operator] = field(default_factory=set)
+    """The operators whose saved tensors a backward pass has freed."""
     gathering_lines: dict[Operator, str] = field(default_factory=dict)
     """For each operator that reads other ranks' results as constants, the line that gathered those."""
     cache_errors: dict[Operator, float] = field(default_factory=dict)
@@ -81,6 +83,7 @@ class Provenance:
     def keep_only(self, values: set[Value], operators: set[Operator]) -> None:
         alive = values | operators
         self.past_terms &= operators
+        self.spent &= operators
         for name, table in vars(self).items():
             if isinstance(table, dict):
                 setattr(self, name, {key: entry for key, entry in table.items() if key in alive})

@@ -3,11 +3,10 @@
 import itertools
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from halfcheck import torch_internals
 from halfcheck.errors import NoReference
@@ -17,18 +16,21 @@ from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.dataflow import Dataflow, cache_error, is_plain
 from halfcheck.script.probe.fp8_casts import Fp8Casts
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.leaves import LeafKeeper, values_ahead
 from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance, Summands
-from halfcheck.script.probe.scopes import ScopedRecorder
+from halfcheck.script.probe.scopes import Scope, ScopedRecorder
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.recorder import arguments_at, aten, is_float
 from halfcheck.tape.schemas import UNMARKED_WRITES, name_of_operator, schema_of
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
 from halfcheck.tensors import store, tf32
-from halfcheck.tensors.values import same
+from halfcheck.tensors.store import LazyTensor
 
 SUMS = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
 PRODUCTS = (aten.mul, aten.mul_, aten.div, aten.div_)
 MOST_LOOKUPS = 16
+MOST_ITEMS = 64
+LEAST_TO_PRUNE = 2**12  # operators
 
 
 class ScriptRecorder(ScopedRecorder):
@@ -48,13 +50,13 @@ class ScriptRecorder(ScopedRecorder):
         self._give_up = give_up
         self.is_started = False
         self.provenance = Provenance()
+        self.leaves = LeafKeeper(frameworks)
         self.steps = 0
         """The number of steps that all optimizers together have taken."""
         self.tokens: deque[torch.Tensor] = deque(maxlen=MOST_LOOKUPS)
         """The indices of the latest lookups in embeddings."""
         self.on_read: Callable[[Value, torch.Tensor], None] | None = None
         """Is told of each taped tensor that an operator is about to read."""
-        self._frameworks = frameworks
         self._setup = setup
         self._constants = Constants(frameworks.is_transient)
         self._tensors: dict[int, weakref.ref[torch.Tensor]] = {}
@@ -67,6 +69,7 @@ class ScriptRecorder(ScopedRecorder):
         self._from_earlier_passes: set[Value] = set()
         self._rounded_buffers: dict[int, str] = {}  # names, by the number of the storage
         self._communicates = False
+        self._prune_at = LEAST_TO_PRUNE
         self._tf32: frozenset[str] = frozenset()  # the kinds of operator that a GPU has been allowed to run in TF32
 
     @classmethod
@@ -100,8 +103,8 @@ class ScriptRecorder(ScopedRecorder):
         return result
 
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._constants.has_borrowed and func.namespace == "aten" and schema_of(func).written:
-            self._constants.before_writing(x for x in self._targets(func, args, kwargs) if is_float(x) and is_plain(x))
+        if self._constants.has_borrowed or self.leaves.has_borrowed:
+            self._before_writing(func, args, kwargs)
         if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:
             self._communicates |= self.scope.in_custom_function and not self.scope.in_framework_function
             if self.scope.in_backward:
@@ -119,10 +122,13 @@ class ScriptRecorder(ScopedRecorder):
             return func(*args, **kwargs)
         if func is aten.embedding.default and args[1].dim() == 2 and torch.is_grad_enabled():
             self.tokens.append(args[1].clone())  # a frozen embedding is not on the tape
+        if len(self.operators) > self._prune_at and self._replaced is None and self.scope == Scope():
+            self._drop_unneeded()  # an evaluation with autograd on would make the tape grow without end
         count = len(self.operators)
+        cast = kwargs.get("dtype") if func is torch_internals.TO_COPY else None
         if self._should_tape(func, args, kwargs):
             for tensor in tensors:
-                self.track_input(tensor)
+                self.track_input(tensor, cast)
                 if self.on_read and schema.reads_values and id(tensor) in self.values:
                     self.on_read(self.values[id(tensor)], tensor)
             if tensors and tensors[0].is_cuda:
@@ -137,12 +143,14 @@ class ScriptRecorder(ScopedRecorder):
         elif schema.reads_values:
             reads_tape = any(tensor.requires_grad or id(tensor) in self.values for tensor in tensors)
             self.dataflow.note_results(func, args, tensors, list(flat([result])), reads_tape)
+            if cast and not reads_tape:
+                self._constants.note_cast(args[0], result)
         if self._rounded_buffers and getattr(result, "dtype", None) == torch.float32:
             self._note_rounded_inputs(tensors)
         return result
 
-    def track_input(self, tensor: torch.Tensor) -> None:
-        """Bring the tape up to date on a tensor that an operator is about to read."""
+    def track_input(self, tensor: torch.Tensor, cast: torch.dtype | None = None) -> None:
+        """Bring the tape up to date on a tensor that an operator is about to read, or only to cast to a dtype."""
         value = self.values.get(id(tensor))
         leaf = self.provenance.leaves.get(value) if value else None
         if not tensor.requires_grad:
@@ -151,8 +159,9 @@ class ScriptRecorder(ScopedRecorder):
         elif value and not leaf and (torch_internals.is_view(tensor) or not tensor.is_leaf):
             return  # a result that is on the tape; a view that was made with autograd off calls itself a leaf
         elif tensor.is_leaf:
-            if not (leaf and same(leaf.contents, tensor.detach())):
-                self._add_leaf(tensor)
+            if not (leaf and leaf.contents.is_still_in(tensor)):
+                leaf = self._add_leaf(tensor)
+            leaf.contents.note_read(cast)
         elif not self._is_taped(tensor):
             contents = tensor.detach().clone()
             value = self.new_value(tensor)
@@ -203,31 +212,52 @@ class ScriptRecorder(ScopedRecorder):
         """Report this buffer, which a framework has rounded to half precision, if an fp32 operator reads it."""
         self._rounded_buffers[self._memory(buffer)] = name
 
-    def end_step(self) -> None:
-        """Forget the history of each tensor that goes into the next step without a gradient, as an RNN's state does."""
+    def end_step(self, pending: Iterable[Leaf]) -> None:
+        """Forget the history of each tensor that goes into the next step without a gradient, as an RNN's state does.
+
+        `pending` has the leaves of the passes that a later step may have to replay.
+        """
         self.steps += 1
-        self._constants.file = store.TensorFile()  # the last file is deleted with its tapes
         for key, reference in list(self._tensors.items()):
             tensor = reference()
             if tensor is not None and not tensor.requires_grad:
                 self.values.pop(key, None)
         self._from_earlier_steps = {*self.values.values(), *self.overwritten.values()}
         self.prune()
+        results = self._from_earlier_steps - self.provenance.leaves.keys()
+        ahead = values_ahead(self.operators, results, self.provenance.spent)
+        self.leaves.release_all_but({*pending, *(leaf for at, leaf in self.provenance.leaves.items() if at in ahead)})
 
     def prune(self) -> None:
-        """Drop the operators on which no tensor of the script depends any more."""
-        storages = set(self._storage_numbers.values())
+        """Drop the operators on which no tensor of the script depends any more, at the end of a pass or a step."""
         self._item_sources.clear()
         self._has_read_fresh_item = False
         self._from_earlier_passes = set(self.values.values())
+        self._drop_unneeded()
+
+    def _drop_unneeded(self) -> None:
+        storages = set(self._storage_numbers.values())
+        self._constants.file = store.TensorFile()  # the last file is deleted with its tapes
         self.overwritten = {storage: value for storage, value in self.overwritten.items() if storage in storages}
-        alive = {*self.values.values(), *self.overwritten.values()}
+        alive = {*self.values.values(), *self.overwritten.values(), *self._item_sources.values()}
         alive |= {self._detached_from[value] for value in alive if value in self._detached_from}
         self.operators = needed(self.operators, alive)
         alive.update(flat(operator.inputs for operator in self.operators))
         self._hooks = defaultdict(list, {value: hooks for value, hooks in self._hooks.items() if value in alive})
         self._detached_from = {value: source for value, source in self._detached_from.items() if value in alive}
         self.provenance.keep_only(alive, set(self.operators))
+        self._prune_at = LEAST_TO_PRUNE + 2 * len(self.operators)
+
+    def _before_writing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:  # their schemas do not say what they write
+            targets = flat(flat(args[:1]))
+        elif func.namespace == "aten" and schema_of(func).written:
+            targets = self._targets(func, args, kwargs)
+        else:
+            return
+        tensors = [x for x in targets if torch.is_tensor(x) and is_plain(x) and x.layout == torch.strided]
+        self._constants.before_writing(tensors)
+        self.leaves.before_writing(tensors)
 
     def _should_tape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         targets = [x for x in self._targets(func, args, kwargs) if is_float(x)]
@@ -241,16 +271,16 @@ class ScriptRecorder(ScopedRecorder):
             return is_fresh_result and self._is_taped(args[0])
         return torch.is_grad_enabled() or self.scope.in_custom_function or any(map(self._is_taped, targets))
 
-    def _add_leaf(self, tensor: torch.Tensor) -> None:
+    def _add_leaf(self, tensor: torch.Tensor) -> Leaf:
         if tensor.is_cuda:  # it may still be on its way from other ranks, on another stream
             torch.cuda.synchronize(tensor.device)
         earlier = self.values.get(id(tensor))
         value = self.new_value(tensor)
         if earlier not in self.provenance.leaves:  # a result has become a leaf, as by `detach().requires_grad_()`
             self._note_graph_break(earlier, value)
-        copy = self._constants.file.copy(tensor)
-        self.provenance.leaves[value] = Leaf(tensor, copy, self._frameworks.shards(tensor), self.steps)
+        self.provenance.leaves[value] = self.leaves.keep(tensor, self.steps, self._constants.file)
         self._leaf_storages.add(value.memory)
+        return self.provenance.leaves[value]
 
     def _note_provenance(self, operator: Operator, args: Any, result: Any) -> None:
         function = operator.function
@@ -269,6 +299,8 @@ class ScriptRecorder(ScopedRecorder):
             # A number has no identity, so it is recognised by its value. A whole number could come from anywhere.
             if isinstance(result, float) and result % 1:
                 self._item_sources[result] = operator.inputs[0]
+                if len(self._item_sources) > MOST_ITEMS:
+                    del self._item_sources[next(iter(self._item_sources))]
         elif function.overloadpacket in SUMS:
             for argument in operator.args:
                 if isinstance(argument, float):
@@ -319,12 +351,12 @@ class ScriptRecorder(ScopedRecorder):
             self._tensors[key] = weakref.ref(tensor, forget)
 
     def _copy(self, tensor: torch.Tensor) -> Any:
-        if type(tensor) not in (torch.Tensor, nn.Parameter) and is_plain(tensor):
-            tensor = tensor.detach()  # a plain tensor, without the methods of a subclass
-        is_large = tensor.layout == torch.strided and tensor.is_floating_point() and store.is_large(tensor.nbytes)
-        if is_large and is_plain(tensor):
-            return self._constants.keep(tensor)
-        return super()._copy(tensor)
+        if not is_plain(tensor):
+            return super()._copy(tensor)
+        return self._constants.keep(tensor) or tensor.detach().clone()
+
+    def _keep(self, result: torch.Tensor) -> LazyTensor:
+        return self._constants.file.copy(result) if is_plain(result) else super()._keep(result)
 
     def _memory(self, tensor: torch.Tensor) -> int:
         if tensor.layout != torch.strided:

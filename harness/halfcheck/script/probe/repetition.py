@@ -11,11 +11,12 @@ import torch
 
 from halfcheck.record.scaling import Repetition
 from halfcheck.script.probe.gradients import GradientTracker
+from halfcheck.script.probe.sketches import GradientSketch
 from halfcheck.spec.precision import is_finite
 from halfcheck.tensors.store import LazyTensor, parts
-from halfcheck.tensors.values import inner, local, wide
+from halfcheck.tensors.values import local, wide
 
-Received = dict[torch.Tensor, LazyTensor]  # the gradient that an optimizer was given for each of its tensors
+Received = dict[torch.Tensor, GradientSketch]  # the gradient that an optimizer was given for each of its tensors
 
 
 @dataclass
@@ -30,9 +31,9 @@ class RepeatedGradient:
 
     @classmethod
     def of_step(cls, tracker: GradientTracker, scale: float, received: Received) -> "RepeatedGradient | None":
-        """Return None for gradients that cannot be repeated: those from no pass, in fp16, or not finite."""
+        """Return None for gradients that cannot be repeated: those from no pass, not kept, in fp16 or not finite."""
         histories = {tensor: tracker.histories.get(tensor) for tensor in received}
-        gradients = {tensor: each.after_last_pass for tensor, each in histories.items() if each and each.passes}
+        gradients = {tensor: each.copy_after_last_pass for tensor, each in histories.items() if each and each.passes}
         kept = {tensor: x for tensor, x in gradients.items() if x is not None and _can_be_rescaled(x)}
         return cls(kept, [(scale, received)]) if kept and len(kept) == len(gradients) else None
 
@@ -61,4 +62,4 @@ def _can_be_rescaled(gradient: LazyTensor) -> bool:
 
 
 def _inner(one: Received, other: Received) -> float:
-    return sum(inner(gradient, other[tensor]) for tensor, gradient in one.items() if tensor in other)
+    return sum(gradient.inner(other[tensor]) for tensor, gradient in one.items() if tensor in other)

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from halfcheck import torch_internals
 from halfcheck.record.kernels import Culprit
@@ -31,7 +30,7 @@ class Replays:
     trace: GradientTrace
 
     def run(self, loss_weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype) -> Result:
-        """Return the sum of the passes' gradients, each times its loss weight and the scale.
+        """Return the sketch of the sum of the passes' gradients, each times its loss weight and the scale.
 
         For the true gradient, `noise` is None and `scale` is 1. With `noise`, the replay simulates rounding. It is then
         given the script's loss scale, which decides what underflows. `precision` is the script's coarsest dtype.
@@ -39,11 +38,7 @@ class Replays:
         totals = Totals(noise, precision)
 
         def add(shard: Shard, gradient: torch.Tensor) -> None:
-            values = gradient.real.float()
-            padding = (shard.start, shard.shape.numel() - shard.start - shard.length)
-            if any(padding):
-                values = F.pad(values, padding)
-            totals.add(self.names[shard.weight], values.view(shard.shape))
+            totals.add_sketch(self.names[shard.weight], gradient.real.float(), shard.start, shard.shape.numel())
 
         loss = 0.0
         by_origin = dict(zip(origins_of(self.passes), loss_weights, strict=True))
@@ -63,6 +58,7 @@ class Replays:
             dtypes=set(),
             kinked=is_kinked,
             rerouted=False,
+            sketched=True,
         )
 
     def peaks(self) -> Peaks:

@@ -1,4 +1,4 @@
-"""Copies an optimizer's tensors as a step begins, and compares them with what came before and after."""
+"""Takes checksums of an optimizer's tensors as a step begins, to compare them with what came before and after."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,14 +10,15 @@ from halfcheck.script.framework import Shard
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import OwnedParams, Weight
+from halfcheck.script.probe.sketches import GradientSketch
 from halfcheck.spec.precision import HALF, is_finite
 from halfcheck.spec.state_kinds import MASTER
-from halfcheck.tensors.store import FileTensor, LazyTensor, TensorFile, load
+from halfcheck.tensors.store import FileTensor, LazyTensor, load
 from halfcheck.tensors.values import digest, is_empty, local, same
 
 
 class OptimizerSnapshot:
-    """The masters that an optimizer updates on this rank, and checksums of their state, from the start of a step.
+    """Checksums of the masters that an optimizer updates on this rank, and of their state, from the start of a step.
 
     A *kind* below is `MASTER` or a key of the optimizer's state, such as "exp_avg".
     """
@@ -33,8 +34,9 @@ class OptimizerSnapshot:
         self._params = params
         self._state_of = state_of
         self._names = names
-        file = TensorFile()
-        self.masters = {x: earlier[x] if earlier and x in earlier else file.copy(local(x)) for x in params}
+        self._earlier = earlier or {}
+        self._is_current: dict[tuple[Leaf, Weight], bool] = {}
+        self._shard_digests = {tensor: self._digests_of(tensor, self._before(tensor)) for tensor in params}
         self._digests_before = self._state_digests()
         self._counts_before = self._step_counts()
         self.dummy_step = self._find_dummy_step()
@@ -46,31 +48,25 @@ class OptimizerSnapshot:
         first = next((shard for shard in shards if shard.length), shards[0])
         return self._names[first.weight]
 
-    def split_by_shard(self, values: Mapping[torch.Tensor, LazyTensor | None]) -> dict[ShardKey, Any]:
-        """Cut a value for each of the optimizer's tensors, such as its gradient, into the shards of the weights."""
+    def split_by_shard(self, gradients: Mapping[torch.Tensor, GradientSketch | None]) -> dict[ShardKey, Any]:
+        """Return the part of each of these tensors' gradients that belongs to each shard of a weight."""
         parts = {}
-        for tensor, value in values.items():
-            for key, shard in self._keyed_shards(tensor):
-                parts[key] = None if value is None else _slice(value, shard)
+        for tensor, gradient in gradients.items():
+            for index, (key, _) in enumerate(self._keyed_shards(tensor)):
+                parts[key] = gradient and gradient.parts[index]
         return parts
 
     def digests_before(self) -> dict[ShardKey, int]:
         """Return a checksum of each shard of the masters, as they were when the step began."""
-        return {
-            key: digest(_slice(master, shard))
-            for tensor, master in self.masters.items()
-            for key, shard in self._keyed_shards(tensor)
-        }
+        return {key: checksum for digests in self._shard_digests.values() for key, checksum in digests.items()}
 
     def digests_now(self) -> dict[ShardKey, int]:
-        return {
-            key: digest(shard.of(local(tensor))) for tensor in self._params for key, shard in self._keyed_shards(tensor)
-        }
+        return {key: checksum for x in self._params for key, checksum in self._digests_of(x, local(x)).items()}
 
     def changes(self) -> Iterator[StateChange]:
         """Yield each tensor that has changed since the step began."""
-        for tensor, before in self.masters.items():
-            if not same(before, local(tensor)):
+        for tensor, before in self._shard_digests.items():
+            if self._digests_of(tensor, local(tensor)) != before:
                 yield StateChange(MASTER, self.name_of(tensor))
         for (kind, tensor), checksum in self._state_digests().items():
             if checksum != self._digests_before.get((kind, tensor)):
@@ -89,23 +85,27 @@ class OptimizerSnapshot:
             if count > expected:
                 yield StepCount(self.name_of(tensor), count, expected)
 
-    def stale_weights(self, leaves: Iterable[Leaf], last_step: int) -> list[str]:
-        """Return the names of the weights for which every forward pass read other values than the master holds.
+    def compare_with_masters(self, leaves: Iterable[Leaf], last_step: int) -> None:
+        """Note whether forward passes read the values that the masters hold. Call this before the update.
 
         `last_step` is the index of this optimizer's previous step, among the steps of all optimizers.
         """
-        is_current: dict[Weight, bool] = {}
         masters = self._masters_by_weight()
         for leaf, shard in _whole_weights(leaves, masters):
             master, master_shard = masters[shard.weight]
             # The script may move a weight itself between the passes and the step, as SAM does.
-            read_master_itself = leaf.tensor is master and leaf.steps_before > last_step
-            if read_master_itself or is_current.get(shard.weight):
-                is_current[shard.weight] = True
-            else:
-                read = _slice(leaf.contents, shard)[master_shard.start : master_shard.start + master_shard.length]
-                is_current[shard.weight] = _is_cast_of(read, load(_slice(self.masters[master], master_shard)))
-        return [self._names[weight] for weight in masters if not is_current.get(weight, True)]
+            if leaf.tensor is master and leaf.steps_before > last_step:
+                self._is_current[leaf, shard.weight] = True
+            elif (leaf, shard.weight) not in self._is_current:
+                read = _slice(leaf.contents.values, shard.offset + master_shard.start, master_shard.length)
+                held = master_shard.of(self._before(master))
+                self._is_current[leaf, shard.weight] = _is_cast_of(load(read).to(held.device), held)
+
+    def stale_weights(self) -> list[str]:
+        """Return the names of the weights for which every forward pass read other values than the master holds."""
+        read = {weight for _, weight in self._is_current}
+        stale = read - {weight for (_, weight), is_current in self._is_current.items() if is_current}
+        return [self._names[weight] for weight in self._masters_by_weight() if weight in stale]
 
     def working_digests(self, leaves: Iterable[Leaf]) -> dict[str, int]:
         """Return a checksum of each weight that a forward pass read from a copy, and not from the master itself."""
@@ -115,8 +115,14 @@ class OptimizerSnapshot:
             master, _ = masters[shard.weight]
             name = self._names[shard.weight]
             if leaf.tensor is not master and name not in digests:
-                digests[name] = digest(_slice(leaf.contents, shard))
+                digests[name] = digest(_slice(leaf.contents.values, shard.offset, shard.length))
         return digests
+
+    def _before(self, master: torch.Tensor) -> torch.Tensor:
+        return load(self._earlier[master]) if master in self._earlier else local(master)
+
+    def _digests_of(self, master: torch.Tensor, values: torch.Tensor) -> dict[ShardKey, int]:
+        return {key: digest(shard.of(values)) for key, shard in self._keyed_shards(master)}
 
     def _masters_by_weight(self) -> dict[Weight, tuple[torch.Tensor, Shard]]:
         return {shard.weight: (tensor, shard) for tensor, shards in self._params.items() for shard in shards}
@@ -160,11 +166,8 @@ def _whole_weights(leaves: Iterable[Leaf], wanted: Mapping[Weight, Any]) -> Iter
                 yield leaf, shard
 
 
-def _slice(value: LazyTensor, shard: Shard) -> LazyTensor:
-    """Return a shard's elements on the CPU, in a form that can be pickled without the rest of the tensor."""
-    if isinstance(value, FileTensor):
-        return value.run(shard.offset, shard.length)
-    return shard.of(value).to("cpu", copy=True)
+def _slice(value: LazyTensor, start: int, length: int) -> LazyTensor:
+    return value.run(start, length) if isinstance(value, FileTensor) else value.reshape(-1)[start : start + length]
 
 
 def _is_cast_of(read: torch.Tensor, master: torch.Tensor) -> bool:

@@ -17,14 +17,19 @@ from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry
+from halfcheck.script.probe.orthogonal_updates import OrthogonalUpdates
+from halfcheck.script.probe.repetition import Received
+from halfcheck.script.probe.samples import Sample
 from halfcheck.script.probe.shards import weight_shapes, weights_of
+from halfcheck.script.probe.sketches import GradientSketch
 from halfcheck.script.probe.snapshot import OptimizerSnapshot
+from halfcheck.script.probe.updates import TensorInputs
 from halfcheck.script.probe.window import AccumulationWindow, collect_window
-from halfcheck.tensors.store import LazyTensor, TensorFile
-from halfcheck.tensors.values import local, same, wide
+from halfcheck.tensors.store import LazyTensor
+from halfcheck.tensors.values import local
 
 # What an optimizer had for each tensor as it began its update: the weight, the gradient, the state and the settings.
-UpdateInputs = list[updates.TensorInputs]
+UpdateInputs = list[TensorInputs]
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,8 @@ class OptimizerStep:
         """The state of the scaler before the step."""
         self.measured = Update()
         """How far the update is from the same one in fp32."""
-        self.orthogonalized: dict[torch.Tensor, LazyTensor] = {}
-        """For groups that orthogonalize, each tensor's update over the learning rate, without weight decay."""
+        self.orthogonalized = OrthogonalUpdates(self.params, names)
+        self._received: Received = {}
         self._latest_inputs: UpdateInputs | None = None
         self._skipped_by_kernel = False
         self._lost: dict[torch.Tensor, tuple[float, float]] = {}
@@ -98,12 +103,12 @@ class OptimizerStep:
         return not self.by_hand and (self._latest_inputs is None or self._skipped_by_kernel)
 
     @property
-    def received(self) -> dict[torch.Tensor, LazyTensor]:
-        """The gradient that the update was given for each tensor."""
-        return {} if self.was_skipped else {given.master: given.gradient for given in self._latest_inputs or ()}
+    def received(self) -> Received:
+        """The gradient that the update was given for each tensor, if there is a loss scaler or an engine."""
+        return {} if self.was_skipped else self._received
 
     def before_update(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> UpdateInputs:
-        """Copy what an optimizer has been given and complete the window, just before `optimizer.step(**kwargs)`."""
+        """Sample what an optimizer has been given and complete the window, just before `optimizer.step(**kwargs)`."""
         self._collect_window()  # since the step began, `scaler.step` may have unscaled, or a closure made passes
         if torch_internals.fused_step_is_skipped(optimizer):
             self._skipped_by_kernel = True
@@ -117,7 +122,7 @@ class OptimizerStep:
             multiplier /= float(fused_scale)
             self.window.unscale_in_kernel(float(fused_scale))
         inputs = []
-        file = TensorFile()
+        self._received = {}
         for group in optimizer.param_groups:
             settings = self._frameworks.settings(optimizer, group)
             group_copy = dict(group)
@@ -125,19 +130,20 @@ class OptimizerStep:
             for tensor in group["params"]:
                 if tensor.grad is None or tensor not in self.params:
                     continue
-                gradient = file.copy(wide(local(tensor.grad)) * multiplier)
-                state = updates.copy_of(self._frameworks.state(optimizer, tensor), file)
-                weight = self.snapshot.masters[tensor]
-                if not same(weight, local(tensor)):
-                    weight = file.copy(local(tensor))
-                inputs.append(updates.TensorInputs(tensor, weight, gradient, state, group_copy, settings, peak_lr))
-                self._complete_window(tensor, gradient, multiplier, file)
+                sample = Sample(local(tensor), self.params[tensor], seed=self.tracked.steps)
+                state = self._frameworks.state(optimizer, tensor)
+                inputs.append(TensorInputs.of(tensor, sample, multiplier, state, group_copy, settings, peak_lr))
+                self._complete_window(tensor, multiplier)
+        orthogonalized = (given for given in inputs if self._frameworks.orthogonalizes(optimizer, given.group))
+        self.orthogonalized.before_update([given.master for given in orthogonalized])
         self._latest_inputs = inputs
         self._has_tried, self._trial = False, None  # any earlier trial was of an outer optimizer, or of old gradients
         return inputs
 
     def begin_trial(self, optimizer: Optimizer, step_function: Callable[..., Any], inputs: UpdateInputs) -> None:
-        """Try an optimizer that has no rule on clones, unless that has been done."""
+        """Have twins take the step that is to come, and try an optimizer without a rule, unless that has been done."""
+        for given in inputs:
+            updates.step_twin(optimizer, step_function, given, self._frameworks.state(optimizer, given.master))
         if self.tracked.has_faithful_clone is False or self._skipped_by_kernel or self.tracked.provoke:
             return
         if self._needs_trial(optimizer, inputs) and update_trials.can_be_tried(inputs):
@@ -156,16 +162,16 @@ class OptimizerStep:
         if self._needs_trial(optimizer, inputs):
             self._end_trial(optimizer)
             return
-        file = TensorFile()
+        if self.orthogonalized.leaves_some_out:
+            self.measured.not_repeatable.add(f"{type(optimizer).__name__} on its larger matrices")
         for given in inputs:
             tensor = given.master
             if not self._frameworks.orthogonalizes(optimizer, given.group):
                 state = self._frameworks.state(optimizer, tensor)
-                updates.check(optimizer, step_function, given, state, self.snapshot.name_of(tensor), self.measured)
+                updates.check(optimizer, given, state, self.snapshot.name_of(tensor), self.measured)
                 continue
             if lr := given.group["lr"]:
-                decayed = wide(given.before) * (1 - lr * given.group.get("weight_decay", 0))
-                self.orthogonalized[tensor] = file.copy((decayed - local(tensor)) / lr)
+                self.orthogonalized.after_update(tensor, lr, given.group.get("weight_decay", 0))
             if self.engine and tensor.dim() < 2:  # for a flat buffer, the engine hands on the update as the gradient
                 self.window.not_replayable |= weights_of(self.params[tensor])
 
@@ -185,12 +191,14 @@ class OptimizerStep:
         if self._trial:
             self._trial.add_to(self.measured, self.snapshot.name_of)
 
-    def _complete_window(self, master: torch.Tensor, received: LazyTensor, multiplier: float, file: TensorFile) -> None:
+    def _complete_window(self, master: torch.Tensor, multiplier: float) -> None:
         """Give the window what shows only at the optimizer's call. It multiplies its gradients by `multiplier`."""
+        if master.grad is not None and (self.engine or self.tracked.scaler):
+            self._received[master] = GradientSketch.of(local(master.grad), self.params[master]).times(multiplier)
         if self.engine:  # this is the only moment at which an engine's gradient can be seen
-            self.window.gradients[master] = received
-        elif multiplier != 1 and (unclipped := self.window.gradients.get(master)) is not None:
-            self.window.gradients[master] = file.copy(wide(unclipped) * multiplier)
+            self.window.gradients[master] = self._received[master]
+        elif unclipped := self.window.gradients.get(master):
+            self.window.gradients[master] = unclipped.times(multiplier)
 
     def _collect_window(self) -> None:
         if self.engine:
@@ -200,6 +208,7 @@ class OptimizerStep:
                 self._optimizers.record_script_changes()
             all_owned = self._optimizers.owned_weights()
             self.window = collect_window(self._gradients, self.params, id(self.tracked), all_owned)
+        self.snapshot.compare_with_masters(self.window.leaves, self.tracked.last_step)
 
     def _index_of(self, group: dict[str, Any]) -> int:
         """Return the index of one of the optimizer's groups. A group of an inner optimizer comes after all of them."""

@@ -114,7 +114,7 @@ class RecordBuilder:
         has_other_ranks = distributed.world_size() > 1
         stale = [
             StaleWeight(name, " or ".join(sorted(precision.working[name])), bool(self._dummy_step()))
-            for name in snapshot.stale_weights(leaves, step.tracked.last_step)
+            for name in snapshot.stale_weights()
         ]
         return Weights(
             shapes={self.names[weight]: shape for weight, shape in step.shapes.items()},
@@ -128,7 +128,7 @@ class RecordBuilder:
         step, window = self.step, self.step.window
         return Gradients(
             observed=True,
-            shards=step.snapshot.split_by_shard({tensor: window.gradients.get(tensor) for tensor in step.params}),
+            sketches=step.snapshot.split_by_shard({tensor: window.gradients.get(tensor) for tensor in step.params}),
             unseen={self.names[weight] for weight in window.not_replayable},
             reported_norm=step.engine.grad_norm() if step.engine else None,
         )
@@ -147,7 +147,7 @@ class RecordBuilder:
             first_non_finite=next(snapshot.non_finite(), None),
             wrong_counts=list(snapshot.overcounted()) if has_known_rule else [],
             visible={change.weight} if change and change.kind == MASTER else set(),
-            orthogonalized=snapshot.split_by_shard(step.orthogonalized),
+            orthogonalized=step.orthogonalized.moves,
         )
 
     def _scale(self) -> LossScale:

@@ -197,6 +197,7 @@ class StepWrappers:
         def copy_inputs() -> None:
             nonlocal inputs
             with self.patcher.unobserved():
+                self.recorder.leaves.before_update(step.shapes)
                 inputs = step.before_update(optimizer, kwargs)
                 step.begin_trial(optimizer, step_function, inputs)
 
@@ -241,6 +242,7 @@ class StepWrappers:
             step.tracked.number = self._optimizers_numbered
             self._optimizers_numbered += 1
         step.tracked.steps += 1
+        self.recorder.leaves.before_replay()
         builder = RecordBuilder(
             step=step,
             setup=self.setup,
@@ -270,4 +272,5 @@ class StepWrappers:
         tracked.last_rates = [learning_rate(group) for group in step.groups]
         if not step.engine:
             self.gradients.after_step(id(tracked), step.params, has_just_ended=not step.by_hand)
-        self.recorder.end_step()
+        pending = self.optimizers.pending_passes()
+        self.recorder.end_step(leaf for taped in pending for leaf in (taped.leaves | taped.constant_leaves).values())

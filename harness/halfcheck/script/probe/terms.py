@@ -16,7 +16,6 @@ from halfcheck.script.probe.dataflow import Carried
 from halfcheck.script.probe.provenance import Provenance
 from halfcheck.tape.schemas import name_of_operator
 from halfcheck.tape.tape import Constant, Operator, Tape, Value
-from halfcheck.tensors.store import load
 
 RESHAPING = ("_to_copy", "_unsafe_view", "alias", "as_strided", "clone", "squeeze", "unsqueeze", "view", "neg")
 SUMMING = ("add", "sub", "rsub")
@@ -214,7 +213,7 @@ def _mask(operator: Operator) -> torch.Tensor | None:
         kept = operator.args[0] if isinstance(operator.args[1], Value) else ~operator.args[0]
         return kept.float().cpu()
     operand = _other_operand(operator)
-    operand = load(operand.value) if isinstance(operand, Constant) else operand
+    operand = operand.load() if isinstance(operand, Constant) else operand
     if not torch.is_tensor(operand) or operand.layout != torch.strided or operand.is_complex():
         return None
     weights = operand.float().cpu()

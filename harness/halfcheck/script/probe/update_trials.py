@@ -14,8 +14,8 @@ from halfcheck.optimizers.properties import Experiments
 from halfcheck.optimizers.twin import TwinWeight
 from halfcheck.record.step import Update, UpdateTrial
 from halfcheck.script.probe.updates import TensorInputs
-from halfcheck.spec.precision import HALF, is_finite
-from halfcheck.tensors.store import LazyTensor, TensorFile, is_zero, load, parts
+from halfcheck.spec.precision import HALF
+from halfcheck.tensors.store import is_zero
 from halfcheck.tensors.values import is_empty, local, norm, wide
 
 MOST_ELEMENTS = 2**24  # of the tensors that one clone holds, unless a single tensor has more
@@ -26,7 +26,8 @@ class PendingTrial:
     """What the clones have shown before the live step. It counts only if that step then gives what they gave."""
 
     inputs: list[TensorInputs]
-    expected: dict[torch.Tensor, LazyTensor] = field(default_factory=dict)
+    expected: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    """The sample of each master after the step of a clone."""
     responses: dict[torch.Tensor, float] = field(default_factory=dict)
     has_decay: dict[int, bool] = field(default_factory=dict)
     """Whether weight decay has an effect, by the id of each group that has a matrix and a decay."""
@@ -35,7 +36,7 @@ class PendingTrial:
     def is_faithful(self) -> bool:
         for given in self.inputs:
             twin = TwinWeight.of(wide(given.before), wide(self.expected[given.master]))
-            if not norm(wide(local(given.master)) - twin.value) <= twin.allowed:
+            if not norm(wide(given.sample.of(local(given.master))) - twin.value) <= twin.allowed:
                 return False
         return True
 
@@ -63,28 +64,25 @@ class PendingTrial:
 
 
 def can_be_tried(inputs: list[TensorInputs]) -> bool:
-    are_finite = all(is_finite(part) for given in inputs for part in parts(given.gradient))
-    return are_finite and any(map(_can_move, inputs))
+    return all(given.is_finite for given in inputs) and any(map(_can_move, inputs))
 
 
 def begin(optimizer: Optimizer, step: Callable[..., Any], inputs: list[TensorInputs]) -> PendingTrial | None:
     """Run the experiments, just before the live step. Return None for an optimizer whose clone cannot step."""
-    trial, file = PendingTrial(inputs), TensorFile()
+    trial = PendingTrial(inputs)
     try:
         for chunk in _chunks(inputs):
-            _try_chunk(trial, optimizer, step, chunk, file)
+            _try_chunk(trial, optimizer, step, chunk)
     except Exception:  # the optimizer is the script's own, and may need a closure, other ranks or one dtype
         return None
     return trial
 
 
-def _try_chunk(
-    trial: PendingTrial, optimizer: Optimizer, step: Callable[..., Any], chunk: list[TensorInputs], file: TensorFile
-) -> None:
+def _try_chunk(trial: PendingTrial, optimizer: Optimizer, step: Callable[..., Any], chunk: list[TensorInputs]) -> None:
     experiments_on = partial(_experiments, optimizer, step)
     whole = experiments_on(chunk)
-    for tensor, weight in whole.clone().step(whole.gradients).weights.items():
-        trial.expected[tensor] = file.copy(weight.detach())
+    weights = whole.clone().step(whole.gradients).weights
+    trial.expected |= {given.master: given.sample.of(weights[given.master].detach()) for given in chunk}
     if not (moving := list(filter(_can_move, chunk))):
         return
     trial.responses |= experiments_on(moving).responses()
@@ -110,12 +108,12 @@ def lost_to_rounding(
             clone = experiments.clone(torch.float32).set("lr", lambda _, tensor: peaks[tensor])
             weights = clone.step(experiments.gradients).weights
             for given in chunk:
-                lost[given.master] = deviations.lost_to_rounding(load(given.before), weights[given.master].detach())
+                lost[given.master] = deviations.lost_to_rounding(local(given.master), weights[given.master].detach())
     return lost
 
 
 def _experiments(optimizer: Optimizer, step: Callable[..., Any], inputs: list[TensorInputs]) -> Experiments:
-    return Experiments(optimizer, step, {given.master: load(given.gradient) for given in inputs})
+    return Experiments(optimizer, step, {given.master: given.whole_gradient() for given in inputs})
 
 
 def _by_group(inputs: Iterable[TensorInputs]) -> dict[int, list[TensorInputs]]:
@@ -126,7 +124,7 @@ def _by_group(inputs: Iterable[TensorInputs]) -> dict[int, list[TensorInputs]]:
 
 
 def _can_move(given: TensorInputs) -> bool:
-    return given.group.get("lr") != 0 and not is_zero(given.gradient)
+    return given.group.get("lr") != 0 and not is_zero(given.whole_gradient())
 
 
 def _chunks(inputs: list[TensorInputs]) -> Iterator[list[TensorInputs]]:

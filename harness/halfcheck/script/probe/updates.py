@@ -2,6 +2,7 @@
 
 For SGD and Adam, we invert the update rule to recover the gradient that it used. Torch's other optimizers repeat their
 step on an fp32 copy of the master, the twin. `update_trials.py` has the optimizers of other classes.
+Of a large tensor, only a sample of the elements is compared.
 """
 
 from collections import defaultdict
@@ -17,11 +18,13 @@ from halfcheck.optimizers import deviations, rule_for
 from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.twin import TwinWeight
 from halfcheck.record.step import Update
+from halfcheck.script.probe.dataflow import is_plain
+from halfcheck.script.probe.samples import Sample
 from halfcheck.spec.precision import HALF, is_finite
 from halfcheck.spec.scenario import Optim
 from halfcheck.spec.state_kinds import MASTER
-from halfcheck.tensors.store import FileTensor, LazyTensor, TensorFile, load, parts
 from halfcheck.tensors.values import is_empty, local, wide
+from halfcheck.torch_internals import local_tensor
 
 BY_SHAPE = ("Adafactor", "Muon")  # their update of a shard is not a part of their update of the whole weight
 NOT_REPEATABLE = ("LBFGS", "SparseAdam")
@@ -33,19 +36,58 @@ class TensorInputs:
 
     master: torch.Tensor
     """The live tensor that the optimizer updates."""
-    before: LazyTensor
-    """A copy of the master's values from before the update."""
-    gradient: LazyTensor
+    sample: Sample
+    multiplier: float
+    """The factor by which the optimizer multiplies the gradient that it is given."""
+    before: torch.Tensor
+    """The sample of the master from before the update. `gradient` and `state` are samples too."""
+    gradient: torch.Tensor
     state: dict[str, Any]
     group: dict[str, Any]
     settings: Optim | None
     """The group's settings in torch's terms, if the optimizer has a known rule."""
     peak_lr: float | None
+    is_finite: bool
+    """All of the gradient is finite."""
+    twin: torch.Tensor | None = None
+    """The sample of the twin's result, for one of torch's optimizers that has no rule."""
+    lost_to_rounding: tuple[float, float] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        master: torch.Tensor,
+        sample: Sample,
+        multiplier: float,
+        state: Mapping[str, Any],
+        group: dict[str, Any],
+        settings: Optim | None,
+        peak_lr: float | None,
+    ) -> "TensorInputs":
+        assert master.grad is not None
+        whole = local(master.grad)
+        before, gradient = sample.of(local(master)), wide(sample.of(whole)) * multiplier
+        state = _sampled(state, master, sample)
+        return cls(master, sample, multiplier, before, gradient, state, group, settings, peak_lr, is_finite(whole))
+
+    def whole_gradient(self) -> torch.Tensor:
+        """Return all of the gradient. Call this before the update, which may overwrite it."""
+        assert self.master.grad is not None
+        gradient = wide(local(self.master.grad))
+        return gradient if self.multiplier == 1 else gradient * self.multiplier
 
 
-def copy_of(state: Mapping[str, Any], file: TensorFile) -> dict[str, Any]:
-    """Return a copy of an optimizer's state for one tensor."""
-    return {key: file.copy(local(value)) if torch.is_tensor(value) else value for key, value in state.items()}
+def _sampled(state: Mapping[str, Any], master: torch.Tensor, sample: Sample) -> dict[str, Any]:
+    """Return the sample of each entry that has a value for every element, and the counts and numbers beside those."""
+    sampled = {}
+    for key, value in state.items():
+        if not torch.is_tensor(value):
+            sampled[key] = value
+        elif not value.dim():
+            sampled[key] = local(value).clone()
+        elif is_plain(local_tensor(value)) and local_tensor(value).numel() == local(master).numel():
+            sampled[key] = sample.of(local(value))
+    return sampled
 
 
 def settings_of(optimizer: Optimizer, group: dict[str, Any]) -> Optim | None:
@@ -63,33 +105,43 @@ def settings_of(optimizer: Optimizer, group: dict[str, Any]) -> Optim | None:
     return Optim(kind=kind, kernel=kernel, betas=betas, eps=group["eps"], amsgrad=group["amsgrad"], **shared)
 
 
-def check(
-    optimizer: Optimizer,
-    step: Callable[..., Any],
-    given: TensorInputs,
-    state: Mapping[str, Any],
-    name: str,
-    update: Update,
-) -> None:
-    """Add to `update` how far one tensor is from its fp32 result, now that `step` has left it with this `state`."""
-    after = local(given.master)
-    if not (after.numel() and after.is_floating_point() and is_finite(after)):
+def step_twin(optimizer: Optimizer, step: Callable[..., Any], given: TensorInputs, state: Mapping[str, Any]) -> None:
+    """Add to `given` what an fp32 twin of one of torch's optimizers makes of it. Call this before the update."""
+    master = local(given.master)
+    if not (given.is_finite and master.numel() and master.is_floating_point()):
         return
-    if not all(map(is_finite, parts(given.gradient))):
+    if not _is_repeatable(optimizer, given.master):
         return
-    repeatable, half = _is_repeatable(optimizer, given.master), after.dtype in HALF
-    if half and repeatable and given.peak_lr and not is_empty(given.before):  # zeros swallow nothing yet
-        at_peak = _in_fp32(optimizer, step, given, given.peak_lr)
-        update.lost_to_rounding[name] = deviations.lost_to_rounding(load(given.before), at_peak)
+    is_elementwise = _owner(optimizer).__name__ not in BY_SHAPE
+    before = given.before if is_elementwise else master
+
+    def result_at(lr: Any) -> torch.Tensor:
+        gradient, moments = (given.gradient, given.state) if is_elementwise else (given.whole_gradient(), state)
+        return _in_fp32(optimizer, step, before, gradient, moments, given.group | {"lr": lr})
+
+    if master.dtype not in HALF and not given.settings:
+        result = result_at(given.group["lr"])
+        given.twin = result if is_elementwise else given.sample.of(result)
+    elif master.dtype in HALF and given.peak_lr and not is_empty(before):  # zeros swallow nothing yet
+        share = given.sample.share if is_elementwise else 1.0
+        whole, lost = deviations.lost_to_rounding(before, result_at(given.peak_lr))
+        given.lost_to_rounding = whole / share, lost / share
+
+
+def check(optimizer: Optimizer, given: TensorInputs, state: Mapping[str, Any], name: str, update: Update) -> None:
+    """Add to `update` how far one tensor is from its fp32 result, now that the step has left it with this `state`."""
+    after = given.sample.of(local(given.master))
+    if not (given.is_finite and after.numel() and after.is_floating_point() and is_finite(after)):
+        return
+    if given.lost_to_rounding:
+        update.lost_to_rounding[name] = given.lost_to_rounding
     if given.settings:
-        update.deviations += _by_rule(name, given, given.settings, after, state)
-    elif repeatable and not half:
-        before = load(given.before)
-        twin = TwinWeight.of(before, _in_fp32(optimizer, step, given, given.group["lr"]))
-        update.deviations += deviations.from_twin(name, before, after, twin)
+        update.deviations += _by_rule(name, given, given.settings, after, _sampled(state, given.master, given.sample))
+    elif given.twin is not None:
+        update.deviations += deviations.from_twin(name, given.before, after, TwinWeight.of(given.before, given.twin))
     else:
         kind = type(optimizer).__name__
-        update.not_repeatable.add(f"{kind} on half weights" if repeatable else kind)
+        update.not_repeatable.add(f"{kind} on half weights" if _is_repeatable(optimizer, given.master) else kind)
         return
     update.measured = True
 
@@ -115,27 +167,32 @@ def _by_rule(
     new = _on_cpu({MASTER: after, **{slot: state.get(slot) for slot in rule.slots}})
     if missing := [slot for slot in rule.slots if slot not in new]:
         return [Deviation(weight=name, kind=missing[0], method="missing")]
-    # The flat partition of a sharded optimizer is as large as a whole model, so nothing here holds all of it.
-    recovered = rule.recover(settings.lr, max(int(state.get("step", 1)), 1), old, new, file=TensorFile())
-    (received,) = _on_cpu({"gradient": given.gradient}).values()
-    return deviations.from_rule(name, recovered) + deviations.from_received(name, recovered, received)
+    recovered = rule.recover(settings.lr, max(int(state.get("step", 1)), 1), old, new)
+    return deviations.from_rule(name, recovered) + deviations.from_received(name, recovered, given.gradient.cpu())
 
 
-def _on_cpu(tensors: Mapping[str, LazyTensor | None]) -> dict[str, LazyTensor]:
-    """Return those of the tensors that exist, ready to be read on the CPU."""
-    return {key: x if isinstance(x, FileTensor) else local(x).cpu() for key, x in tensors.items() if x is not None}
+def _on_cpu(tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
+    """Return those of the tensors that exist, on the CPU."""
+    return {key: x.cpu() for key, x in tensors.items() if x is not None}
 
 
-def _in_fp32(optimizer: Optimizer, step: Callable[..., Any], given: TensorInputs, lr: Any) -> torch.Tensor:
+def _in_fp32(
+    optimizer: Optimizer,
+    step: Callable[..., Any],
+    before: torch.Tensor,
+    gradient: torch.Tensor,
+    state: Mapping[str, Any],
+    group: dict[str, Any],
+) -> torch.Tensor:
     """Return the weight that an fp32 copy of the optimizer gives."""
-    weight = wide(given.before).clone()
-    weight.grad = wide(given.gradient).clone()
-    state = {key: wide(x).clone() if isinstance(x, LazyTensor) else x for key, x in given.state.items()}
+    weight = wide(before).clone()
+    weight.grad = gradient.clone()
+    state = {key: wide(local(x)).clone() if torch.is_tensor(x) else x for key, x in state.items()}
     twin = object.__new__(type(optimizer))
     vars(twin).update(
         {key: x for key, x in vars(optimizer).items() if key not in torch_internals.FUSED_SCALER_ATTRIBUTES}
     )
-    twin.param_groups = [given.group | {"params": [weight], "lr": lr}]
+    twin.param_groups = [group | {"params": [weight]}]
     twin.state = defaultdict(dict, {weight: state})
     step(twin)
     return weight

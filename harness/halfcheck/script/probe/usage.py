@@ -12,7 +12,7 @@ from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import Weight
-from halfcheck.tensors.values import is_empty, local, same
+from halfcheck.tensors.values import is_empty, local
 
 
 @dataclass
@@ -51,7 +51,7 @@ class UsageTracker:
             for shard in leaf.shards:
                 if shard.weight in all_owned:
                     first_read, _ = self._detached.setdefault(shard.weight, (leaf, line))
-                    if not same(first_read.contents, leaf.contents):
+                    if first_read.contents.checksum != leaf.contents.checksum:
                         self._set_by_hand.add(shard.weight)
 
     def before_pass(self, taped: TapedPass, all_owned: set[Weight]) -> None:

@@ -12,9 +12,9 @@ from halfcheck.script.probe.history import GradientHistory
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes, weights_of
+from halfcheck.script.probe.sketches import GradientSketch, is_empty
 from halfcheck.spec.objective import is_same_factor
-from halfcheck.tensors.store import LazyTensor, TensorFile
-from halfcheck.tensors.values import is_empty, local, norm
+from halfcheck.tensors.values import local, norm
 
 
 @dataclass
@@ -26,7 +26,7 @@ class AccumulationWindow:
 
     passes: dict[TapedPass, set[Weight]] = field(default_factory=dict)
     """Each backward pass that counts in the step, with the weights for which it counts."""
-    gradients: dict[torch.Tensor, LazyTensor | None] = field(default_factory=dict)
+    gradients: dict[torch.Tensor, GradientSketch | None] = field(default_factory=dict)
     """Each master's gradient, to compare with the replay: before clipping or, behind an engine, after it."""
     not_replayable: set[Weight] = field(default_factory=set)
     """The weights whose gradient no replay can give: it came from no backward pass, or an engine hides it."""
@@ -91,7 +91,6 @@ def collect_window(
 ) -> AccumulationWindow:
     """Return the window of an optimizer that updates `params`. `all_owned` has the weights of all optimizers."""
     window = AccumulationWindow()
-    file = TensorFile()
     edits = []
     for tensor, shards in params.items():
         history = tracker.histories.get(tensor) or GradientHistory()
@@ -100,11 +99,11 @@ def collect_window(
             window.gradients[tensor] = None
             _add_used_history(window, history, weights)
             continue
-        window.gradients[tensor] = history.sum_of_passes(file)
+        window.gradients[tensor] = history.sum_of_passes()
         _add_fresh_history(window, history, weights)
         if tensor in tracker.half_weights_of and history.last_seen is not None and tensor.grad is not None:
             # Whatever the script did on the way from the half weight to its master counts as an edit.
-            edits.append(Edit(before=norm(history.last_seen), after=norm(local(tensor.grad)), scaled=False))
+            edits.append(Edit(before=history.last_seen.norm, after=norm(local(tensor.grad)), scaled=False))
         elif history.edit and history.passes:
             edits.append(history.edit)
     if edits:
