@@ -7,6 +7,7 @@ from typing import Any
 
 from halfcheck.judge.evidence import Evidence, Fp32Step
 from halfcheck.judge.gradient.analysis import GradientAnalysis
+from halfcheck.judge.gradient.products import StepNoise
 from halfcheck.judge.verdict import Finding
 from halfcheck.record.loop import REPEATS, Loop
 from halfcheck.record.step import StateChange, StepRecord
@@ -45,6 +46,8 @@ class Facts:
     """What was found before this step."""
     last_applied: TensorStore = field(default_factory=TensorStore)
     """The gradient of this optimizer's last step. It is kept only where an engine clears gradients out of sight."""
+    earlier_noise: StepNoise | None = None
+    """The noise samples of the last step of this optimizer whose gradient was judged."""
     unbroken: list[StepRecord] = field(default_factory=list)
     """In a resumed run, the records of this step from the run that never stopped."""
     progress: Callable[[str], None] = lambda _: None
@@ -195,7 +198,7 @@ class Facts:
 
     @cached_property
     def gradient(self) -> GradientAnalysis:
-        return GradientAnalysis(self.records, self.expected, self.fp32, self.progress, self.doubted)
+        return GradientAnalysis(self.records, self.expected, self.fp32, self.progress, self.doubted, self.earlier_noise)
 
     def finding(self, signature: str, message: str, parameter: str | None = None, **more: Any) -> Finding:
         """Return a finding about this step. The judge fills in the column of the check that yields it."""

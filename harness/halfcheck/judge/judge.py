@@ -9,6 +9,7 @@ from halfcheck.judge.checks.check import Check, Stage
 from halfcheck.judge.evidence import Evidence
 from halfcheck.judge.facts import Facts, PastStep
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
+from halfcheck.judge.gradient.products import StepNoise
 from halfcheck.judge.measurements import Measurements
 from halfcheck.judge.verdict import Finding, Point, Verdict
 from halfcheck.record.step import StepRecord
@@ -39,6 +40,7 @@ class Judge:
         self._progress = progress
         self._is_known = is_known
         self._last_applied: dict[int, TensorStore] = {}
+        self._last_noise: dict[int, StepNoise] = {}
         self._doubts: list[str] = []
         self._doubted: set[str] = set()  # to show again that these differ would take every noise sample
         self._lacking: dict[str, None] = {}  # the subjects of the checks that lacked a part, in order
@@ -110,6 +112,7 @@ class Judge:
             evidence,
             self.history,
             earlier_findings=list(self.verdict.findings),
+            earlier_noise=self._last_noise.get(evidence.records[0].optimizer.number),
             last_applied=self._last_applied.get(evidence.records[0].optimizer.number, TensorStore()),
             progress=self._progress,
             doubted=set(self._doubted),
@@ -126,6 +129,8 @@ class Judge:
             self.verdict.leave_open(gap)
         self._doubts += facts.gaps
         self._doubted |= facts.doubted
+        if facts.has_gradient and not facts.gradient.diagnosis.findings:
+            self._last_noise[facts.first.optimizer.number] = facts.gradient.diagnosis.comparison.noise
         if facts.has_gradient and facts.first.loop and facts.first.loop.has_engine:
             self._last_applied[facts.first.optimizer.number] = facts.gradient.applied
         self.stopped = bool(facts.first_non_finite) or (facts.found(*COSTLY) and self.failed)

@@ -129,6 +129,8 @@ class Loop:
 
     place: str
     """The source line of the optimizer step."""
+    seconds: float = 0.0
+    """The time that the script has taken for this step."""
     device: str = "cpu"
     hardware: str = ""
     """The name of the device. The rank gives it, since asking for it takes a CUDA context."""

@@ -65,6 +65,16 @@ def split(tape: Tape) -> list[Segment]:
     return segments
 
 
+def least_memory(tape: Tape) -> tuple[int, int]:
+    """Return a low estimate of the bytes that a replay needs: for activations, and for one weight's gradient."""
+    parts = split(tape)
+    largest = max((size_of(value) for values in _new_results(tape) for value in values), default=0)
+    # Autograd saves some of a segment's results, at least a third in common models. An operator's backward pass
+    # holds the gradients of its result and of its input.
+    in_segment = max(max(part.size for part in parts) // 3, 2 * largest)
+    return sum(part.input_size for part in parts) + in_segment, max(map(size_of, tape.weights), default=0)
+
+
 def _new_results(tape: Tape) -> Iterator[list[Value]]:
     """Yield, for each operator, the results that take memory of their own until the backward pass."""
     weights = set(tape.weights)

@@ -20,6 +20,7 @@ from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape import randomness
 from halfcheck.tape.functions import name_of_kernel
 from halfcheck.tape.tape import Tape, flat
+from halfcheck.tensors import room
 from halfcheck.tensors.store import TensorStore
 
 Tapes = list[list[Tape]]  # by rank and micro-batch
@@ -121,7 +122,8 @@ class TapedStep:
 def replaying(kernels: Collection[str] = ()) -> Iterator[None]:
     """Turn any error into `NoReference`. `kernels` names the functions on the tape that are not torch's."""
     try:
-        yield
+        with room.needed_for("a replay in fp32"):
+            yield
     except NoReference:
         raise
     except Exception as error:  # the tape holds the workload's own functions, which may raise anything

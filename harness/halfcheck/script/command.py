@@ -63,7 +63,7 @@ def parser() -> argparse.ArgumentParser:
         type=float,
         default=DEFAULT_TIMEOUT,
         metavar="SECONDS",
-        help="the time limit for each step (default: %(default)g)",
+        help="the time limit for each step, which grows if steps are slow (default: %(default)g)",
     )
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m would")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")

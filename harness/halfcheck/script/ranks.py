@@ -1,7 +1,9 @@
 """The supervisor's connections to a script's ranks."""
 
+import math
 import os
 import pickle
+import signal
 import socket
 import time
 from contextlib import ExitStack
@@ -20,6 +22,9 @@ from halfcheck.script.processes import ScriptProcesses
 
 # Ranks step together. Once one has, the others get as long again, and this many seconds more.
 GRACE_SECONDS = 30
+# The time limit is at least this many of the script's longest step. On a GPU, fp32 can take 16 times as long as bf16,
+# and a noise sample twice as long as that.
+STEPS_IN_TIME_LIMIT = 32
 
 
 class WouldDoHarm(Exception):
@@ -80,6 +85,8 @@ class ScriptRanks:
                 return None
             if time.monotonic() > deadline:
                 raise NoReference(self._why_late(records))
+        longest = max(loop_of(record).seconds for record in records.values())
+        self._timeout = max(self._timeout, math.floor(longest) * STEPS_IN_TIME_LIMIT)
         return [records[rank] for rank in sorted(records)]
 
     def ask(self, questions: list[ReplayRequest]) -> list[Any]:
@@ -149,4 +156,6 @@ def _raise_if_failed(exit_codes: list[int | None]) -> None:
         reason = f"the script {describe_exit(code)}"
         if code > 0:
             reason += "; its own output is above"
+        elif code == -signal.SIGKILL:
+            reason += ". If memory ran out, that may be because watching takes more of it"
         raise NoReference(reason)

@@ -10,6 +10,7 @@ import torch
 from halfcheck.judge.evidence import Fp32Step
 from halfcheck.judge.gradient import shards, sketches, weightings
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED, AppliedGradient, Diagnosis
+from halfcheck.judge.gradient.products import StepNoise
 from halfcheck.judge.gradient.weightings import Weighting
 from halfcheck.judge.verdict import Finding
 from halfcheck.optimizers.rule import Recovered
@@ -31,6 +32,7 @@ class GradientAnalysis:
     progress: Callable[[str], None]
     doubted: set[str]
     """The weights that are not to be judged."""
+    earlier_noise: StepNoise | None = None
 
     @property
     def recorded(self) -> Gradients:
@@ -113,7 +115,13 @@ class GradientAnalysis:
                 element_slack = self.recorded.element_slack.get(name)
                 tensors[name] = Recovered(values, self._slack(name, shape), slacks=element_slack)
         next_scale = first.scale.after or first.loss_scale
-        return AppliedGradient(step=first.number, tensors=tensors, scale=first.loss_scale, next_scale=next_scale)
+        return AppliedGradient(
+            step=first.number,
+            tensors=tensors,
+            scale=first.loss_scale,
+            next_scale=next_scale,
+            earlier_noise=self.earlier_noise,
+        )
 
     def _slack(self, name: str, shape: torch.Size) -> float:
         if name in self.unseen:

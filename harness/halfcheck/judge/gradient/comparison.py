@@ -1,7 +1,7 @@
 """Weighs an applied gradient against the true one, within a budget drawn from the noise model.
 
-Each gradient is boiled down to two inner products for each tensor. Every question about a multiple of
-the true gradient, clipping by norm included, is then arithmetic on those, however large the model.
+Every question about a multiple of the true gradient, clipping by norm included, is arithmetic on `Products`, however
+large the model.
 
 In the suite, the applied gradient is compared element by element, and only the noise samples of large weights are
 sketches. For a script, all three gradients are.
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from halfcheck.errors import NoReference
+from halfcheck.judge.gradient.products import Products, StepNoise
 from halfcheck.optimizers.rule import Recovered, chunks
 from halfcheck.replay import noise, sketch
 from halfcheck.replay.interface import Reference, Result
@@ -31,18 +32,6 @@ CLIP_EPS = 1e-6  # what torch and DeepSpeed add to the norm before they divide b
 # an eighth of that once in 10^5, and even then the margin still covers the real error. So an error of
 # this many budgets after that many samples is final.
 HOPELESS, ENOUGH_FOR_HOPELESS = 8.0, 8
-
-
-@dataclass(frozen=True)
-class Products:
-    """The inner products of some gradient x with itself and with the true gradient g, for each tensor."""
-
-    xx: np.ndarray
-    xg: np.ndarray
-
-    @property
-    def norm(self) -> float:
-        return math.sqrt(self.xx.sum())
 
 
 @dataclass(frozen=True)
@@ -101,6 +90,7 @@ class Comparison:
         progress: Callable[[str], None],
         has_other_cause: Callable[[], bool],
         kept: range | None = None,
+        earlier: StepNoise | None = None,
     ) -> None:
         self._seed = expected.seed
         self._has_other_cause = has_other_cause
@@ -122,6 +112,10 @@ class Comparison:
         self._kernels_untried = expected.dtype in HALF and not exact
         self.buffer_noise = dict.fromkeys(true.buffers, 0.0)
         self.floor = noise.SCALAR_ROUNDINGS * noise.unit(expected.dtype)
+        self.noise = StepNoise(self.names, scale, self.true, self._samples)
+        """The samples as they were drawn, on this step or on an earlier one."""
+        if earlier and self._has_sketches:  # a small model's own samples cost next to nothing
+            self._try_earlier_samples(earlier, Hypothesis(expected.clip_norm))
         while not (exact or self._samples):
             if self._drawn == noise.MOST_SAMPLES:
                 raise NoReference(
@@ -200,6 +194,13 @@ class Comparison:
         spread = max((margin * abs(sample.norm - true) for margin, sample in self._samples), default=0)
         error = abs(reported / factor - true)
         return error and error / (spread + self.floor * true + torch.finfo(torch.float32).smallest_normal)
+
+    def _try_earlier_samples(self, earlier: StepNoise, right: Hypothesis) -> None:
+        self._samples = earlier.carried_to(self.names, self._scale, self.true)
+        if self._samples and self.fit(right).used <= 1:
+            self.noise = earlier
+        else:
+            self._samples = self.noise.samples
 
     def _is_out_of_reach(self, hypothesis: Hypothesis) -> bool:
         """Tell whether some tensor's error exceeds its budget by more than further samples could add to that.

@@ -11,6 +11,7 @@ import numpy as np
 
 from halfcheck.judge.gradient.causes import Cause, explanations, possible_causes
 from halfcheck.judge.gradient.comparison import HOPELESS, Comparison, Fit, Hypothesis
+from halfcheck.judge.gradient.products import StepNoise
 from halfcheck.judge.verdict import Finding
 from halfcheck.optimizers.rule import Recovered
 from halfcheck.replay.interface import Reference, Result
@@ -27,6 +28,7 @@ class AppliedGradient:
     tensors: dict[str, Recovered]
     scale: float
     next_scale: float
+    earlier_noise: StepNoise | None = None
 
 
 class Diagnosis:
@@ -60,6 +62,7 @@ class Diagnosis:
                 applied.tensors,
                 progress=progress,
                 has_other_cause=has_other_cause,
+                earlier=applied.earlier_noise,
             )
         )
         self._hypothesis = Hypothesis(expected.clip_norm)

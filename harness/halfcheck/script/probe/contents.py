@@ -4,7 +4,7 @@ import torch
 
 from halfcheck.errors import NoReference
 from halfcheck.spec.precision import HALF
-from halfcheck.tensors import store
+from halfcheck.tensors import room, store
 from halfcheck.tensors.store import LazyTensor
 from halfcheck.tensors.values import digest, same
 
@@ -84,6 +84,10 @@ class BorrowedContents(Contents):
         self._was_missed = self._is_borrowed and not is_unchanged
         return is_unchanged
 
+    @property
+    def copied_bytes(self) -> int:
+        return 0 if self._is_borrowed or self._values is None else store.load(self._values).nbytes
+
     def note_read(self, cast: torch.dtype | None) -> None:
         self._casts.add(cast if cast in HALF else None)
 
@@ -97,7 +101,8 @@ class BorrowedContents(Contents):
         self.verify()
         if self._is_borrowed and self.is_whole:
             only_cast = next(iter(self._casts)) if len(self._casts) == 1 and not whole else None
-            self._values = store.load(self.values).to(only_cast or self.dtype, copy=True)
+            with room.needed_for("a copy of the weights from before their update"):
+                self._values = store.load(self.values).to(only_cast or self.dtype, copy=True)
         self._is_borrowed = False
 
     def release(self) -> None:

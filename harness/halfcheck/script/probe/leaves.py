@@ -33,6 +33,11 @@ class LeafKeeper:
         """Some leaves lie in the script's own memory, so `before_writing` has to be called."""
         return bool(self._by_storage)
 
+    @property
+    def copied_bytes(self) -> int:
+        """The memory that copies of large leaves take on the script's devices."""
+        return sum(contents.copied_bytes for contents in self._large.values())
+
     def keep(self, tensor: torch.Tensor, steps_before: int, file: TensorFile) -> Leaf:
         """Return a leaf with the values that a tensor has now. One that its framework frees is copied to `file`."""
         shards = self._frameworks.shards(tensor)

@@ -1,5 +1,6 @@
 """Describes what the script's own loop did around a step, which is the part of a record that only the probe has."""
 
+import time
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -54,6 +55,7 @@ class LoopObserver:
         divisors = self.frameworks.rank_divisors()
         loop = Loop(
             place=step.source_line,
+            seconds=time.monotonic() - self.recorder.step_began,
             device=device,
             hardware=_describe_hardware(device),
             setup=self.setup,

@@ -12,6 +12,7 @@ from halfcheck import torch_internals
 from halfcheck.errors import BadInput, NoReference
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.link import Link
+from halfcheck.tensors import room
 
 Call = Callable[..., Any]
 
@@ -80,6 +81,7 @@ class Patcher:
                 torch_internals.disable_subclasses(),
                 torch_internals.disable_autocast(),
                 torch.no_grad(),
+                room.needed_for("its measurements"),
             ):
                 yield
         except (BadInput, NoReference) as error:

@@ -1,6 +1,7 @@
 """Tapes a script as it runs, without knowing its models: a tape starts from any tensor that needs a gradient."""
 
 import itertools
+import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,7 +24,7 @@ from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.recorder import arguments_at, aten, is_float
 from halfcheck.tape.schemas import UNMARKED_WRITES, name_of_operator, schema_of
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
-from halfcheck.tensors import store, tf32
+from halfcheck.tensors import room, store, tf32
 from halfcheck.tensors.store import LazyTensor
 
 SUMS = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
@@ -53,6 +54,8 @@ class ScriptRecorder(ScopedRecorder):
         self.leaves = LeafKeeper(frameworks)
         self.steps = 0
         """The number of steps that all optimizers together have taken."""
+        self.step_began = 0.0
+        """The time at which taping began, or the last step was judged."""
         self.tokens: deque[torch.Tensor] = deque(maxlen=MOST_LOOKUPS)
         """The indices of the latest lookups in embeddings."""
         self.on_read: Callable[[Value, torch.Tensor], None] | None = None
@@ -84,6 +87,7 @@ class ScriptRecorder(ScopedRecorder):
     def start(self) -> None:
         if not self.is_started:
             self.is_started = True
+            self.step_began = time.monotonic()
             self.__enter__()
             torch_internals.set_torchscript_optimization(False)  # fused graphs would hide their operators
 
@@ -97,6 +101,10 @@ class ScriptRecorder(ScopedRecorder):
                     self.fp8_casts.note(func, before, args[0], result)
         except NoReference as error:  # such as a full temporary folder, which the script must not get to handle
             self._give_up(str(error))
+            raise
+        except RuntimeError as error:
+            if room.is_out_of_memory(error) and (held := self.leaves.copied_bytes / room.GIB):
+                self._give_up(f"memory ran out while halfcheck held {held:.2g} GiB of weights, {room.NO_FAULT}")
             raise
         if self.scope.on_operator:
             self.scope.on_operator(func, [x for x in flat(args) if isinstance(x, torch.Tensor)], result)
@@ -218,6 +226,7 @@ class ScriptRecorder(ScopedRecorder):
         `pending` has the leaves of the passes that a later step may have to replay.
         """
         self.steps += 1
+        self.step_began = time.monotonic()
         for key, reference in list(self._tensors.items()):
             tensor = reference()
             if tensor is not None and not tensor.requires_grad:
@@ -353,7 +362,8 @@ class ScriptRecorder(ScopedRecorder):
     def _copy(self, tensor: torch.Tensor) -> Any:
         if not is_plain(tensor):
             return super()._copy(tensor)
-        return self._constants.keep(tensor) or tensor.detach().clone()
+        with room.needed_for("its tape"):
+            return self._constants.keep(tensor) or tensor.detach().clone()
 
     def _keep(self, result: torch.Tensor) -> LazyTensor:
         return self._constants.file.copy(result) if is_plain(result) else super()._keep(result)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from halfcheck import torch_internals
+from halfcheck.errors import NoReference
 from halfcheck.record.kernels import Culprit
+from halfcheck.replay import logits, segments
 from halfcheck.replay.interface import Peaks, Result
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.step import replaying
@@ -18,7 +20,7 @@ from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.shards import Weight
 from halfcheck.tape import randomness
-from halfcheck.tensors import tf32
+from halfcheck.tensors import room, store, tf32
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,22 @@ class Replays:
             rerouted=False,
             sketched=True,
         )
+
+    def require_room(self) -> None:
+        """Raise NoReference, with what would fit, if the replay of a pass is sure to run out of memory."""
+        for taped in self.passes:
+            activations, weight = segments.least_memory(logits.in_chunks(taped.tape))
+            if activations + weight <= segments.WHOLE_BYTES:
+                continue
+            free = room.free_memory_on(_gpu_of(taped) or store.CPU)
+            if activations + weight > free:
+                share = max(free - weight, 0) / max(activations, 1)
+                remedy = f"micro-batches of at most {share:.0%} of this size" if share >= 0.01 else "a narrower model"
+                raise NoReference(
+                    f"replaying the pass at {taped.source_line} in fp32 needs at least "
+                    f"{(activations + weight) / room.GIB:.1f} GiB, and {free / room.GIB:.1f} GiB are free. That is no "
+                    f"fault of the script. What would fit: {remedy}"
+                )
 
     def peaks(self) -> Peaks:
         """Return the largest magnitudes in the passes, which tell whether an overflow was bound to happen."""
@@ -104,6 +122,10 @@ def in_true_fp32(taped: TapedPass) -> Iterator[None]:
 
 def _on_its_gpu(taped: TapedPass) -> AbstractContextManager[object]:
     """Make the pass's GPU the current one. A new thread starts on the first, and Triton launches on the current."""
-    devices = (leaf.contents.device for leaf in taped.leaves.values())
-    gpu = next((device for device in devices if device.type == "cuda"), None)
+    gpu = _gpu_of(taped)
     return torch.cuda.device(gpu) if gpu else nullcontext()
+
+
+def _gpu_of(taped: TapedPass) -> torch.device | None:
+    devices = (leaf.contents.device for leaf in taped.leaves.values())
+    return next((device for device in devices if device.type == "cuda"), None)

@@ -242,6 +242,8 @@ class StepWrappers:
             step.tracked.number = self._optimizers_numbered
             self._optimizers_numbered += 1
         step.tracked.steps += 1
+        replays = Replays(step.window.passes, self.names, self.trace)
+        replays.require_room()
         self.recorder.leaves.before_replay()
         builder = RecordBuilder(
             step=step,
@@ -251,7 +253,7 @@ class StepWrappers:
             loop=self.observer.loop_of(step),
         )
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
-        order = self.link.report(record, Replays(step.window.passes, self.names, self.trace), step.source_line)
+        order = self.link.report(record, replays, step.source_line)
         if order.trace:
             self.trace.start()
         step.tracked.provoke = order.provoke

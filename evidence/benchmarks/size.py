@@ -1,0 +1,99 @@
+"""Measures what watching costs a script of real size, and how that grows. Give the names of some parts, or none for all.
+
+Each figure is a ratio or a difference between an unwatched and a watched run of `llama_loop.py`, one after the other.
+"""
+
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import sampling
+
+MIB = 2**20
+SCRIPT = str(Path(__file__).with_name("llama_loop.py"))
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    memory: int
+    files: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The options of `llama_loop.py`. The default model has 95 million weights."""
+
+    width: int = 768
+    layers: int = 12
+    vocabulary: int = 6528
+    rows: int = 1
+    tokens: int = 128
+    micro_batches: int = 1
+    steps: int = 3
+    flags: tuple[str, ...] = ()
+
+    @property
+    def weights(self) -> int:
+        layer = 4 * self.width**2 + 3 * self.width * (self.width * 8 // 3) + 2 * self.width
+        return self.layers * layer + (2 * self.vocabulary + 1) * self.width
+
+    def run(self, watched: bool, due: int = 0) -> Cost:
+        options = [f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if name != "flags"]
+        watch = ["-m", "halfcheck", "run", f"--steps={self.steps}"] if watched else []
+        start = time.monotonic()
+        code, peaks = sampling.peaks([*watch, SCRIPT, *options, *self.flags], lambda *_: "memory")
+        if code != due:
+            sys.exit(f"{self} ended with exit code {code}, not {due}")
+        return Cost(time.monotonic() - start, peaks["memory"], peaks["files"])
+
+    def compare(self, name: str) -> tuple[Cost, Cost]:
+        plain, watched = self.run(False), self.run(True)
+        print(
+            f"RESULT {name}: {watched.seconds / plain.seconds:.2f}x the time of {plain.seconds:.0f} s, "
+            f"{watched.memory / plain.memory:.2f}x the memory of {plain.memory / MIB:.0f} MiB, "
+            f"{watched.files / MIB:.0f} MiB of files",
+            flush=True,
+        )
+        return plain, watched
+
+
+def activations() -> None:
+    Loop(width=128, layers=24, rows=4, tokens=1024, flags=("--checkpointed",)).compare("a checkpointed, narrow model")
+
+
+def weights() -> None:
+    """What does not grow with the model, such as the judge's own process, drops out of the difference of two sizes."""
+    for flags in ((), ("--autocast",)):
+        small, large = (Loop(width=1024, layers=layers, tokens=16, steps=2, flags=flags) for layers in (1, 21))
+        costs = [loop.compare(f"{loop.weights:,} weights {' '.join(flags)}") for loop in (small, large)]
+        (memory, files), (more_memory, more_files) = ((ours.memory - own.memory, ours.files) for own, ours in costs)
+        count = large.weights - small.weights
+        print(f"RESULT bytes for each weight: {(more_memory - memory) / count:.1f} of memory, ", end="")
+        print(f"{(more_files - files) / count:.1f} of files", flush=True)
+
+
+def speed() -> None:
+    Loop(micro_batches=4).compare("95 million weights, 4 micro-batches of 128 tokens")
+
+
+def growth() -> None:
+    base = Loop(width=384, layers=4, vocabulary=3200, tokens=256, micro_batches=2, steps=3)
+    base.compare(f"{base.weights:,} weights, 2 micro-batches of 256 tokens, 3 steps")
+    replace(base, width=768, layers=12, vocabulary=6528).compare("ten times the weights")
+    replace(base, rows=10).compare("ten times the tokens")
+    replace(base, micro_batches=20).compare("ten times the micro-batches")
+    replace(base, steps=30).compare("ten times the steps")
+
+
+def large() -> None:
+    loop = Loop(width=1536, layers=15, vocabulary=25_000, tokens=64, steps=2)
+    loop.compare(f"{loop.weights:,} weights")
+    faulty = replace(loop, flags=("--wrong-rows=3",)).run(True, due=1)
+    print(f"RESULT 3 wrong rows of one matrix are caught in {faulty.seconds:.0f} s")
+
+
+PARTS = {part.__name__: part for part in (activations, weights, speed, growth, large)}
+for name in sys.argv[1:] or PARTS:
+    PARTS[name]()
