@@ -31,7 +31,7 @@ config = transformers.LlamaConfig(
 )
 model = transformers.LlamaForCausalLM(config)
 if options.checkpointed:
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
 optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 print(f"weights: {model.num_parameters()}", flush=True)
 for _ in range(options.steps):

@@ -1,4 +1,4 @@
-"""Measures what watching costs a script of real size, and how that grows. Give the names of some parts, or none for all.
+"""Measures what watching costs a script of real size, and how that grows. Name some parts, or none for all.
 
 Each figure is a ratio or a difference between an unwatched and a watched run of `llama_loop.py`, one after the other.
 """

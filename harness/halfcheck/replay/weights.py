@@ -24,7 +24,11 @@ class ReplayWeights:
     """Autograd would keep each fp32 copy until the backward pass. Of a large one, it gets only the recipe."""
 
     def __init__(
-        self, kept: Mapping[str, LazyTensor], trainable: Collection[str], sink: Sink, device: torch.device | None = None
+        self,
+        kept: Mapping[str, LazyTensor | Recipe],
+        trainable: Collection[str],
+        sink: Sink,
+        device: torch.device | None = None,
     ) -> None:
         self._kept, self._trainable, self._sink, self._device = kept, trainable, sink, device
         self._anchor = torch.zeros((), requires_grad=True)
@@ -103,8 +107,8 @@ class _Use(torch.autograd.Function):
         return None, None, None
 
 
-def _widened(kept: LazyTensor, device: torch.device | None) -> torch.Tensor:
-    tensor = store.load(kept).detach().to(device)
+def _widened(kept: LazyTensor | Recipe, device: torch.device | None) -> torch.Tensor:
+    tensor = (kept() if callable(kept) else store.load(kept)).detach().to(device)
     return tensor.float() if tensor.dtype in HALF else tensor
 
 

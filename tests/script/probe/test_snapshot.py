@@ -75,7 +75,7 @@ def test_a_working_copy_must_be_a_cast_of_its_master(read, stale):
     snapshot = snapshot_of(w, {})
     snapshot.compare_with_masters(leaves, last_step=0)
     assert snapshot.stale_weights() == stale
-    assert list(snapshot.working_digests(leaves)) == ["w"]
+    assert list(snapshot.working_digests) == ["w"]
 
 
 @pytest.mark.parametrize(("steps_before", "stale"), [(1, []), (0, ["w"])])
@@ -84,4 +84,4 @@ def test_a_weight_may_move_after_its_pass_unless_a_step_came_between(steps_befor
     leaves = [leaf(w, w.detach() + 1, whole(w), steps_before)]
     snapshot = snapshot_of(w, {})
     snapshot.compare_with_masters(leaves, last_step=0)
-    assert (snapshot.stale_weights(), snapshot.working_digests(leaves)) == (stale, {})
+    assert (snapshot.stale_weights(), snapshot.working_digests) == (stale, {})

@@ -15,7 +15,7 @@ SAMPLE_SIZE = 2**14  # the first elements of each tensor
 
 def of_pass(tape: Tape, leaves: list[Leaf], provenance: Provenance) -> list[int]:
     """Dropout masks are left out, since ranks that draw different ones may still have the same data."""
-    inputs = [leaf.contents.values for leaf in leaves if not isinstance(leaf.tensor, nn.Parameter)]
+    inputs = [leaf.contents.load() for leaf in leaves if not isinstance(leaf.tensor, nn.Parameter)]
     return [digest(flattened(tensor)[:SAMPLE_SIZE]) for tensor in (*inputs, *_constants(tape, provenance))]
 
 

@@ -66,5 +66,5 @@ class HandUpdates:
         self._last_pass = taped.source_line
         for leaf in weights:
             leaf.contents.secure(whole=True)  # the update may be made out of torch's sight
-            self._read[leaf.tensor] = leaf.contents.values
+            self._read[leaf.tensor] = leaf.contents.load()
             self.recorder.dataflow.watch(leaf.tensor, self._access)

@@ -1,7 +1,8 @@
 """Makes the leaves that a script's tapes start from, and decides when a large one is copied and when that is dropped.
 
 A large weight is replayed from its own memory. It is copied, on its device, just before an optimizer changes it, when
-the script's activations are free. The copy is dropped once the step has been judged.
+the script's activations are free. The copy is dropped once the step has been judged. `gathered.py` has the
+weights that a framework shards.
 """
 
 import weakref
@@ -12,6 +13,7 @@ import torch
 
 from halfcheck.script.probe.contents import BorrowedContents, Contents
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.gathered import GatheredContents, Slices
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import Weight
 from halfcheck.tape.recorder import aten
@@ -25,7 +27,8 @@ class LeafKeeper:
 
     def __init__(self, frameworks: Frameworks) -> None:
         self._frameworks = frameworks
-        self._large: weakref.WeakKeyDictionary[Leaf, BorrowedContents] = weakref.WeakKeyDictionary()
+        self.slices = Slices()
+        self._large: weakref.WeakSet[Leaf] = weakref.WeakSet()
         self._by_storage: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Contents]] = weakref.WeakKeyDictionary()
 
     @property
@@ -36,18 +39,24 @@ class LeafKeeper:
     @property
     def copied_bytes(self) -> int:
         """The memory that copies of large leaves take on the script's devices."""
-        return sum(contents.copied_bytes for contents in self._large.values())
+        return sum(leaf.contents.copied_bytes for leaf in self._large)
 
     def keep(self, tensor: torch.Tensor, steps_before: int, file: TensorFile) -> Leaf:
-        """Return a leaf with the values that a tensor has now. One that its framework frees is copied to `file`."""
+        """Return a leaf with the values that a tensor has now."""
         shards = self._frameworks.shards(tensor)
+        is_large = tensor.layout == torch.strided and store.is_large(tensor.nbytes)
         is_gathered = self._frameworks.is_transient(tensor) or shards[0].weight is not tensor
-        if is_gathered or tensor.layout != torch.strided or not store.is_large(tensor.nbytes):
-            return Leaf(tensor, Contents(tensor, file.copy(tensor)), shards, steps_before)
-        contents = BorrowedContents(tensor)
+        contents: Contents
+        if is_large and not is_gathered:
+            contents = BorrowedContents(tensor)
+            self._by_storage.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(contents)
+        elif is_large and GatheredContents.can_hold(tensor):
+            contents = GatheredContents(tensor, self.slices)
+        else:
+            contents = Contents(tensor, file.copy(tensor))
         leaf = Leaf(tensor, contents, shards, steps_before)
-        self._large[leaf] = contents
-        self._by_storage.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(contents)
+        if is_large:
+            self._large.add(leaf)
         return leaf
 
     def before_writing(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -63,8 +72,8 @@ class LeafKeeper:
                 leaf.contents.secure()
 
     def before_replay(self) -> None:
-        for contents in self._large.values():
-            contents.verify()
+        for leaf in self._large:
+            leaf.contents.verify()
 
     def release_all_but(self, kept: Collection[Leaf]) -> None:
         for leaf in self._large:

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection
@@ -33,15 +34,14 @@ class Link:
         except OSError:
             _die()
 
-    def report(self, record: object, replays: object, source_line: str) -> Continue:
-        """Send a step's record, and call the methods of `replays` that the judge asks for until it has finished."""
+    def report(self, record: object, answer: Callable[[ReplayRequest], Any], source_line: str) -> Continue:
+        """Send a step's record, and answer the judge's requests until it has finished."""
         self.send(record)
         # A new thread has none of the script's modes: no autocast, no default device, no hooks on saved tensors.
         with ThreadPoolExecutor(1) as thread:
             while isinstance(request := self._receive(), ReplayRequest):
                 try:
-                    answer = thread.submit(getattr(replays, request.method), *request.args).result()
-                    self.send(answer)  # it is kept until the next request, by when the judge has opened its files
+                    self.send(thread.submit(answer, request).result())
                 except NoReference as error:
                     self.cannot_follow(f"the step at {source_line} cannot be judged: {error}")
         return request

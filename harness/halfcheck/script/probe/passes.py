@@ -211,6 +211,6 @@ class TapedPass:
 
     def replay_weights(self, weights: Collection[Weight], sink: Sink) -> ReplayWeights:
         names = self.tape.weights
-        values = {names[value]: leaf.contents.values for value, leaf in (self.leaves | self.constant_leaves).items()}
+        values = {names[value]: leaf.contents.load for value, leaf in (self.leaves | self.constant_leaves).items()}
         wanted = {names[value] for value, leaf in self.leaves.items() if not leaf.weights.isdisjoint(weights)}
         return ReplayWeights(values, wanted, sink)

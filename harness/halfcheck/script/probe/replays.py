@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,6 +16,8 @@ from halfcheck.replay.noise import Noise
 from halfcheck.replay.step import replaying
 from halfcheck.replay.totals import Totals
 from halfcheck.script.framework import Shard
+from halfcheck.script.messages import ReplayRequest
+from halfcheck.script.probe.gathered import Slices
 from halfcheck.script.probe.gradient_trace import GradientTrace
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
@@ -25,11 +28,17 @@ from halfcheck.tensors import room, store, tf32
 
 @dataclass(frozen=True)
 class Replays:
-    """The passes of one step, each with the weights for which it counts. The judge calls the methods by name."""
+    """The passes of one step, each with the weights for which it counts."""
 
     passes: dict[TapedPass, set[Weight]]
     names: WeightNames
     trace: GradientTrace
+    slices: Slices
+
+    def answer(self, request: ReplayRequest) -> Any:
+        """Call the method that the judge has named. It asks all ranks at once."""
+        with self.slices.serving():
+            return getattr(self, request.method)(*request.args)
 
     def run(self, loss_weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype) -> Result:
         """Return the sketch of the sum of the passes' gradients, each times its loss weight and the scale.

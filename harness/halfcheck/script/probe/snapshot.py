@@ -1,6 +1,7 @@
 """Takes checksums of an optimizer's tensors as a step begins, to compare them with what came before and after."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from halfcheck.script.probe.shards import OwnedParams, Weight
 from halfcheck.script.probe.sketches import GradientSketch
 from halfcheck.spec.precision import HALF, is_finite
 from halfcheck.spec.state_kinds import MASTER
-from halfcheck.tensors.store import FileTensor, LazyTensor, load
+from halfcheck.tensors.store import LazyTensor, load
 from halfcheck.tensors.values import digest, is_empty, local, same
 
 
@@ -35,7 +36,10 @@ class OptimizerSnapshot:
         self._state_of = state_of
         self._names = names
         self._earlier = earlier or {}
-        self._is_current: dict[tuple[Leaf, Weight], bool] = {}
+        self._is_current: dict[Weight, bool] = {}
+        self._compared: set[Leaf] = set()
+        self.working_digests: dict[str, int] = {}
+        """A checksum of each weight that a forward pass read from a copy, and not from the master itself."""
         self._shard_digests = {tensor: self._digests_of(tensor, self._before(tensor)) for tensor in params}
         self._digests_before = self._state_digests()
         self._counts_before = self._step_counts()
@@ -85,38 +89,35 @@ class OptimizerSnapshot:
             if count > expected:
                 yield StepCount(self.name_of(tensor), count, expected)
 
+    def has_compared(self, leaves: Iterable[Leaf]) -> bool:
+        return self._compared.issuperset(leaves)
+
     def compare_with_masters(self, leaves: Iterable[Leaf], last_step: int) -> None:
         """Note whether forward passes read the values that the masters hold. Call this before the update.
 
         `last_step` is the index of this optimizer's previous step, among the steps of all optimizers.
         """
         masters = self._masters_by_weight()
-        for leaf, shard in _whole_weights(leaves, masters):
-            master, master_shard = masters[shard.weight]
-            # The script may move a weight itself between the passes and the step, as SAM does.
-            if leaf.tensor is master and leaf.steps_before > last_step:
-                self._is_current[leaf, shard.weight] = True
-            elif (leaf, shard.weight) not in self._is_current:
-                read = _slice(leaf.contents.values, shard.offset + master_shard.start, master_shard.length)
-                held = master_shard.of(self._before(master))
-                self._is_current[leaf, shard.weight] = _is_cast_of(load(read).to(held.device), held)
+        for leaf in (leaf for leaf in leaves if leaf not in self._compared):
+            self._compared.add(leaf)
+            contents = cache(leaf.contents.load)
+            for shard in leaf.shards:
+                if shard.weight not in masters or shard.length < shard.shape.numel():
+                    continue
+                master, own = masters[shard.weight]
+                if leaf.tensor is not master:
+                    self.working_digests.setdefault(self._names[shard.weight], digest(shard.of(contents())))
+                # The script may move a weight itself between the passes and the step, as SAM does.
+                read_master_itself = leaf.tensor is master and leaf.steps_before > last_step
+                if read_master_itself or self._is_current.get(shard.weight):
+                    self._is_current[shard.weight] = True
+                else:
+                    read, held = shard.of(contents())[own.start :][: own.length], own.of(self._before(master))
+                    self._is_current[shard.weight] = _is_cast_of(read.to(held.device), held)
 
     def stale_weights(self) -> list[str]:
         """Return the names of the weights for which every forward pass read other values than the master holds."""
-        read = {weight for _, weight in self._is_current}
-        stale = read - {weight for (_, weight), is_current in self._is_current.items() if is_current}
-        return [self._names[weight] for weight in self._masters_by_weight() if weight in stale]
-
-    def working_digests(self, leaves: Iterable[Leaf]) -> dict[str, int]:
-        """Return a checksum of each weight that a forward pass read from a copy, and not from the master itself."""
-        digests = {}
-        masters = self._masters_by_weight()
-        for leaf, shard in _whole_weights(leaves, masters):
-            master, _ = masters[shard.weight]
-            name = self._names[shard.weight]
-            if leaf.tensor is not master and name not in digests:
-                digests[name] = digest(_slice(leaf.contents.values, shard.offset, shard.length))
-        return digests
+        return [self._names[weight] for weight in self._masters_by_weight() if not self._is_current.get(weight, True)]
 
     def _before(self, master: torch.Tensor) -> torch.Tensor:
         return load(self._earlier[master]) if master in self._earlier else local(master)
@@ -156,18 +157,6 @@ class OptimizerSnapshot:
             for kind, value in {MASTER: tensor, **self._state_of(tensor)}.items():
                 if torch.is_tensor(value) and value.is_floating_point():
                     yield str(kind), tensor, local(value)
-
-
-def _whole_weights(leaves: Iterable[Leaf], wanted: Mapping[Weight, Any]) -> Iterator[tuple[Leaf, Shard]]:
-    """Yield each leaf that holds all of a wanted weight, with the shard that says where."""
-    for leaf in leaves:
-        for shard in leaf.shards:
-            if shard.weight in wanted and shard.length == shard.shape.numel():
-                yield leaf, shard
-
-
-def _slice(value: LazyTensor, start: int, length: int) -> LazyTensor:
-    return value.run(start, length) if isinstance(value, FileTensor) else value.reshape(-1)[start : start + length]
 
 
 def _is_cast_of(read: torch.Tensor, master: torch.Tensor) -> bool:

@@ -14,6 +14,7 @@ from halfcheck.record.scaling import ScalerState
 from halfcheck.record.step import Update
 from halfcheck.script.probe import callers, update_trials, updates
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.gathered import Slices
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry
@@ -56,6 +57,7 @@ class OptimizerStep:
         gradients: GradientTracker,
         frameworks: Frameworks,
         names: WeightNames,
+        slices: Slices,
         by_hand: HandUpdate | None = None,
     ) -> None:
         self.by_hand = by_hand
@@ -64,6 +66,7 @@ class OptimizerStep:
         self._optimizers = optimizers
         self._gradients = gradients
         self._frameworks = frameworks
+        self._slices = slices
         view = optimizers.view(optimizer)
         self.optimizer = optimizer
         self.tracked = view.tracked
@@ -208,7 +211,9 @@ class OptimizerStep:
                 self._optimizers.record_script_changes()
             all_owned = self._optimizers.owned_weights()
             self.window = collect_window(self._gradients, self.params, id(self.tracked), all_owned)
-        self.snapshot.compare_with_masters(self.window.leaves, self.tracked.last_step)
+        if not self.snapshot.has_compared(leaves := self.window.leaves):
+            with self._slices.serving():
+                self.snapshot.compare_with_masters(leaves, self.tracked.last_step)
 
     def _index_of(self, group: dict[str, Any]) -> int:
         """Return the index of one of the optimizer's groups. A group of an inner optimizer comes after all of them."""

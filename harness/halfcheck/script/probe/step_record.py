@@ -110,7 +110,7 @@ class RecordBuilder:
         )
 
     def _weights(self, precision: Precision) -> Weights:
-        step, snapshot, leaves = self.step, self.step.snapshot, self.step.window.leaves
+        step, snapshot = self.step, self.step.snapshot
         has_other_ranks = distributed.world_size() > 1
         stale = [
             StaleWeight(name, " or ".join(sorted(precision.working[name])), bool(self._dummy_step()))
@@ -120,7 +120,7 @@ class RecordBuilder:
             shapes={self.names[weight]: shape for weight, shape in step.shapes.items()},
             digests_before=snapshot.digests_before() if has_other_ranks else {},
             digests=snapshot.digests_now() if has_other_ranks else {},
-            copy_digests=snapshot.working_digests(leaves),
+            copy_digests=snapshot.working_digests,
             stale=stale,
         )
 

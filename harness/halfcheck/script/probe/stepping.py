@@ -170,6 +170,7 @@ class StepWrappers:
             gradients=self.gradients,
             frameworks=self.frameworks,
             names=self.names,
+            slices=self.recorder.leaves.slices,
             by_hand=by_hand,
         )
         scalers = (taped.scaler for taped in reversed(step.window.passes) if taped.scaler)
@@ -242,18 +243,14 @@ class StepWrappers:
             step.tracked.number = self._optimizers_numbered
             self._optimizers_numbered += 1
         step.tracked.steps += 1
-        replays = Replays(step.window.passes, self.names, self.trace)
+        replays = Replays(step.window.passes, self.names, self.trace, self.recorder.leaves.slices)
         replays.require_room()
         self.recorder.leaves.before_replay()
-        builder = RecordBuilder(
-            step=step,
-            setup=self.setup,
-            names=self.names,
-            frameworks=self.frameworks,
-            loop=self.observer.loop_of(step),
-        )
+        with self.recorder.leaves.slices.serving():  # some of the loop's measurements are replays
+            loop = self.observer.loop_of(step)
+        builder = RecordBuilder(step=step, setup=self.setup, names=self.names, frameworks=self.frameworks, loop=loop)
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
-        order = self.link.report(record, replays, step.source_line)
+        order = self.link.report(record, replays.answer, step.source_line)
         if order.trace:
             self.trace.start()
         step.tracked.provoke = order.provoke
