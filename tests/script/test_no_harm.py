@@ -135,10 +135,13 @@ def test_a_full_temporary_folder_is_not_raised_into_the_script(tmp_path):
         "import resource, signal",
         "signal.signal(signal.SIGXFSZ, signal.SIG_IGN)",
         "resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, 2**18))",
-        "model = nn.Linear(9, 2**14)",
         "optimizer = torch.optim.AdamW(model.parameters())",
     ]
-    body = [f"try: {BACKWARD}", "except Exception: print('the script caught it')", STEP]
+    body = [
+        "try: model(torch.randn(2**14, 9)).sum().backward()",
+        "except Exception: print('the script caught it')",
+        STEP,
+    ]
     result = judge_script(tmp_path, write_loop(tmp_path, body, before))
     assert (result.code, "Set TMPDIR" in result.output, "caught it" in result.output) == (5, True, False), result.output
 
