@@ -104,9 +104,7 @@ def sharded() -> None:
     copy = 2 * count / RANKS / GIB  # this rank's slice of each gathered weight
     largest = 2 * max(weight.numel() for weight in run.weights.values()) / GIB  # the replay gathers one at a time
     replay, own = run.replay_peak(), run.own_peak()
-    print(
-        f"  training: {state:.1f} GiB of state, {copy:.1f} copied, {gathered:.1f} gathered, {own:.1f} for the pass"
-    )
+    print(f"  training: {state:.1f} GiB of state, {copy:.1f} copied, {gathered:.1f} gathered, {own:.1f} for the pass")
     print(f"  judging: {state:.1f} GiB of state, {copy:.1f} copied, {largest:.1f} gathered, {replay:.1f} to replay")
     print(f"  the peak of a rank: {state + copy + max(gathered + own, largest + replay):.1f} GiB")
 

@@ -16,6 +16,7 @@ from halfcheck.errors import NoReference
 from halfcheck.replay import operators
 from halfcheck.replay.weights import Recipe
 from halfcheck.tape.tape import Operator, Tape, Value
+from halfcheck.tensors import room
 
 # A tape whose results take fewer bytes is replayed in one piece, which saves a second forward pass.
 WHOLE_BYTES = 2**28
@@ -134,11 +135,13 @@ class SavedTensors:
             for reference in references:
                 if saved := reference():
                     saved.recipe = None
+        room.return_freed_memory()
 
     def _restore(self) -> None:
         run_again, self._run_again = self._run_again, None  # the segment's inputs go with it
         if run_again is None:
             return
+        room.return_freed_memory()
         for recipes, references in zip(run_again(), self._by_operator, strict=True):
             # From the end, since a kernel that has no fp32 form may have begun in fp32 the first time.
             for recipe, reference in zip(reversed(recipes), reversed(references), strict=False):

@@ -1,5 +1,7 @@
 """Measures the memory and the disk space that are free for copies of tensors."""
 
+import ctypes
+import platform
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -31,6 +33,12 @@ def free_memory_on(device: torch.device) -> int:
         return free_memory()
     free, _ = torch.cuda.mem_get_info(device)
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def return_freed_memory() -> None:
+    """Have glibc hand back what has been freed. It would keep that for one thread, in pieces that no tensor fits."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from halfcheck.replay import logits
 from halfcheck.replay.replay import Replay
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.replays import in_true_fp32
@@ -99,7 +100,7 @@ def _last_position_seen(taped: TapedPass, match: Match, position: int) -> int | 
         if tensor.requires_grad and tensor.dim() == 3 and tensor.shape[:2] == match.tokens.shape:
             tensor.register_hook(note)
 
-    tape = replace(taped.tape, operators=operators, loss=loss, hooks={})
+    tape = logits.in_chunks(replace(taped.tape, operators=operators, loss=loss, hooks={}))
     with in_true_fp32(taped):
         Replay(tape, taped.replay_weights(taped.reached, lambda *_: None), watch=watch).backward(1.0)
     positions = seen.nonzero().flatten().tolist()

@@ -32,6 +32,7 @@ from halfcheck.script.probe.step import HandUpdate, OptimizerStep, UpdateInputs
 from halfcheck.script.probe.step_record import RecordBuilder
 from halfcheck.script.probe.unwatched import UnwatchedSteps
 from halfcheck.script.probe.usage import UsageTracker
+from halfcheck.tensors import room
 
 # Loading a checkpoint may step an optimizer on zeros, but not this often.
 MOST_EMPTY_STEPS = 32
@@ -244,6 +245,7 @@ class StepWrappers:
             self._optimizers_numbered += 1
         step.tracked.steps += 1
         replays = Replays(step.window.passes, self.names, self.trace, self.recorder.leaves.slices)
+        room.return_freed_memory()
         replays.require_room()
         self.recorder.leaves.before_replay()
         with self.recorder.leaves.slices.serving():  # some of the loop's measurements are replays
@@ -251,6 +253,7 @@ class StepWrappers:
         builder = RecordBuilder(step=step, setup=self.setup, names=self.names, frameworks=self.frameworks, loop=loop)
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
         order = self.link.report(record, replays.answer, step.source_line)
+        room.return_freed_memory()
         if order.trace:
             self.trace.start()
         step.tracked.provoke = order.provoke
