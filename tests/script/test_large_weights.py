@@ -1,4 +1,4 @@
-"""Loops of many shapes are judged on weights so large that the probe borrows them, and only sketches their gradients."""
+"""Loops of many shapes are judged on weights so large that the probe borrows them, and sketches their gradients."""
 
 import pytest
 

@@ -10,6 +10,7 @@ master   A tensor that an optimizer updates. In plain PyTorch it is the weight i
          a half weight, a flat buffer of many weights, or one rank's part. `shards.py` maps masters to weights.
 tape     A list of the operators of a forward pass, which can be run again in fp32: a *replay*. On a tape, a `Value`
          stands for one tensor.
+sketch   A short vector that stands for a large gradient, and keeps its norm and its direction.
 history  What has happened to one master's `.grad`. It starts when that is cleared, or with the first backward pass
          after a step, and the next step uses it.
 window   The histories of all of one optimizer's masters, joined when it steps.
@@ -35,18 +36,18 @@ One training step, file by file
 
 2. An optimizer is created. `optimizers.py` registers it, and starts the recorder.
 
-3. The forward pass. `recorder.py` writes each operator that depends on a weight onto the tape, with a copy of the
-   weights that it read. `constants.py` keeps the large frozen tensors, `provenance.py` notes who multiplied or
-   detached what, and `dataflow.py` knows where the tensors that are not on the tape came from. `custom_gradients.py`
-   adds custom autograd functions, and `hooks.py` gradient hooks.
+3. The forward pass. `recorder.py` writes each operator that depends on a weight onto the tape. `leaves.py` keeps the
+   weights that it read (`contents.py`, `gathered.py`), and `constants.py` the large frozen tensors. `provenance.py`
+   notes who multiplied or detached what, and `dataflow.py` knows where the tensors that are not on the tape came from.
+   `custom_gradients.py` adds custom autograd functions, and `hooks.py` gradient hooks.
 
 4. The backward pass. `backward.py` wraps it. First `pass_taping.py` takes the operators behind this loss from the
    recorder, which gives a `TapedPass` (`passes.py`). `terms.py` and `losses.py` measure the weight of each term of
    the loss, and `usage.py` notes which weights it reaches. Then the real backward pass runs, and `gradients.py` adds
-   the pass to the history (`history.py`) of each of those weights, and copies `.grad` into `after_last_pass`. After
-   two micro-batches, a history holds two passes, and that copy is their scaled sum. Only a backward pass renews it.
+   the pass to the history (`history.py`) of each of those weights, and puts a sketch of `.grad` (`sketches.py`) into
+   `after_last_pass`. After two micro-batches, a history holds two passes, and that sketch is of their scaled sum.
 
-5. Changes to `.grad`. A history has a second copy, `last_seen`, which follows every change. `gradients.py` compares
+5. Changes to `.grad`. A history has a second sketch, `last_seen`, which follows every change. `gradients.py` compares
    `.grad` with it around each backward pass, `autograd.grad`, unscaling (`scaler_patches.py`, `scalers.py`), clipping
    (`clipping.py`) and step. So it sees what those calls did, such as the number that the scaler divided by, and also
    clearing and edits by hand, however the script spelled them.
@@ -55,7 +56,7 @@ One training step, file by file
    Two gradients matter here. `window.py` gives `after_last_pass` over the scaler's divisor: the sum of the passes,
    unscaled but *not* clipped or edited, which will be compared with the replay. (A fused optimizer unscales inside its
    kernel, so for one of those `step.py` divides.) `updates.py` takes the gradient that the optimizer really receives,
-   and compares the update with the same update in fp32. `snapshot.py` copies the masters for that.
+   and compares a sample of the update (`samples.py`) with the same update in fp32. `snapshot.py` notes what changed.
 
 7. The report. `step_record.py` and `loop_record.py` turn the step into plain data (`names.py`), and `link.py`
    sends that to the judge. The script waits while the judge has `replays.py` run the tapes again in fp32, which gives
@@ -76,7 +77,8 @@ The other files
 Whether the loss scale changes anything:  `carried.py` and `inner_scale.py` for a loss, `hook_trials.py` for a hook,
                                           `function_trials.py` for a custom function, `repetition.py` for all the rest.
 Kernels, compiled code and optimizers:    `backward_trials.py`, `compiled.py` with `eager_twin.py`, `fp8_casts.py` and
-                                          `update_trials.py`. `gradient_trace.py` finds where a gradient goes wrong.
+                                          `update_trials.py`, and `orthogonal_updates.py` for a framework's Muon.
+                                          `gradient_trace.py` finds where a gradient goes wrong.
 Loops of other shapes:                    `hand_updates.py`, `hand_masters.py`, `stalling.py` and `unwatched.py`.
 Measurements for a warning or a remark:   `causal_targets.py`, `data_digests.py`, `evaluation_mode.py`,
                                           `recomputation.py` and `schedules.py`.
