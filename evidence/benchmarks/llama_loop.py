@@ -9,7 +9,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 for option, default in {"width": 768, "layers": 12, "vocabulary": 6528, "rows": 1, "tokens": 128}.items():
     parser.add_argument(f"--{option}", type=int, default=default)
 parser.add_argument("--micro-batches", type=int, default=1)
-parser.add_argument("--steps", type=int, default=3)
+parser.add_argument("--steps", type=int, default=4)
 parser.add_argument("--checkpointed", action="store_true")
 parser.add_argument("--autocast", action="store_true")
 parser.add_argument("--wrong-rows", type=int, default=0, help="flip the sign of this many rows of one gradient")

@@ -31,7 +31,7 @@ class Loop:
     rows: int = 1
     tokens: int = 128
     micro_batches: int = 1
-    steps: int = 3
+    steps: int = 4
     flags: tuple[str, ...] = ()
 
     @property
@@ -79,12 +79,12 @@ def speed() -> None:
 
 
 def growth() -> None:
-    base = Loop(width=384, layers=4, vocabulary=3200, tokens=256, micro_batches=2, steps=3)
-    base.compare(f"{base.weights:,} weights, 2 micro-batches of 256 tokens, 3 steps")
+    base = Loop(width=384, layers=4, vocabulary=3200, tokens=256, micro_batches=2)
+    base.compare(f"{base.weights:,} weights, 2 micro-batches of 256 tokens, 4 steps")
     replace(base, width=768, layers=12, vocabulary=6528).compare("ten times the weights")
     replace(base, rows=10).compare("ten times the tokens")
     replace(base, micro_batches=20).compare("ten times the micro-batches")
-    replace(base, steps=30).compare("ten times the steps")
+    replace(base, steps=40).compare("ten times the steps")
 
 
 def large() -> None:
