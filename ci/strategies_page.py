@@ -17,6 +17,7 @@ INTRO = """\
 those are written here in its style. `deepspeed_autocast` is `torch_autocast` mode at stage 2, and
 `deepspeed_zero1_fp32_accum` is DeepSpeed's `BF16_Optimizer`. At stage 0 the `own_adam` scenarios run `FP16_Optimizer`
 with `FusedAdam`, and the others `FP16_UnfusedOptimizer`; under offload they run `DeepSpeedCPUAdam`.
+`torchao_float8` is [torchao's float8 training](kernels.md#fp8-in-the-suite) under autocast and DDP.
 
 The `deepspeed_autocast*` strategies need DeepSpeed 0.17.2, and `accelerate_fsdp2` and `hf_trainer_fsdp2` need
 Accelerate 1.6. On an older release they say so, and offer no case.
@@ -36,6 +37,10 @@ def scaler(policy: Policy | None) -> str:
     return ", ".join(words for words, holds in traits.items() if holds) or "as GradScaler"
 
 
+def fp8(policy: Policy) -> str:
+    return f", cast to fp8 where sizes are multiples of {policy.fp8_multiple}" if policy.fp8_multiple else ""
+
+
 def table(declarations: list[Declaration], shims: list[str]) -> list[str]:
     """Return the rows of the table. Strategies that declare the same share one."""
     names: dict[str, list[str]] = {}
@@ -48,7 +53,7 @@ def declared(each: Declaration, shims: list[str]) -> str:
     policy, bf16 = next(iter(each.policies.values())), each.policies.get("bf16")
     cells = [
         ", ".join(each.policies),
-        policy.weights + "".join(f", fp32 {layer}" for layer in policy.fp32_layers),
+        policy.weights + "".join(f", fp32 {layer}" for layer in policy.fp32_layers) + fp8(policy),
         "fp32" if policy.masters else "none",
         scaler(each.policies.get("fp16")),
         "-" if not bf16 else "skipped" if bf16.skips_without_scaler else "not promised",

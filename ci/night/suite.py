@@ -14,11 +14,14 @@ from halfcheck.suite.options import Options
 from halfcheck.suite.session import Session
 from night.task import Task
 
-CORE = ("native_amp", "deepspeed_zero2", "deepspeed_zero3", "fsdp2", "hf_trainer", "lightning_amp", "accelerate")
+CORE = (
+    *("native_amp", "deepspeed_zero2", "deepspeed_zero3", "fsdp2", "hf_trainer", "lightning_amp", "accelerate"),
+    "torchao_float8",
+)
 # Between them, these show most of the known issues and the real regressions.
 TELLING = (
     *("growth", "one_element", "accumulate_4", "clip_active", "half_init", "resume_adam", "llama", "dropout"),
-    *("trainer_tokens", "setting_overlap_comm"),
+    *("trainer_tokens", "setting_overlap_comm", "fp8_ranges", "fp8_decoder"),
 )
 SUITE = "harness/halfcheck/test_suite.py::test_case"
 MOST_CASES = 200  # in one task, so that results come often

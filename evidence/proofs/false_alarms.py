@@ -19,7 +19,10 @@ from halfcheck.suite.catalog.workloads import exact
 from halfcheck.suite.options import Options
 from halfcheck.suite.session import Session
 
-STRATEGIES = ("native_amp", "apex_o2", "apex_o1", "fsdp2", "deepspeed_zero2", "fp32", "pure_bf16", "hf_trainer")
+STRATEGIES = (
+    *("native_amp", "apex_o2", "apex_o1", "fsdp2", "deepspeed_zero2", "fp32", "pure_bf16", "hf_trainer"),
+    "torchao_float8",
+)
 SMALL = ("native_amp", "apex_o2", "fsdp2", "pure_bf16")
 ARITHMETIC = list(product(("default", "native"), (True, False), (1, 2)))  # CPU kernels, oneDNN, threads
 NOISY = [each for each in SCENARIOS if each.workload not in exact.WORKLOADS and not each.wide]

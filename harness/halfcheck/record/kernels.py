@@ -1,6 +1,7 @@
 """What was measured of single parts of a pass, such as a custom kernel, a compiled graph or a cast to fp8."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from halfcheck.replay.custom_backward import TrialOutcome
 
@@ -53,3 +54,20 @@ class Fp8Cast:
     """The most that rounding can lose of a tensor within the format's range."""
     reach: float
     """The tensor's largest magnitude, over the format's."""
+
+
+class LayerPass(NamedTuple):
+    """The forward or the backward pass of one layer."""
+
+    layer: str
+    in_backward: bool
+
+
+@dataclass(frozen=True)
+class Fp8Use:
+    """What the linear layers did with fp8 in one step."""
+
+    dtypes: dict[LayerPass, set[str]]
+    """The fp8 dtypes that each pass cast to. A pass that did not run has no entry."""
+    casts: list[Fp8Cast]
+    """The cast that lost most, of each layer and direction."""

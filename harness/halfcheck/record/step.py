@@ -8,6 +8,7 @@ import torch
 
 from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.rounding import Bias
+from halfcheck.record.kernels import Fp8Use
 from halfcheck.record.loop import Loop
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.scaling import ScalerState
@@ -58,6 +59,8 @@ class Precision:
     """Each weight, as it left a framework's init context."""
     rounded_buffers: list[str] = field(default_factory=list)
     """The buffers that lost bits to half precision before the layers read them."""
+    fp8: Fp8Use | None = None
+    """The suite has this part for a strategy that declares fp8."""
 
 
 class StaleWeight(NamedTuple):

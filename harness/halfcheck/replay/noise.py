@@ -1,5 +1,6 @@
 """The noise model: fp32 arithmetic with the rounding errors that half precision could have made."""
 
+import math
 import random
 from dataclasses import dataclass, replace
 
@@ -60,6 +61,7 @@ class Rounding:
         self.real_kernels = noise.real_kernels
         self._random = random.Random(noise.seed)
         self._amplitude = noise.amplitude
+        self._grids: dict[object, float] = {}
 
     def stretch(self) -> float:
         # One octave holds every alignment of the grid. Below 1, underflow comes no later than it really does.
@@ -72,8 +74,25 @@ class Rounding:
     def round_to(self, x: torch.Tensor, coarser: Format, stretch: float | None = None) -> torch.Tensor:
         """Do the same for a format that need not have a dtype."""
         amplitude = (self._amplitude if stretch is None else 1) * (FP32_ROUNDINGS if coarser is FP32 else 1)
-        stretch = stretch or self.stretch()
-        error = x * stretch
-        error.copy_(coarser.round(error)).div_(stretch).sub_(x)
-        error.nan_to_num_(0, 0, 0)  # overflow is the skip check's subject, and masks must stay as they are
-        return torch.add(x, error, alpha=amplitude, out=error)
+        return _rounded(x, coarser, stretch or self.stretch(), amplitude)
+
+    def round_scaled(self, x: torch.Tensor, dtype: torch.dtype, role: object) -> torch.Tensor:
+        """Round under the scale that takes the tensor's largest magnitude to the largest number of the format.
+
+        Tensors with the same `role` share a grid. A weight has the same errors in every micro-batch and on every rank,
+        and a new grid for each would let those average out.
+        """
+        largest = x.abs().max().item() if x.numel() else 0.0
+        if not 0 < largest < math.inf:
+            return x
+        if role not in self._grids:
+            self._grids[role] = self.stretch()
+        coarser = format_of(dtype)
+        return _rounded(x / largest, coarser, coarser.largest * self._grids[role], self._amplitude).mul_(largest)
+
+
+def _rounded(x: torch.Tensor, coarser: Format, stretch: float, amplitude: float) -> torch.Tensor:
+    error = x * stretch
+    error.copy_(coarser.round(error)).div_(stretch).sub_(x)
+    error.nan_to_num_(0, 0, 0)  # overflow is the skip check's subject, and masks must stay as they are
+    return torch.add(x, error, alpha=amplitude, out=error)

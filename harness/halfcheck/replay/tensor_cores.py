@@ -1,18 +1,23 @@
-"""Gives a noise sample the errors of TF32, in which a GPU may read the operands of its fp32 products."""
+"""Gives a noise sample the errors of products that read their operands in a coarser format: TF32, or fp8."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from halfcheck import torch_internals
 from halfcheck.replay import operators
 from halfcheck.replay.noise import Rounding
 from halfcheck.spec.formats import TF32
+from halfcheck.spec.precision import FP8_BACKWARD, FP8_FORWARD
 from halfcheck.tape.modes import Mode
 from halfcheck.tape.tape import Operator, Tape
 from halfcheck.tensors import tf32
+
+# A linear layer comes down to one of these. Each takes its input and its weight last.
+LINEAR_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.addmm.default)
 
 
 def settings_for(operator: Operator, tape: Tape) -> frozenset[str]:
@@ -40,6 +45,8 @@ class TensorCores(Mode):
 
     def forward(self, operator: Operator) -> AbstractContextManager[Any]:
         """Return the context in which to run an operator of the tape."""
+        if self._noise and operator in self._tape.in_fp8_layers:
+            return Fp8Products(self._tape.in_fp8_layers[operator], self._noise)
         kinds = settings_for(operator, self._tape) if self._noise else None
         return self._rounding(kinds) if kinds else nullcontext()
 
@@ -69,3 +76,32 @@ class TensorCores(Mode):
         assert self._noise
         is_plain_fp32 = x.dtype == torch.float32 and x.layout == torch.strided
         return self._noise.round_to(x, TF32) if is_plain_fp32 else x
+
+
+class Fp8Products(TorchFunctionMode):
+    """Rounds the input, the weight and the incoming gradient of one linear layer's product to fp8.
+
+    This mode acts above autograd, so the backward pass reads the same rounded input and weight, as an fp8 layer's does.
+    """
+
+    def __init__(self, layer: str, noise: Rounding) -> None:
+        super().__init__()
+        self._layer, self._noise = layer, noise
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in LINEAR_PRODUCTS:
+            return func(*args, **(kwargs or {}))
+        *bias, inputs, weight = args
+        product = self._operand(inputs, "input") @ self._operand(weight, "weight")
+        if product.requires_grad:
+            product.register_hook(self._gradient)
+        return product + bias[0] if bias else product  # the bias gets its gradient from before the cast
+
+    def _operand(self, x: torch.Tensor, role: str) -> torch.Tensor:
+        error = self._noise.round_scaled(x.detach(), FP8_FORWARD, (self._layer, role)) - x.detach()
+        return x + error
+
+    def _gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:
+            return None
+        return self._noise.round_scaled(gradient, FP8_BACKWARD, (self._layer, "gradient"))

@@ -27,6 +27,8 @@ class DeclaredDtypes:
     """The weights of layers that are exempt from half precision."""
     half_layers: frozenset[str] = frozenset()
     """The layers that every kind of mixed precision must run in half."""
+    fp8_layers: frozenset[str] = frozenset()
+    """The layers that must multiply in fp8."""
 
 
 @dataclass(frozen=True, kw_only=True)

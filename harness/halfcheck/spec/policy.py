@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from torch import nn
+
 FEATURES = {
     "clip_norm": "clips by the global norm",
     "clip_value": "clips each element",
@@ -85,6 +87,11 @@ class Policy:
     """What counts alike in a step: each micro-batch, each target, or each target within its rank and then each rank."""
     short_window: Literal["mean", "full"] = "mean"
     """An epoch's short last window is divided by its own number of micro-batches, or by the full number."""
+    fp8_multiple: int | None = None
+    """Each plain `nn.Linear` whose two sizes are multiples of this number multiplies in fp8. None: no layer does.
+
+    Inputs and weights are cast to e4m3 and gradients to e5m2, each with a scale that fits its present values.
+    """
 
     def __post_init__(self) -> None:
         for field, allowed in CHOICES.items():
@@ -92,6 +99,8 @@ class Policy:
                 raise ValueError(f"Policy.{field} must be one of {allowed}, not {getattr(self, field)!r}")
         if not isinstance(self.scaler, ScalerPolicy | None):
             raise ValueError(f"Policy.scaler must be a ScalerPolicy or None, not {self.scaler!r}")
+        if self.fp8_multiple is not None and (type(self.fp8_multiple) is not int or self.fp8_multiple < 1):
+            raise ValueError(f"Policy.fp8_multiple must be a positive integer or None, not {self.fp8_multiple!r}")
         if unknown := set(self.features) - set(ALL_FEATURES):
             raise ValueError(f"unknown features {sorted(unknown)}; the known ones are {', '.join(ALL_FEATURES)}")
 
@@ -102,3 +111,13 @@ class Policy:
     def keeps_in_fp32(self, layer: str) -> bool:
         """Tell whether layers with this class name are exempt from half weights."""
         return any(part in layer for part in self.fp32_layers)
+
+    def fp8_layers(self, model: nn.Module) -> frozenset[str]:
+        """Return the names of the layers that multiply in fp8, in a model as the workload has made it."""
+        if not (multiple := self.fp8_multiple):
+            return frozenset()
+        return frozenset(
+            name
+            for name, layer in model.named_modules()
+            if type(layer) is nn.Linear and layer.in_features % multiple == 0 and layer.out_features % multiple == 0
+        )

@@ -10,6 +10,8 @@ from halfcheck.spec.formats import format_of
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 HALF = (torch.float16, torch.bfloat16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+# Training in fp8 gives inputs and weights the finer format, and gradients the wider one.
+FP8_FORWARD, FP8_BACKWARD = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def name_of(dtype: torch.dtype) -> str:

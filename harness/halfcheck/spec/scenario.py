@@ -137,7 +137,7 @@ class Scenario:
     """Elements in a communication bucket, where the framework has such a setting."""
     poison_memory: bool = False
     """Uninitialised memory holds NaN, so that reading it shows on every run."""
-    requires: tuple[Literal["scaler", "masters", "no_scaler", "no_masters", "stochastic"], ...] = ()
+    requires: tuple[Literal["scaler", "masters", "no_scaler", "no_masters", "stochastic", "fp8"], ...] = ()
     """The policy must promise these, beyond the features that the settings imply."""
     wide: bool = False
     """The scenario is part of the wide grid, which runs only on request."""
@@ -203,6 +203,7 @@ class Scenario:
             "masters": policy.masters,
             "no_masters": not policy.masters,
             "stochastic": not policy.masters and policy.rounding == "stochastic",
+            "fp8": policy.fp8_multiple,
         }
         if not all(promises[promise] for promise in self.requires):
             return False

@@ -43,6 +43,7 @@ class PlainRun:
         self._autocast = case.dtype in HALF and case.policy.weights == "fp32"
         self._weights = dict(self.model.named_parameters())
         self._modules = list(self.model.modules())
+        self.fp8_layers = case.policy.fp8_layers(self.model)
         self._first = self._attributes()
         self._later: dict[int, list[Attributes]] = {}
 
@@ -101,6 +102,7 @@ class PlainRun:
             case.ranks,
             case.dtype,
             self._autocast,
+            self.fp8_layers,
             batch["gain"],
             *dtypes,
             *(x for x in tree_leaves(batch["data"]) if not torch.is_tensor(x)),
@@ -113,7 +115,7 @@ class PlainRun:
         return tape
 
     def _record(self, batch: Any, rank: int, data: list[torch.Tensor]) -> Tape:
-        recorder = ModelRecorder(self.model, data)
+        recorder = ModelRecorder(self.model, data, self.fp8_layers)
         before = self._buffers() if rank == 0 else {}
         with torch.autocast(self.device.type, self._half, self._autocast), recorder.recording():
             loss = self.task(batch)

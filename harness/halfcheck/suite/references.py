@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from halfcheck import torch_internals
+from halfcheck.errors import Unavailable
 from halfcheck.optimizers import rule_for
 from halfcheck.optimizers.rounding import Arithmetic
 from halfcheck.optimizers.twin import Twin, TwinWeight
@@ -18,6 +19,7 @@ from halfcheck.replay.noise import Noise
 from halfcheck.replay.step import TapedStep, Tapes
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
+from halfcheck.spec.precision import FP8_FORWARD, roundoff
 from halfcheck.suite.adapter import optimizers
 from halfcheck.suite.catalog import workloads
 from halfcheck.suite.catalog.workloads import exact, hf
@@ -40,6 +42,10 @@ class TapedReferences(RemoteObject):
     def __init__(self, case: Case, device: str) -> None:
         self._case, self._device = case, device
         self.plain = PlainRun(case, devices.enter(device, 0))
+        if (multiple := case.policy.fp8_multiple) and not self.plain.fp8_layers:
+            raise Unavailable(
+                f"nothing would run in fp8: the model has no nn.Linear whose sizes are multiples of {multiple}"
+            )
         self._trainable = [name for name, value in self.plain.model.named_parameters() if value.requires_grad]
         self._twin: Twin | None = None
 
@@ -61,6 +67,7 @@ class TapedReferences(RemoteObject):
             trainable=self._trainable,
             owners={name: type(model.get_submodule(name.rpartition(".")[0])).__name__ for name in weights},
             half_layers=half,
+            fp8_layers=self.plain.fp8_layers,
             built_in=built_in,
             listed_for_fp32=hf.listed_for_fp32(model, self._case.dtype),
             tied={
@@ -73,7 +80,7 @@ class TapedReferences(RemoteObject):
         """Return the reference for a step that starts from these inputs."""
 
         def retape(weights: TensorStore) -> Tapes:
-            return self._tape(replace(inputs, weights=weights, fingerprints=[]))
+            return self._tape(replace(inputs, weights=self._shaken_in_fp8(inputs.weights, weights), fingerprints=[]))
 
         tapes = self._tape(inputs)
         may_choose_otherwise = any(tape.chooses and not tape.confirmed for tape in flat(tapes))
@@ -94,6 +101,16 @@ class TapedReferences(RemoteObject):
     def _build_optimizer(self, parameters: Tensors) -> torch.optim.Optimizer:
         return optimizers.build(self._case.scenario.optimizer, parameters, self.plain.task.user_optimizer)
 
+    def _shaken_in_fp8(self, weights: TensorStore, shaken: TensorStore) -> TensorStore:
+        """Enlarge the errors in the weights of fp8 layers, from those of the case's precision to those of fp8."""
+        factor = roundoff(FP8_FORWARD) / roundoff(self._case.dtype)
+        enlarged = TensorStore()
+        for name in weights:
+            layer, _, key = name.rpartition(".")
+            if layer in self.plain.fp8_layers and key == "weight":
+                enlarged[name] = weights[name] + factor * (shaken[name] - weights[name])
+        return shaken | enlarged
+
     def _tape(self, inputs: Inputs) -> Tapes:
         tapes = self.plain.tape(inputs)
         for tape in flat(tapes):
@@ -104,7 +121,8 @@ class TapedReferences(RemoteObject):
         """Return the losses of a free run in fp32, or of the noisy run with this number."""
         # Strategies that compute alike share their curves.
         own = self._case.policy
-        policy = Policy() if run is None else Policy(weights=own.weights, masters=own.masters, rounding=own.rounding)
+        noisy = Policy(weights=own.weights, masters=own.masters, rounding=own.rounding, fp8_multiple=own.fp8_multiple)
+        policy = Policy() if run is None else noisy
         return _curve(replace(self._case, strategy="", policy=policy, same_as=None), self._device, run)
 
 

@@ -88,6 +88,8 @@ class Tape:
     """The kinds of operator that were allowed to read fp32 operands as TF32."""
     fp8: Collection[torch.dtype] = ()
     """The fp8 dtypes that the pass may have cast to, inside custom functions and in its backward pass too."""
+    in_fp8_layers: dict[Operator, str] = field(default_factory=dict)
+    """The operators of the layers that a stack multiplies in fp8, although this pass did not, each with its layer."""
 
     @property
     def holds_for_any_data(self) -> bool:

@@ -66,6 +66,8 @@ TABLE = (
 
     Check("precision", precision.layers_have_the_declared_dtypes, ["compute_dtype", "weight_dtype"],
           when=precision.is_declared),
+    Check("precision", precision.the_declared_layers_cast_to_fp8, ["compute_dtype"], when=precision.declares_fp8),
+    Check("precision", kernels.declared_fp8_scales_fit, ["fp8_scale"], when=precision.declares_fp8),
     Check("precision", buffers.buffers_keep_their_bits, ["buffer_rounded"]),
     Check("cast", weights.weights_are_current, ["stale_at_start", "stale_weights"]),
     Check("resume", resume.checkpoint_was_loaded, ["not_loaded", "moments_differ"], at=("step", "resume"),

@@ -1,10 +1,10 @@
-"""The checks on a script's own kernels: their backward passes are derivatives, and their fp8 scales fit."""
+"""The checks on custom kernels: their backward passes are derivatives, and their fp8 scales fit."""
 
 from collections.abc import Iterator
 
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.record.kernels import BackwardTrial
+from halfcheck.record.kernels import BackwardTrial, Fp8Cast
 
 FEWEST_STEPS = 2
 
@@ -39,14 +39,29 @@ def fp8_scales_fit(facts: Facts) -> Iterator[Finding]:
     ]
     for key, cast in misses[-1].items() if len(misses) >= FEWEST_STEPS else ():
         if all(key in each for each in misses):
-            cause = "are cut off" if cast.reach > 1 else "underflow"
             message = (
-                f"a cast to {cast.dtype}{' in the backward pass' if cast.in_backward else ''} at {cast.place} loses "
-                f"{cast.error:.0%} of its tensor, where rounding explains {cast.allowed:.0%}. The values reach "
-                f"{cast.reach:.2g} times the format's largest, and {cause}, in all {len(misses)} steps after the "
-                "first. Take the scale from the tensor's present or recent maximum"
+                f"{_loss(cast, f' at {cast.place}')}, in all {len(misses)} steps after the first. "
+                "Take the scale from the tensor's present or recent maximum"
             )
             yield facts.finding("fp8_scale", message, step=None)
+
+
+def declared_fp8_scales_fit(facts: Facts) -> Iterator[Finding]:
+    """A policy promises scales that fit the present values, so one miss is a fault."""
+    for record in facts.records:
+        for cast in record.precision.fp8.casts if record.precision.fp8 else ():
+            if cast.error > cast.allowed:
+                message = f"{_loss(cast)}. Take the scale from the tensor's present maximum"
+                yield facts.finding("fp8_scale", message, cast.place, rank=record.rank)
+
+
+def _loss(cast: Fp8Cast, at_place: str = "") -> str:
+    cause = "are cut off" if cast.reach > 1 else "underflow"
+    return (
+        f"a cast to {cast.dtype}{' in the backward pass' if cast.in_backward else ''}{at_place} loses "
+        f"{cast.error:.0%} of its tensor, where rounding explains {cast.allowed:.0%}. The values reach "
+        f"{cast.reach:.2g} times the format's largest, and {cause}"
+    )
 
 
 def _trials(facts: Facts, outcome: str) -> list[BackwardTrial]:

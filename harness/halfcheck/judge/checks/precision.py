@@ -4,12 +4,16 @@ from collections.abc import Iterator
 
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
-from halfcheck.spec.precision import coarsest, name_of
+from halfcheck.spec.precision import FP8_BACKWARD, FP8_FORWARD, coarsest, name_of
 from halfcheck.spec.state_kinds import MASTER
 
 
 def is_declared(facts: Facts) -> bool:
     return facts.expected.dtypes is not None
+
+
+def declares_fp8(facts: Facts) -> bool:
+    return bool(facts.expected.dtypes and facts.expected.dtypes.fp8_layers)
 
 
 def masters_have_the_declared_dtype(facts: Facts) -> Iterator[Finding]:
@@ -47,6 +51,26 @@ def layers_have_the_declared_dtypes(facts: Facts) -> Iterator[Finding]:
             allowed = declared.working[name]
             for got in sorted(dtypes.difference(allowed)):
                 yield facts.finding("weight_dtype", f"it is {got}, not {allowed[0]}", name, rank=record.rank)
+
+
+def the_declared_layers_cast_to_fp8(facts: Facts) -> Iterator[Finding]:
+    """A layer that stays in half precision is well within fp8's budget, so only this check can tell."""
+    assert facts.expected.dtypes
+    declared = facts.expected.dtypes.fp8_layers
+    for record in facts.records:
+        passes = record.precision.fp8.dtypes if record.precision.fp8 else {}
+        if not any(layer in declared for layer, _ in passes):
+            yield facts.finding("compute_dtype", "none of the layers that are declared for fp8 ran", rank=record.rank)
+        for (layer, in_backward), dtypes in passes.items():
+            wanted = name_of(FP8_BACKWARD if in_backward else FP8_FORWARD)
+            what = (
+                f"its {'backward' if in_backward else 'forward'} pass casts to {', '.join(sorted(dtypes)) or 'no fp8'}"
+            )
+            # AMD's variants of the two formats have longer names.
+            if layer in declared and not any(name.startswith(wanted) for name in dtypes):
+                yield facts.finding("compute_dtype", f"{what}; expected {wanted}", layer, rank=record.rank)
+            elif layer not in declared and dtypes:
+                yield facts.finding("compute_dtype", f"{what}, which is not declared", layer, rank=record.rank)
 
 
 def half_precision_is_used(facts: Facts) -> Iterator[Finding]:

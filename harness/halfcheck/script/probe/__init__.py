@@ -75,7 +75,7 @@ The other files
 ---------------
 Whether the loss scale changes anything:  `carried.py` and `inner_scale.py` for a loss, `hook_trials.py` for a hook,
                                           `function_trials.py` for a custom function, `repetition.py` for all the rest.
-Kernels, compiled code and optimizers:    `backward_trials.py`, `compiled.py` with `eager_twin.py`, `fp8_casts.py` and
+Kernels, compiled code and optimizers:    `backward_trials.py`, `compiled.py` with `eager_twin.py`, and
                                           `update_trials.py`. `gradient_trace.py` finds where a gradient goes wrong.
 Loops of other shapes:                    `hand_updates.py`, `hand_masters.py`, `stalling.py` and `unwatched.py`.
 Measurements for a warning or a remark:   `causal_targets.py`, `data_digests.py`, `evaluation_mode.py`,

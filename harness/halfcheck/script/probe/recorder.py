@@ -11,11 +11,11 @@ from torch import nn
 
 from halfcheck import torch_internals
 from halfcheck.errors import NoReference
+from halfcheck.record.fp8_casts import Fp8Casts
 from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.dataflow import Dataflow, cache_error, is_plain
-from halfcheck.script.probe.fp8_casts import Fp8Casts
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance, Summands
 from halfcheck.script.probe.scopes import ScopedRecorder
@@ -44,7 +44,7 @@ class ScriptRecorder(ScopedRecorder):
         """`give_up` ends the run without a verdict, for the reason that it is given."""
         super().__init__()
         self.dataflow = Dataflow()
-        self.fp8_casts = Fp8Casts()
+        self.fp8_casts = Fp8Casts(callers.source_line)
         self._give_up = give_up
         self.is_started = False
         self.provenance = Provenance()

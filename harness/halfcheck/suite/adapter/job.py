@@ -47,6 +47,7 @@ class Job:
         self._data = data
         self._construct = construct
         self._observer = Observer(task, task.model)
+        self._has_fp8 = case.policy.fp8_multiple is not None
         self._first = (case.scenario.save_after or 0) if resuming else 0
         self._step = self._first - 1
 
@@ -123,6 +124,10 @@ class Job:
     def record(self, state: Callable[[], State]) -> None:
         """Report the start or a finished step. `state` is called unless only the loss is wanted."""
         self._step += 1
+        if self._step == self._first:  # the strategy has finished setting up the model
+            self._observer.follow_replaced_layers()
+            if self._has_fp8:
+                self._observer.watch_fp8()
         self._send(records.Reached(self._step))
         free_after = self.scenario.free_after
         free = free_after is not None and self._step > free_after

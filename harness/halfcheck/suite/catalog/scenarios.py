@@ -155,6 +155,21 @@ OWN_KERNEL = [
     Scenario("own_adam_resume", "the same across a checkpoint", OWN_ADAM, steps=5, scaling=GROWING, save_after=2),
 ]  # fmt: skip
 
+FP8: dict[str, Any] = {"requires": ("fp8",)}
+IN_FP8 = [
+    Scenario("fp8_sgd", "plain training in fp8", SGD, "aligned_mlp", **FP8),
+    Scenario("fp8_adam", "fp8 under Adam, on a model with ReLUs", ADAM, "aligned_relu", **FP8),
+    Scenario("fp8_small_gradients", "gradients that fp8 would flush to zero without their scale",
+             replace(SGD, lr=2.0**17), "aligned_mlp", 2, gain=2.0**-20, **FP8),
+    Scenario("fp8_ranges", "inputs whose size jumps up, and then down", MOMENTUM, "aligned_swinging", 3, **FP8),
+    Scenario("fp8_accumulate", "fp8 over 4 micro-batches", SGD, "aligned_mlp", 3, 4, **ACCUMULATES, **FP8),
+    Scenario("fp8_clip", "fp8 with clipping by norm", SGD, "aligned_mlp", 2, clip_norm=TIGHT, **FP8),
+    Scenario("fp8_decoder", "a decoder whose last layer stays out of fp8", ADAMW, "aligned_decoder", 2, **FP8),
+    Scenario("fp8_recompute", "the same under activation checkpointing", ADAMW, "aligned_recomputed", 2, 2, **FP8),
+    Scenario("fp8_resume", "fp8 across a checkpoint", ADAMW, "aligned_mlp", schedule=DECAY, save_after=2, **FP8),
+    Scenario("fp8_drift", "a free run in fp8", MOMENTUM, "aligned_mlp", 200, free_after=2, **FP8),
+]  # fmt: skip
+
 
 def _optimizer_grid() -> list[Scenario]:
     """Return the set-up of PyTorch's test_grad_scaling_autocast, for each optimizer setting and kernel."""
@@ -209,6 +224,7 @@ SCENARIOS = (
     *RESUME,
     *MODEL_SHAPES,
     *OWN_KERNEL,
+    *IN_FP8,
     *PRACTICES,
     *_optimizer_grid(),
 )

@@ -62,4 +62,5 @@ def _dtypes(case: Case, model: ModelInfo) -> DeclaredDtypes:
         stored={name: name_of(dtype) for name, dtype in model.dtypes.items()},
         fp32_weights=frozenset(name for name, owner in model.owners.items() if case.policy.keeps_in_fp32(owner)),
         half_layers=model.half_layers,
+        fp8_layers=model.fp8_layers,
     )

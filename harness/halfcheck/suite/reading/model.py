@@ -26,6 +26,8 @@ class ModelInfo:
     built_in: bool
     exact: bool
     """The gradient is exact in every precision, so it has no noise budget."""
+    fp8_layers: frozenset[str] = frozenset()
+    """The layers that the policy says multiply in fp8."""
     listed_for_fp32: frozenset[str] = frozenset()
     """The weights that the model itself asks to keep in fp32. A stack may heed that or not."""
     tied: dict[str, str] = field(default_factory=dict)

@@ -199,6 +199,7 @@ class StateReader:
                 layers=observed.outputs,
                 working={name: {dtype for dtype, _ in versions} for name, versions in observed.weights.items()},
                 created=observed.created,
+                fp8=observed.fp8,
             )
         records[0].precision.state = {(kind, name): name_of(value.dtype) for kind, name, value in state.state()}
         records[0].buffers = Buffers(self.model.buffers, state.tensors[BUFFER])

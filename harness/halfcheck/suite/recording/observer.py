@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfcheck.record.kernels import Fp8Use
 from halfcheck.spec.precision import name_of
+from halfcheck.suite.recording.fp8_layers import Fp8LayerWatch
 from halfcheck.tensors.values import digest, floats, total
 
 Version = tuple[str, int]  # the dtype and the digest of a tensor
@@ -36,6 +38,7 @@ class Observation:
     created: dict[str, str] = field(default_factory=dict)
     """The dtype of each weight as it left a framework's init context."""
     first_non_finite: str | None = None
+    fp8: Fp8Use | None = None
 
 
 class Observer:
@@ -50,14 +53,34 @@ class Observer:
         self._pending_bytes = 0
         # Frameworks later wrap modules and swap parameters, so the names are settled now.
         self._modules = dict(model.named_modules())
+        self._task = task
+        self._paths = {module: path for path, module in task.named_modules()}
+        self._own_weights: dict[str, dict[str, str]] = {}
+        self._fp8: Fp8LayerWatch | None = None
+        self._linear_layers = [name for name, module in self._modules.items() if isinstance(module, nn.Linear)]
         names = {id(value): name for name, value in model.named_parameters()}
         if created:
             self._observed.created = {name: name_of(value.dtype) for name, value in model.named_parameters()}
         for name, module in self._modules.items():
-            own = {key: names[id(value)] for key, value in module.named_parameters(recurse=False)}
-            # These hooks come before a framework's own, so sharded weights are still gathered in them.
-            module.register_forward_hook(partial(self._after_layer, name or type(module).__name__, own))
+            self._own_weights[name] = {key: names[id(value)] for key, value in module.named_parameters(recurse=False)}
+            self._watch_layer(name)
         self.watch_passes(task)
+
+    def follow_replaced_layers(self) -> None:
+        """Watch each layer that a framework has put in the place of one of the model's, as torchao does."""
+        present = dict(self._task.named_modules())
+        kept = set(present.values())
+        for name, module in self._modules.items():
+            replacement = None if module in kept else present.get(self._paths[module])
+            if replacement is not None and all(hasattr(replacement, key) for key in self._own_weights[name]):
+                self._modules[name] = replacement
+                self._watch_layer(name, prepend=True)
+
+    def watch_fp8(self) -> None:
+        """Look inside the linear layers too, for their casts to fp8."""
+        self._fp8 = Fp8LayerWatch()
+        for name in self._linear_layers:
+            self._fp8.watch(name, self._modules[name])
 
     def watch_passes(self, module: nn.Module) -> None:
         """Take each call of this module for one forward pass, which returns its loss alone or under "loss"."""
@@ -71,6 +94,7 @@ class Observer:
         """Return what happened since the last call."""
         self._catch_up()
         self._passes = 0
+        self._observed.fp8 = self._fp8.take() if self._fp8 else None
         observed, self._observed, self._watching = self._observed, Observation(), keep_watching
         return observed
 
@@ -80,6 +104,12 @@ class Observer:
             for prefix, module in self._modules.items()
             for key, value in module.named_buffers(recurse=False)
         }
+
+    def _watch_layer(self, name: str, prepend: bool = False) -> None:
+        module = self._modules[name]
+        hook = partial(self._after_layer, name or type(module).__name__, self._own_weights[name])
+        # These hooks come before a framework's own, so sharded weights are still gathered in them.
+        module.register_forward_hook(hook, prepend=prepend)
 
     def _read(self, tensor: torch.Tensor, note: Callable[[torch.Tensor], None]) -> None:
         """Pass the tensor's present value to `note`, on a GPU after the step: to wait now would hide stream races."""

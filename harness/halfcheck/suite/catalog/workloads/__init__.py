@@ -15,9 +15,10 @@ from halfcheck.spec.scenario import Scenario
 from halfcheck.suite.adapter.batches import pack
 from halfcheck.suite.adapter.placement import use_true_fp32
 from halfcheck.suite.adapter.task import Task, Workload
-from halfcheck.suite.catalog.workloads import compiled, exact, hf, hf_models, language, models, user
+from halfcheck.suite.catalog.workloads import aligned, compiled, exact, hf, hf_models, language, models, user
 
 BUILT_IN = exact.WORKLOADS | models.WORKLOADS | language.WORKLOADS | compiled.WORKLOADS | hf_models.WORKLOADS
+BUILT_IN |= aligned.WORKLOADS
 VAST = 2.0**72  # a gradient near 1 then has squares beyond fp32's 2^128
 MOST_USER_BATCHES = 64  # bounds the memory that a long run holds
 

@@ -91,10 +91,10 @@ WORKLOADS = {
 
 
 def is_exact(case: Case) -> bool:
-    """Tell whether every partial sum over ranks and micro-batches fits the significand."""
+    """Tell whether every partial sum over ranks and micro-batches fits the significand. No fp8 cast is exact."""
     terms = case.ranks * case.scenario.accumulation
     fits = LARGEST_INPUT * _odd_part(terms) * terms <= 1 / roundoff(case.dtype)
-    return case.scenario.workload in WORKLOADS and fits
+    return case.scenario.workload in WORKLOADS and fits and not case.policy.fp8_multiple
 
 
 def _odd_part(number: int) -> int:

@@ -153,7 +153,7 @@ class Lora(nn.Module):
 
 
 def _lora(case: Case) -> Workload:
-    workload = _counting(partial(Llama, SwiGlu, layers=2, recomputes=True), 1, 16)(case)
+    workload = counting(partial(Llama, SwiGlu, layers=2, recomputes=True), 1, 16)(case)
     for weight in workload.model.parameters():
         weight.requires_grad_(False).data = weight.data.to(case.dtype)
     for attention in [each for each in workload.model.modules() if isinstance(each, Attention)]:
@@ -162,7 +162,7 @@ def _lora(case: Case) -> Workload:
     return workload
 
 
-def _counting(model: Callable[[], nn.Module], rows: int, length: int, pads: bool = False) -> Callable[[Case], Workload]:
+def counting(model: Callable[[], nn.Module], rows: int, length: int, pads: bool = False) -> Callable[[Case], Workload]:
     def batches() -> Iterator[Pair]:
         for kept in cycle(uneven_lengths(length) if pads else [length]):
             tokens = torch.randint(VOCABULARY, (rows, length))
@@ -182,11 +182,11 @@ def uneven_lengths(most: int) -> list[int]:
 
 
 WORKLOADS = {
-    "transformer": _counting(partial(Transformer, tied=False), 4, LENGTH),
-    "tied": _counting(partial(Transformer, tied=True), 4, LENGTH),
-    "llama": _counting(partial(Llama, SwiGlu, layers=1), 1, 64),
-    "long_llama": _counting(partial(Llama, SwiGlu, layers=2), 1, 1024),
-    "padded": _counting(partial(Llama, SwiGlu, layers=1), 2, 16, pads=True),
+    "transformer": counting(partial(Transformer, tied=False), 4, LENGTH),
+    "tied": counting(partial(Transformer, tied=True), 4, LENGTH),
+    "llama": counting(partial(Llama, SwiGlu, layers=1), 1, 64),
+    "long_llama": counting(partial(Llama, SwiGlu, layers=2), 1, 1024),
+    "padded": counting(partial(Llama, SwiGlu, layers=1), 2, 16, pads=True),
     "lora": _lora,
-    "experts": _counting(partial(Llama, Experts, layers=1), 2, 24),
+    "experts": counting(partial(Llama, Experts, layers=1), 2, 24),
 }

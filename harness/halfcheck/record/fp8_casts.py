@@ -1,6 +1,7 @@
-"""Measures how much of each tensor a script's casts to fp8 lose, which tells whether their scales fit."""
+"""Measures how much of each tensor the casts to fp8 lose, which tells whether their scales fit."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ import torch
 from halfcheck import torch_internals
 from halfcheck.record.kernels import Fp8Cast
 from halfcheck.replay.fp8 import is_saturation
-from halfcheck.script.probe import callers
 from halfcheck.spec.formats import format_of
 from halfcheck.spec.precision import FP8, name_of
 
@@ -16,9 +16,11 @@ from halfcheck.spec.precision import FP8, name_of
 class Fp8Casts:
     """Is shown every operator before it runs, in forward and backward passes alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: Callable[[], str]) -> None:
+        """`place()` names the line or the layer that is running."""
+        self._place = place
         self.dtypes: set[torch.dtype] = set()
-        """Those that the script has cast to so far."""
+        """Those that have been cast to so far."""
         self._worst: dict[tuple[str, bool], Fp8Cast] = {}
         self._clamped: tuple[weakref.ref[torch.Tensor], torch.Tensor] | None = None  # a result, and its input
 
@@ -40,7 +42,7 @@ class Fp8Casts:
         if not (true.any() and true.isfinite().all()):
             return
         cast = Fp8Cast(
-            place=callers.source_line(),
+            place=self._place(),
             in_backward=torch_internals.in_backward_pass(),
             dtype=name_of(result.dtype),
             error=float((result.float().nan_to_num() - true).norm() / true.norm()),
@@ -52,6 +54,6 @@ class Fp8Casts:
             self._worst[cast.place, cast.in_backward] = cast
 
     def take(self) -> list[Fp8Cast]:
-        """Return the worst cast of each line since the last call."""
+        """Return the worst cast of each place since the last call."""
         worst, self._worst = self._worst, {}
         return list(worst.values())
