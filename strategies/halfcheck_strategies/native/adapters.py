@@ -66,7 +66,7 @@ class Fp32(Scaled):
 class NativeAmp(Fp32):
     """The forward pass runs under autocast, and fp16 has a GradScaler."""
 
-    precisions = ("fp16", "bf16")
+    precisions: tuple[str, ...] = ("fp16", "bf16")
 
     def policy(self, precision: str) -> Policy:
         policy = super().policy(precision)

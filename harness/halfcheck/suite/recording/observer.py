@@ -13,6 +13,7 @@ from halfcheck.record.kernels import Fp8Use
 from halfcheck.spec.precision import name_of
 from halfcheck.suite.recording.fp8_layers import Fp8LayerWatch
 from halfcheck.tensors.values import digest, floats, total
+from halfcheck.torch_internals import dynamo_is_imported
 
 Version = tuple[str, int]  # the dtype and the digest of a tensor
 MOST_PENDING_BYTES = 2**28
@@ -107,7 +108,9 @@ class Observer:
 
     def _watch_layer(self, name: str, prepend: bool = False) -> None:
         module = self._modules[name]
-        hook = partial(self._after_layer, name or type(module).__name__, self._own_weights[name])
+        hook: Callable[..., None] = partial(self._after_layer, name or type(module).__name__, self._own_weights[name])
+        if dynamo_is_imported():  # a compiled model would have the hook's own code compiled too, which can fail
+            hook = torch.compiler.disable(hook)
         # These hooks come before a framework's own, so sharded weights are still gathered in them.
         module.register_forward_hook(hook, prepend=prepend)
 
