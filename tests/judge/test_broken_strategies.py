@@ -19,6 +19,7 @@ def test_is_caught_by_the_check_meant_for_it(rig, name):
 @pytest.mark.parametrize("where", sorted({kind.caught[2:] for kind in broken.ALL.values()}), ids="-".join)
 def test_the_unbroken_base_passes_the_same_scenario(rig, where):
     bases = dict.fromkeys(("strong_decay", "stochastic_rounding"), f"{STRATEGIES / 'pure_half.py'}:Stochastic")
+    bases["rmsprop"] = "native_amp"
     strategy = (bases | {"half_init": "fabric_amp", "hysteresis": "deepspeed_zero2", "export": "fsdp2"}).get(
         where[0], "apex_o2"
     )
@@ -36,9 +37,8 @@ def test_every_signature_has_a_broken_strategy():
     # tests/script has a wrong script for each of these, which only a script's loop can show.
     of_scripts = ("miscompiled", "recomputed", "scale_dependent", "uneven_ranks", "wrong_backward", "wrong_scaler")
     elsewhere |= {("gradient", name) for name in of_scripts}
-    elsewhere |= {("update", name) for name in ("climbs", "decay_ignored", "never_moves", "rate_ignored")} | {
-        ("precision", "fp8_scale")
-    }
+    elsewhere |= {("update", name) for name in ("climbs", "decay_ignored", "never_moves", "rate_ignored")}
+    elsewhere |= {("precision", "fp8_scale")}  # test_torchao.py has the broken twins of that strategy
     elsewhere |= {(row.column, name) for row in TABLE if row.warns for name in row.signatures}
     every = {(check, name) for check, names in SIGNATURES.items() for name in names}
     assert {kind.caught[:2] for kind in broken.ALL.values()} == every - elsewhere

@@ -92,11 +92,13 @@ class Weights:
 
 @dataclass(kw_only=True)
 class OptimizerState:
-    """What the optimizer keeps for each weight after the step."""
+    """What the optimizer keeps after the step."""
 
     digests: dict[tuple[str, str], int]
-    """A checksum of each moment, by its kind and its weight."""
+    """A checksum of each moment and of any other entry but the step count, by its key and its weight."""
     counts: dict[str, int]
+    shared: dict[str, int] = field(default_factory=dict)
+    """A checksum of each entry that belongs to no single weight, by a label such as "param_groups[0]['betas']"."""
 
 
 @dataclass(kw_only=True)

@@ -9,6 +9,7 @@ from halfcheck.errors import NoReference
 from halfcheck.judge.verdict import Verdict
 from halfcheck.spec.precision import roundoff
 from halfcheck.suite.reading.reader import ReadStep, StateReader
+from halfcheck.suite.recording.records import RankState
 from halfcheck.words import some
 
 
@@ -22,6 +23,7 @@ def add(verdict: Verdict, reader: StateReader, step: ReadStep, judged: dict[str,
         return
     if transition.hides_gradient:
         verdict.leave_open("the size of the gradient, which the framework's Muon normalises out of sight")
+    _leave_unread_state_open(verdict, reader, transition.after.first)
     if uncovered := sorted(set().union(*(each.uncovered for each in transition.readings.values()))):
         verdict.leave_open(f"optimizer state that no rule covers: {', '.join(uncovered)}")
     if _has_faint_decay(reader, step):
@@ -30,6 +32,15 @@ def add(verdict: Verdict, reader: StateReader, step: ReadStep, judged: dict[str,
         verdict.notes += _cost_of_rounded_buffers(reader, step, judged)
         if case.precision == "fp16" and not reader.model.built_in:
             verdict.layers = step.tapes.layers(transition.fp32.scale)
+
+
+def _leave_unread_state_open(verdict: Verdict, reader: StateReader, state: RankState) -> None:
+    if reader.case.ranks == 1 and reader.case.scenario.save_after is None:
+        return  # there is nothing to compare the state with
+    if state.unreadable:
+        verdict.leave_open(f"optimizer state that cannot be read: {some(sorted(state.unreadable))}")
+    if state.shared is None:
+        verdict.leave_open("the optimizer's param_groups, since the strategy's State has no optimizers")
 
 
 def _has_faint_decay(reader: StateReader, step: ReadStep) -> bool:

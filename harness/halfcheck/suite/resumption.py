@@ -1,6 +1,7 @@
 """Judges a run that was resumed from a checkpoint: bit for bit while that can hold, and otherwise step by step."""
 
 from halfcheck.spec.case import Case
+from halfcheck.suite.catalog import workloads
 from halfcheck.suite.judging import CaseJudging
 from halfcheck.suite.recording.records import RankState, StepState
 from halfcheck.suite.references import TapedReferences
@@ -35,6 +36,8 @@ class Resumption:
         found = [] if self._parted else unbroken.compare(state, ranks)
         if found and unbroken.judge.failed:
             return False
+        if not workloads.is_built_in(self._case.scenario):
+            return False  # a user's model or optimizer may draw random numbers or count, which no checkpoint restores
         self._parted |= bool(found) or self._apart
         if self._bitwise and not self._parted:
             return True

@@ -155,6 +155,7 @@ def read_state(engine: Any, parameters: dict[str, torch.Tensor], skipped: bool) 
         {name: shard.shape.numel() for name, (_, shard) in locations.items()},
         gather,
         lrs=[group["lr"] for group in optimizer.param_groups],
+        optimizers=[optimizer],
         scale=_loss_scale(engine),
         skipped=skipped,
         grad_norm=engine.get_global_grad_norm(),
@@ -234,10 +235,16 @@ def _gather_from_ranks(optimizer: Any, locations: Locations, device: torch.devic
             row[shard.start : shard.start + shard.length].copy_(shard.of(source.detach()))
     dist.all_reduce(table)
     found = {}
-    for name, (_, shard) in locations.items():
+    for name, (partition, shard) in locations.items():
         master, *values = (row.view(shard.shape) for row in columns[name])
-        found[name] = (master, dict(zip(moments, values, strict=True), step=first_state.get("step")))
+        own = optimizer.state.get(partition, {})
+        numbers = {key: value for key, value in own.items() if _is_number(value)}
+        found[name] = (master, numbers | dict(zip(moments, values, strict=True), step=first_state.get("step")))
     return found
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (torch.is_tensor(value) and value.dim() == 0)
 
 
 def _is_array(value: Any) -> bool:

@@ -81,7 +81,7 @@ def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **
 
     lrs = [group["lr"] for group in optimizer.param_groups]
     whole_sizes = {name: sum(of_rank[name] for of_rank in sizes) for name in shards}
-    return gathering.state(whole_sizes, gather, lrs=lrs, **reported)
+    return gathering.state(whole_sizes, gather, lrs=lrs, optimizers=[optimizer], **reported)
 
 
 def fsdp2_state(parameters: dict[str, torch.Tensor], optimizer: torch.optim.Optimizer, **reported: Any) -> State:
@@ -98,7 +98,8 @@ def fsdp2_state(parameters: dict[str, torch.Tensor], optimizer: torch.optim.Opti
             gathered[name] = (master, {key: whole(value) for key, value in shards.optimizer[name].items()})
         return gathered
 
-    return gathering.state({name: x.numel() for name, x in parameters.items()}, gather, lrs=shards.lrs, **reported)
+    sizes = {name: x.numel() for name, x in parameters.items()}
+    return gathering.state(sizes, gather, lrs=shards.lrs, optimizers=shards.optimizers, **reported)
 
 
 def _weights(flat: Any) -> Iterator[tuple[tuple[Any, str], torch.Size]]:

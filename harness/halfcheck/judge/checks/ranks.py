@@ -10,7 +10,7 @@ from halfcheck.spec.state_kinds import MASTER
 from halfcheck.tensors.values import norm
 
 DIFFERENCES = ["skipped_differs", "scale_differs", "lrs_differs", "masters_differ"]
-STATE_DIFFERENCES = ["moments_differ", "counts_differ"]
+STATE_DIFFERENCES = ["moments_differ", "counts_differ", "shared_state_differs"]
 
 
 class Difference(NamedTuple):
@@ -111,6 +111,9 @@ def optimizer_states_differ(record: StepRecord, other: StepRecord, whose: str) -
         count, their_count = own.counts.get(name, 0), theirs.counts.get(name, 0)
         if count != their_count:
             yield Difference("counts_differ", f"its step count is {count}, and {their_count} on {whose}", name)
+    for label in own.shared | theirs.shared:
+        if own.shared.get(label) != theirs.shared.get(label):
+            yield Difference("shared_state_differs", f"the optimizer's {label} differs from {whose}")
 
 
 def _skips_differ(facts: Facts, record: StepRecord) -> Iterator[Difference]:

@@ -42,6 +42,11 @@ def around(base: Scenario, scales: Scales, norm: float) -> tuple[Scenario, ...]:
     base = replace(base, scaling=scaling)
     # A fused kernel skips by itself, and may leave the state that was allocated for it as it found it.
     fused = base.optimizer.kernel == "fused"
+    # The built-in scenarios already resume the optimizers that have a rule.
+    resume = replace(
+        base, name="model_resume", about="your optimizer's state, across a checkpoint", steps=3, save_after=2
+    )
+    resumes = (resume,) if base.optimizer.kind == "other" else ()
     return (
         replace(base, subject="plain"),
         replace(base, name="model_accumulate", about="your model, over two micro-batches", steps=2, accumulation=2,
@@ -53,4 +58,5 @@ def around(base: Scenario, scales: Scales, norm: float) -> tuple[Scenario, ...]:
         replace(base, name="model_overflow", about="your model from a scale that is too high", subject="backoff",
                 steps=round(math.log2(scales.too_high / scales.edge)) + 1, scaling=Scaling(initial=scales.too_high),
                 requires=("scaler",), poison_memory=fused and base.optimizer.kind == "sgd"),
+        *resumes,
     )  # fmt: skip

@@ -167,7 +167,7 @@ class StateReader:
         groups = [
             ParamGroup(names, settings, orthogonalizes=settings.kind == "muon") for settings, names in self.groups
         ]
-        moments = {key: digest for key, digest in rank.digests.items() if key[0] != MASTER}
+        entries = {key: digest for key, digest in rank.digests.items() if key[0] != MASTER}
         return StepRecord(
             number=rank.step,
             rank=index,
@@ -180,7 +180,7 @@ class StateReader:
             update=Update(reported_skipped=rank.skipped),
             scale=LossScale(before=before.scale, after=rank.scale),
             schedule=Schedule(rates=list(before.lrs), next_rates=rank.lrs),
-            optimizer_state=OptimizerState(digests=moments, counts=rank.counts),
+            optimizer_state=OptimizerState(digests=entries, counts=rank.counts, shared=rank.shared or {}),
         )
 
     def _digests(self, rank: RankState) -> dict[ShardKey, int]:

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.spec.state_kinds import MASTER, MOMENTS
+from halfcheck.suite.recording import entries
 from halfcheck.suite.recording.observer import Observation
 from halfcheck.suite.recording.state import State
 from halfcheck.tensors import store
@@ -33,7 +35,11 @@ class RankState:
     step: int
     observed: Observation
     digests: dict[tuple[str, str], int] = field(default_factory=dict)
-    """A checksum of each tensor, by its kind (MASTER or one of MOMENTS) and its parameter."""
+    """A checksum of each master and of each entry of the optimizer's state, by its kind and its parameter."""
+    shared: dict[str, int] | None = None
+    """The same for what the optimizer keeps for no single parameter. None if the strategy does not show that."""
+    unreadable: set[str] = field(default_factory=set)
+    """The entries that have no checksum."""
     counts: dict[str, int] = field(default_factory=dict)
     slots: dict[str, set[str]] = field(default_factory=dict)
     """The keys of all that the optimizer keeps for each parameter."""
@@ -96,6 +102,8 @@ def send(
         record.scale = None if state.scale is None else float(state.scale)
         record.skipped = None if state.skipped is None else bool(state.skipped)
         record.grad_norm = None if state.grad_norm is None else float(state.grad_norm)
+        if state.optimizers:
+            record.shared = _checksums(entries.shared_entries(state.optimizers), record.unreadable)
         message, size = [], 0
         for kind, name, value in _tensors(state, buffers, record):
             if rank != 0:
@@ -124,13 +132,35 @@ def _tensors(
             record.slots[name] = set(map(str, own))
         if "step" in own:
             record.counts[name] = int(own["step"])
-        for kind, value in {MASTER: master, **{key: own.get(key) for key in (*MOMENTS, RECEIVED)}}.items():
+        moments = {key: own[key] for key in MOMENTS if _is_whole_tensor(own.get(key))}
+        others = ((str(key), value) for key, value in own.items() if key not in (*moments, "step", RECEIVED))
+        for key, checksum in _checksums(others, record.unreadable).items():
+            # Some optimizers keep a copy of the weight under the name that findings use for the master.
+            record.digests[f"state[{key!r}]" if key == MASTER else key, name] = checksum
+        for kind, value in {MASTER: master, **moments, RECEIVED: own.get(RECEIVED)}.items():
             if value is not None:
                 if kind != RECEIVED:
                     record.digests[kind, name] = digest(value)
                 yield kind, name, value
     for kind, more in ((BUFFER, buffers), (EXPORTED, state.exported or {})):
         yield from ((kind, name, value) for name, value in more.items())
+
+
+def _is_whole_tensor(value: Any) -> bool:
+    """A moment in another form, such as 8-bit codes with their scales, is compared but not sent."""
+    return torch.is_tensor(value) and torch_internals.inner_tensors(value) is None
+
+
+def _checksums(labelled: Iterable[tuple[str, Any]], unreadable: set[str]) -> dict[str, int]:
+    """Return a checksum for each entry that is not None, and add the labels of those without one to `unreadable`."""
+    found = {}
+    for label, value in labelled:
+        try:
+            if value is not None:
+                found[label] = entries.checksum(value)
+        except entries.Unreadable:
+            unreadable.add(label)
+    return found
 
 
 def _parts(kind: str, name: str, value: torch.Tensor) -> Iterator[Part]:

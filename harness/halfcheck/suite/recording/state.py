@@ -17,7 +17,7 @@ class State:
     masters: Mapping[str, torch.Tensor]
     """The values that the optimizer updates."""
     optimizer: Mapping[str, Mapping[str, Any]]
-    """Each parameter's state under torch's keys: momentum_buffer, exp_avg, exp_avg_sq, max_exp_avg_sq, step."""
+    """Each parameter's state under torch's keys, such as exp_avg and step. Entries under any other key count too."""
     lrs: list[float]
     """The learning rate of each group for the next step."""
     scale: float | None = None
@@ -28,6 +28,8 @@ class State:
     """The norm before clipping, if the framework reports one."""
     exported: Mapping[str, torch.Tensor] | None = None
     """Straight after loading a checkpoint, the fp32 weights as the framework hands them to its users."""
+    optimizers: Sequence[torch.optim.Optimizer] = ()
+    """The torch optimizers themselves, whose `param_groups` and other shared state are then compared too."""
 
     @classmethod
     def of(
@@ -43,5 +45,6 @@ class State:
             masters=masters,
             optimizer={name: slots.get(master, {}) for name, master in masters.items()},
             lrs=[group["lr"] for each in optimizers for group in each.param_groups],
+            optimizers=optimizers,
             **reported,
         )
