@@ -56,6 +56,12 @@ def test_a_second_fault_on_a_growth_step_is_not_taken_for_the_known_one(rig):
     assert [each.signature for each in findings] == [("unexplained",)]
 
 
+def test_a_gradient_that_goes_wrong_between_two_layers_is_placed_there(rig):
+    (finding,) = rig.verdict(f"{STRATEGIES / 'faulty.py'}:HalvesBetweenLayers", "sgd").findings
+    assert "; 0.bias is the last weight in the forward pass whose gradient is wrong" in finding.message
+    assert "that of 2.weight, which comes after it, is right" in finding.message
+
+
 def test_clipping_every_element_while_scaled_is_not_taken_for_an_unscaled_loss(rig):
     scenario = replace(BY_NAME["clip_value"], clip_value=2**-8, optimizer=replace(BY_NAME["sgd"].optimizer, lr=2**6))
     findings = rig.verdict(f"{STRATEGIES / 'broken.py'}:ClipsValuesBeforeUnscaling", scenario).findings

@@ -6,6 +6,7 @@ The diagnosis names wrong factors. The functions here look for causes that are n
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -57,7 +58,7 @@ def the_gradient_is_true(facts: Facts) -> Iterator[Finding]:
         explained = explained or _miscompiled(facts, finding) or _missing(facts, finding) or _left_over(facts, finding)
         if not explained and finding.signature == (UNEXPLAINED,):
             _require_a_faithful_tape(facts)
-            finding = _applied_while_idle(facts, finding) or _unclipped(facts, finding) or finding
+            finding = _applied_while_idle(facts, finding) or _unclipped(facts, finding) or _located(facts, finding)
         yield explained or _with_circumstances(facts, finding)
 
 
@@ -253,6 +254,29 @@ def _applied_while_idle(facts: Facts, finding: Finding) -> Finding | None:
         return None
     message = "it had no part in the loss of this step, yet a gradient was applied to it"
     return replace(finding, signature=("left_over",), message=message)
+
+
+def _located(facts: Facts, finding: Finding) -> Finding:
+    """Say between which two weights the backward pass goes wrong. A script's probe traces that more closely itself."""
+    if facts.first.loop:
+        return finding
+    diagnosis = facts.gradient.diagnosis
+    wrong = set(diagnosis.wrong_weights)
+    right = set(compress(diagnosis.comparison.names, diagnosis.fit.judged)) - wrong
+    # The suite notes each weight when its layer has run, so these are in the order of the forward pass.
+    in_order = [name for name in facts.first.precision.working if name in wrong or name in right]
+    last = max((index for index, name in enumerate(in_order) if name in wrong), default=None)
+    if last is None:
+        return finding
+    layer = in_order[last].rpartition(".")[0]
+    following = next((name for name in in_order[last:] if name.rpartition(".")[0] != layer), None)
+    if following is None:
+        return finding
+    message = (
+        f"{finding.message}; {in_order[last]} is the last weight in the forward pass whose gradient is wrong, and "
+        f"that of {following}, which comes after it, is right"
+    )
+    return replace(finding, message=message)
 
 
 def _unclipped(facts: Facts, finding: Finding) -> Finding | None:
