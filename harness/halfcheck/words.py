@@ -1,5 +1,6 @@
 """Phrases that messages share."""
 
+import os
 from collections.abc import Iterable
 
 
@@ -13,6 +14,12 @@ def either(phrases: Iterable[str]) -> str:
     """Return the phrases as a list that ends with "or"."""
     *others, last = phrases
     return f"{', '.join(others)}, or {last}" if others else last
+
+
+def place(file: str, line: int) -> str:
+    """Name a line by its path from the working folder, if the file lies in that."""
+    relative = os.path.relpath(file)
+    return f"{file if relative.startswith(os.pardir) else relative}:{line}"
 
 
 def duration(seconds: float) -> str:

@@ -15,7 +15,7 @@ from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Verdict
 from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.rounding import Bias
-from halfcheck.record.kernels import BackwardTrial, Fp8Cast
+from halfcheck.record.kernels import BackwardTrial, Fp8Cast, Fp8Use, LayerPass
 from halfcheck.record.loop import Clip, Edit, Loop, Setup, WeightUsage
 from halfcheck.record.passes import Unscaling
 from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect
@@ -198,6 +198,29 @@ def ranks_count_alike_in_all_weights(wrong):
 def custom_backward_passes_use_their_gradient(wrong):
     trial = BackwardTrial("Head", "head.py:9", "assumes_ones" if wrong else "right", 1, 3.0)
     return [step(record(loop=loop(backward_trials=[trial])))]
+
+
+@case("backward_differs")
+def workloads_backward_passes_are_derivatives(wrong):
+    trial = BackwardTrial("Head", "head.py:9", "differs" if wrong else "straight_through", 1, 0.5)
+    return [step(record(backward_trials=[trial]))]
+
+
+def in_fp8(backward_dtypes=("float8_e5m2",), casts=()):
+    dtypes = {LayerPass("head", False): {"float8_e4m3fn"}, LayerPass("head", True): set(backward_dtypes)}
+    precision = in_half(fp8=Fp8Use(dtypes, list(casts)))
+    return [step(record(precision=precision), dtypes=replace(DTYPES, fp8_layers=frozenset({"head"})))]
+
+
+@case("compute_dtype")
+def the_declared_layers_cast_to_fp8(wrong):
+    return in_fp8(backward_dtypes=[] if wrong else ["float8_e5m2"])
+
+
+@case("fp8_scale")
+def declared_fp8_scales_fit(wrong):
+    error = 0.5 if wrong else 0.03
+    return in_fp8(casts=[Fp8Cast(place="head", in_backward=False, dtype="e4m3", error=error, allowed=0.06, reach=2.0)])
 
 
 @case("fp8_scale")

@@ -28,11 +28,6 @@ def test_a_correct_stack_passes(rig, function, strategy, precision):
     assert (verdict.findings, verdict.not_judged) == ([], [])
 
 
-def test_a_workloads_own_wrong_backward_pass_is_named():
-    fitted = trial.fit(f"{WORKLOADS / 'own_workloads.py'}:with_a_wrong_kernel", "cpu", 2, 2, 0, None)
-    assert any("HalfDerivative" in each and "off by 50%" in each for each in fitted.not_tested)
-
-
 def test_a_swallowed_gradient_is_listed_as_not_judged(rig):
     verdict = rig.verdict("apex_o2", scenarios("with_a_swallowed_gradient")["model_plain"], "bf16")
     assert (verdict.findings, verdict.not_judged) == ([], ["0.bias"])

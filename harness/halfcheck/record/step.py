@@ -8,7 +8,7 @@ import torch
 
 from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.rounding import Bias
-from halfcheck.record.kernels import Fp8Use
+from halfcheck.record.kernels import BackwardTrial, Fp8Use
 from halfcheck.record.loop import Loop
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.scaling import ScalerState
@@ -251,6 +251,8 @@ class StepRecord:
     """Only the record that is nearest to the start of training has this part."""
     checkpoint: Checkpoint | None = None
     """Only records from after the loading of a checkpoint have this part."""
+    backward_trials: list[BackwardTrial] = field(default_factory=list)
+    """In the suite, the first step has the trials of a workload's custom kernels. A script's are in its `loop`."""
     loop: Loop | None = None
 
     @property

@@ -1,15 +1,18 @@
 """Chooses which calls of the custom kernels on a tape have their backward pass tried, and runs those trials."""
 
+import inspect
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from halfcheck import torch_internals
 from halfcheck.replay import operators
 from halfcheck.replay.custom_backward import TrialResult, try_backward_passes
 from halfcheck.replay.weights import ReplayWeights
 from halfcheck.tape.functions import CustomFunction, name_of_kernel
 from halfcheck.tape.tape import Operator, Tape, Value, flat
+from halfcheck.words import place
 
 MOST_CALLS = 4  # of one kernel, each with other shapes or settings
 
@@ -31,6 +34,14 @@ def try_kernels(tape: Tape, weights: ReplayWeights, names: Collection[str]) -> l
             counts[name] += way not in samples
             samples.setdefault(way, operator)
     return _results(tape, weights, list(samples.values())) if samples else []
+
+
+def place_of_backward(function: Any) -> str | None:
+    """Return the line at which a kernel's backward pass is defined, if that is written in Python."""
+    is_function = isinstance(function, CustomFunction)
+    backward = function.kind.backward if is_function else torch_internals.registered_backward(function)
+    code = getattr(inspect.unwrap(backward), "__code__", None) if backward else None
+    return place(code.co_filename, code.co_firstlineno) if code else None
 
 
 def _is_torchs(function: Any) -> bool:

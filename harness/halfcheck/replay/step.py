@@ -18,8 +18,7 @@ from halfcheck.replay.weights import ReplayWeights, Sink
 from halfcheck.spec.expectations import LossWeights
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape import randomness
-from halfcheck.tape.functions import name_of_kernel
-from halfcheck.tape.tape import Tape, flat
+from halfcheck.tape.tape import Operator, Tape, flat
 from halfcheck.tensors.store import TensorStore
 
 Tapes = list[list[Tape]]  # by rank and micro-batch
@@ -78,14 +77,11 @@ class TapedStep:
         """Return the number of targets, and that of rows, in each micro-batch of each rank."""
         return [[(cross_entropy.targets(tape), cross_entropy.rows(tape)) for tape in tapes] for tapes in self.tapes]
 
-    def backward_trials(self) -> list[tuple[str, TrialResult]]:
-        """Hold each custom backward pass on the first tape against its forward pass, and return it by name."""
+    def backward_trials(self) -> list[tuple[Operator, TrialResult]]:
+        """Hold each custom backward pass on the first tape against its forward pass."""
         tape = self.tapes[0][0]
         with randomness.restored():
-            results = kernel_trials.try_kernels(
-                tape, self._weights(lambda *_: None), kernel_trials.custom_kernels(tape)
-            )
-        return [(name_of_kernel(operator.function), result) for operator, result in results]
+            return kernel_trials.try_kernels(tape, self._weights(lambda *_: None), kernel_trials.custom_kernels(tape))
 
     def peaks(self) -> Peaks:
         with replaying():

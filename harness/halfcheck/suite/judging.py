@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from halfcheck.errors import NoReference
@@ -10,6 +10,7 @@ from halfcheck.judge import drift
 from halfcheck.judge.checks import scaler
 from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Finding
+from halfcheck.record.kernels import BackwardTrial
 from halfcheck.spec.case import Case
 from halfcheck.suite import notes
 from halfcheck.suite.reading import working
@@ -22,7 +23,15 @@ from halfcheck.words import duration
 class CaseJudging:
     """A judge, and the reader that makes its evidence from a case's states."""
 
-    def __init__(self, case: Case, references: TapedReferences, judge: Judge, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        case: Case,
+        references: TapedReferences,
+        judge: Judge,
+        progress: Callable[[str], None],
+        backward_trials: Sequence[BackwardTrial] = (),
+    ) -> None:
+        self._backward_trials = backward_trials
         self.judge = judge
         self.reader = StateReader(case, references, references.describe())
         self._progress = progress
@@ -110,6 +119,8 @@ class CaseJudging:
         except NoReference as error:  # a wrong dtype may be the very reason, so the checks before the replay still run
             judge.see(self.reader.read_without_reference(state, error), without)
             raise
+        if state.number == 1:
+            step.evidence.records[0].backward_trials = list(self._backward_trials)
         judge.see(step.evidence, without)
         if judge.verdict.points[-1].loss is not None:  # or else a fatal finding has cut the step short
             notes.add(judge.verdict, self.reader, step, judge.measurements.sensitivity.judged)

@@ -64,12 +64,13 @@ class PlainRun:
     def fp32_step(self, inputs: Inputs) -> tuple[float, TensorStore]:
         """Return the loss and the gradient of one step by plain autograd, with no tape and no casts."""
         loss = 0.0
-        count = self.case.ranks * self.case.scenario.accumulation
+        ranks = self.case.ranks
         totals = Totals()
 
         def take(name: str, weight: torch.Tensor) -> None:
             if weight.grad is not None:
-                totals.add(name, weight.grad.to_dense())
+                # As in a stack, the mean over ranks comes last. That matters to a backward pass that clamps.
+                totals.add(name, weight.grad.to_dense() / ranks)
             weight.grad = None
 
         for _, batches in self._ranks(inputs):
@@ -79,9 +80,9 @@ class PlainRun:
                         hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(take, name)))
                 for batch in batches:
                     with _eagerly():
-                        share = self.task(batch) / count
+                        share = self.task(batch) / self.case.scenario.accumulation
                     share.backward()
-                    loss += share.item()
+                    loss += share.item() / ranks
         return loss, totals.over()
 
     def _tape(self, inputs: Inputs) -> Tapes:

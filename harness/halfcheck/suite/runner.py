@@ -1,6 +1,6 @@
 """Runs one case: isolated ranks train, and the judge reads their trace as it comes."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from halfcheck.processes.blame import RunFailed
 from halfcheck.processes.launcher import InProcess, Launcher
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.worker import NoWorker, Worker
+from halfcheck.record.kernels import BackwardTrial
 from halfcheck.spec.case import Case
 from halfcheck.suite.adapter.registry import Source
 from halfcheck.suite.catalog import workloads
@@ -31,6 +32,8 @@ class Runner:
     device: str
     is_known: Callable[[Finding], bool]
     progress: Callable[[str], None] = lambda _: None
+    backward_trials: Sequence[BackwardTrial] = ()
+    """The workload's custom kernels were tried once, and each case rests on them."""
 
     def run(self, source: Source, case: Case, timeout: float) -> Verdict:
         """Train and judge one case, or raise `Unavailable` if this machine cannot run the case."""
@@ -39,7 +42,8 @@ class Runner:
             self.launcher.prepare(source.template, partial(prepare, source, case.scenario, self.device), "building")
             references = self.worker.call(TapedReferences, case, self.device)
             judge = Judge(verdict, self.progress, self.is_known)
-            self._run(CaseJudging(case, references, judge, self.progress), source, case, timeout)
+            judging = CaseJudging(case, references, judge, self.progress, self.backward_trials)
+            self._run(judging, source, case, timeout)
         except RunFailed as failure:  # in the template, before any rank
             verdict.findings.append(Finding("run", (failure.kind,), None, str(failure)))
         except (NoReference, TemplateLost) as error:

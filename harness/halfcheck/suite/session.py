@@ -140,6 +140,7 @@ class Session:
             self.device,
             lambda finding: bool(matching.explain(finding, issues)),
             lambda text: self._progress(f"{case.id}: {text}"),
+            self.fitted.backward_trials if self.fitted else (),
         )
         return runner.run(self.declarations[case.strategy].source, case, self.options.case_timeout or timeout)
 

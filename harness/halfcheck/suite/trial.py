@@ -10,8 +10,11 @@ import torch
 
 from halfcheck import loading
 from halfcheck.errors import BadInput, NoReference
+from halfcheck.judge.checks.kernels import latent_mismatches
+from halfcheck.record.kernels import BackwardTrial
 from halfcheck.replay import kernels, noise
 from halfcheck.replay.interface import Result
+from halfcheck.replay.kernel_trials import place_of_backward
 from halfcheck.replay.step import TapedStep
 from halfcheck.spec.case import Case
 from halfcheck.spec.policy import Policy
@@ -23,6 +26,7 @@ from halfcheck.suite.catalog.workloads import MOST_USER_BATCHES, hf, hooks, user
 from halfcheck.suite.reading.model import Inputs
 from halfcheck.suite.references import TapedReferences
 from halfcheck.tape import randomness
+from halfcheck.tape.functions import name_of_kernel
 from halfcheck.tensors.store import TensorStore
 from halfcheck.torch_internals import tree_map_only
 
@@ -35,6 +39,7 @@ class Fitted:
     size: memory.Size
     notes: list[str]
     not_tested: list[str]
+    backward_trials: list[BackwardTrial]
 
 
 def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int, steps: int | None) -> Fitted:
@@ -59,7 +64,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
     plain = user_scenarios.plain(reference, optimizer, steps)
     case = Case(replace(plain, steps=MOST_USER_BATCHES), "", "fp32", Policy(), ranks, seed)
     try:
-        scenarios, gaps = _try(plain, case, device)
+        scenarios, gaps, trials = _try(plain, case, device)
     except NoReference as error:
         moved = ", with its model and batches moved to the GPU (--device cpu leaves them)" if device == "cuda" else ""
         with loading.blaming(f"{reference}: one step in fp32{moved}"):
@@ -70,7 +75,7 @@ def fit(reference: str, device: str, ranks: int, ranks_in_memory: int, seed: int
         f"of memory and {size.files / memory.GIB:.1f} of temporary files"
     )
     not_tested += [*kernels.not_judged(), *gaps]
-    return Fitted(scenarios, size, [summary, *notes], not_tested)
+    return Fitted(scenarios, size, [summary, *notes, *latent_mismatches(trials)], not_tested, trials)
 
 
 def _read(reference: str, device: str) -> tuple[Optim, str, memory.Size, list[str], list[str]]:
@@ -111,8 +116,8 @@ def _read(reference: str, device: str) -> tuple[Optim, str, memory.Size, list[st
     return optimizer, kind, size, notes, not_tested
 
 
-def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...], list[str]]:
-    """Return the scenarios that suit the workload, and what they will leave untested."""
+def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...], list[str], list[BackwardTrial]]:
+    """Return the scenarios that suit the workload, what they will leave untested, and the trials of its kernels."""
     by_autograd = _by_autograd(case, device)
     gc.collect()  # so that two copies of the model are never held
     references, inputs = _build(case, device)
@@ -135,22 +140,19 @@ def _try(plain: Scenario, case: Case, device: str) -> tuple[tuple[Scenario, ...]
     scenarios = user_scenarios.around(_with_model_loss(plain, references), scales, norm)
     turns = max(scenario.steps * scenario.accumulation for scenario in scenarios)
     idle = len(first.gradients) < len(step.trainable) or _has_idle_layers(references, inputs, turns)
-    gaps = list(dict.fromkeys(_untrue_backward_passes(step)))
+    trials = list(_backward_trials(step))
+    unknown = sorted({trial.name for trial in trials if trial.outcome == "unknown"})
+    gaps = [f"whether the backward pass of the workload's own {name} is right" for name in unknown]
     if uncalled:
         gaps.append(f"the LightningModule's own hooks, which never run here: {', '.join(sorted(uncalled))}")
-    return tuple(replace(scenario, unused_parameters=idle) for scenario in scenarios), gaps
+    return tuple(replace(scenario, unused_parameters=idle) for scenario in scenarios), gaps, trials
 
 
-def _untrue_backward_passes(step: TapedStep) -> Iterator[str]:
-    """The suite judges the stack, and so takes the workload's own kernels as they are. It says where that is unsafe."""
-    for name, result in step.backward_trials():
-        if result.error:
-            yield (
-                f"the workload's own {name}: the cases take its backward pass as right, but that is off by "
-                f"{result.error:.0%} from the derivative of its forward pass"
-            )
-        elif result.outcome == "unknown":
-            yield f"whether the backward pass of the workload's own {name} is right"
+def _backward_trials(step: TapedStep) -> Iterator[BackwardTrial]:
+    """The true gradient takes the workload's own backward passes as they are, so they are tried on their own."""
+    for operator, result in step.backward_trials():
+        place = place_of_backward(operator.function) or "an unknown line"
+        yield BackwardTrial(name_of_kernel(operator.function), place, result.outcome, result.position + 1, result.error)
 
 
 def _with_model_loss(plain: Scenario, references: TapedReferences) -> Scenario:

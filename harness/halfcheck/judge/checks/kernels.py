@@ -10,7 +10,7 @@ FEWEST_STEPS = 2
 
 
 def custom_backward_passes_use_their_gradient(facts: Facts) -> Iterator[Finding]:
-    for trial in _trials(facts, "assumes_ones"):
+    for trial in _with_outcome(_trials(facts), "assumes_ones"):
         message = (
             f"{_mismatch(trial)}. It is right for an incoming gradient of ones, and the loss hands it another. "
             "Multiply by all of the incoming gradient"
@@ -19,16 +19,32 @@ def custom_backward_passes_use_their_gradient(facts: Facts) -> Iterator[Finding]
 
 
 def custom_backward_passes_are_derivatives(facts: Facts) -> Iterator[Finding]:
-    for trial in _trials(facts, "differs"):
+    trials = _trials(facts)
+    for trial in _with_outcome(trials, "differs"):
         yield facts.finding(
             "backward_differs", f"{_mismatch(trial)}. That is a fault, unless it is meant as a surrogate"
         )
-    for trial in _trials(facts, "differs_for_others"):
+    for message in latent_mismatches(trials):
+        yield facts.finding("backward_differs", message)
+
+
+def workloads_backward_passes_are_derivatives(facts: Facts) -> Iterator[Finding]:
+    """The suite's true gradient rests on these passes, so a mismatch fails until it is accepted as a known issue."""
+    for trial in _with_outcome(facts.first.backward_trials, "differs"):
         message = (
+            f"{_mismatch(trial)}. The cause is in the workload, and not in the stack. If it is meant as a surrogate, "
+            "accept it with --known-issues"
+        )
+        yield facts.finding("backward_differs", message, tags=(trial.name,))
+
+
+def latent_mismatches(trials: list[BackwardTrial]) -> Iterator[str]:
+    """Describe the mismatches that do no harm yet. They are warnings for a script, and notes in the suite."""
+    for trial in _with_outcome(trials, "differs_for_others"):
+        yield (
             f"for a random incoming gradient, {_mismatch(trial)}. It is right for the one that it gets now, so it will "
             "go wrong once the loss is scaled or weighted"
         )
-        yield facts.finding("backward_differs", message)
 
 
 def fp8_scales_fit(facts: Facts) -> Iterator[Finding]:
@@ -64,11 +80,17 @@ def _loss(cast: Fp8Cast, at_place: str = "") -> str:
     )
 
 
-def _trials(facts: Facts, outcome: str) -> list[BackwardTrial]:
-    """Return one trial of each kernel that had this outcome, unless the loss scale has already shown its fault."""
-    if any(effect.part == "added_gradient" for effect in facts.loop.scale_effects):
-        return []
-    return list({trial.name: trial for trial in facts.loop.backward_trials if trial.outcome == outcome}.values())
+def _trials(facts: Facts) -> list[BackwardTrial]:
+    """Return the step's trials, unless the loss scale has already shown a kernel's fault."""
+    loop = facts.first.loop
+    if loop is None:
+        return facts.first.backward_trials
+    return [] if any(effect.part == "added_gradient" for effect in loop.scale_effects) else loop.backward_trials
+
+
+def _with_outcome(trials: list[BackwardTrial], outcome: str) -> list[BackwardTrial]:
+    """Return one trial of each kernel that had this outcome."""
+    return list({trial.name: trial for trial in trials if trial.outcome == outcome}.values())
 
 
 def _mismatch(trial: BackwardTrial) -> str:

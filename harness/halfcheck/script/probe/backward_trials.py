@@ -1,16 +1,12 @@
 """Has the backward pass of each custom kernel tried once, in the first step that uses it."""
 
-import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from halfcheck import torch_internals
 from halfcheck.record.kernels import BackwardTrial
-from halfcheck.replay.kernel_trials import try_kernels
-from halfcheck.script.probe import callers
+from halfcheck.replay.kernel_trials import place_of_backward, try_kernels
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.replays import in_true_fp32
-from halfcheck.tape.functions import CustomFunction, name_of_kernel
+from halfcheck.tape.functions import name_of_kernel
 
 
 class BackwardTrials:
@@ -28,12 +24,5 @@ class BackwardTrials:
             for operator, result in results:
                 name = name_of_kernel(operator.function)
                 self._tried.add(name)
-                place = _definition(operator.function) or taped.source_line
+                place = place_of_backward(operator.function) or taped.source_line
                 yield BackwardTrial(name, place, result.outcome, result.position + 1, result.error)
-
-
-def _definition(function: Any) -> str | None:
-    is_function = isinstance(function, CustomFunction)
-    backward = function.kind.backward if is_function else torch_internals.registered_backward(function)
-    code = getattr(inspect.unwrap(backward), "__code__", None) if backward else None
-    return callers.place(code.co_filename, code.co_firstlineno) if code else None

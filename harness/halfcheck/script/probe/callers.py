@@ -9,6 +9,7 @@ from types import FrameType, TracebackType
 from torch import nn
 
 from halfcheck import torch_internals
+from halfcheck.words import place
 
 HALFCHECK = ("halfcheck", "halfcheck_strategies")
 # A library is usually recognised by its folder, but these may also be run from a checkout.
@@ -38,12 +39,6 @@ def source_line(outside: object = None) -> str:
     frames = (frame for frame in user_frames() if outside is None or frame.f_locals.get("self") is not outside)
     frame = next(frames, None)
     return place(frame.f_code.co_filename, frame.f_lineno) if frame else "an unknown line"
-
-
-def place(file: str, line: int) -> str:
-    """Name a line by its path from the working folder, if the file lies in that."""
-    relative = os.path.relpath(file)
-    return f"{file if relative.startswith(os.pardir) else relative}:{line}"
 
 
 def running_module() -> nn.Module | None:
