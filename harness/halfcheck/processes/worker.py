@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from halfcheck.errors import BadInput, NoReference
+from halfcheck.errors import BadInput, NoReference, Unavailable
 from halfcheck.processes.template import Template
 from halfcheck.processes.templates import CALL_TIMEOUT, child_environment
 
@@ -40,7 +40,10 @@ class Worker:
         self._released: list[int] = []
 
     def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Return what the function returns there, or raise its `BadInput` or `NoReference`, or `TemplateLost`."""
+        """Return what the function returns there, or raise `TemplateLost`.
+
+        A `BadInput`, `NoReference` or `Unavailable` that it raises there is raised here.
+        """
         if not (self._process and self._process.alive):
             self.close()
             self._process = Template(child_environment(self._environment), "the workload's process")
@@ -104,7 +107,7 @@ def _serve(request: bytes, released: list[int], threads: int) -> bytes:
         if call.func is not _call_method:  # something new begins, so let go of the last model's cycles
             gc.collect()
         result = call()
-    except (BadInput, NoReference) as error:
+    except (BadInput, NoReference, Unavailable) as error:
         result = error
     if isinstance(result, RemoteObject):
         number = next(_numbers)
