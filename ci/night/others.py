@@ -30,6 +30,7 @@ def proof(device: str, every: int) -> Iterator[Task]:
     yield script("evidence/proofs/single_tensors.py", 100 + 600 / every, *sized, ranks=2)
     yield script("evidence/proofs/real_model.py", 600 / min(every, 2), *sized, ranks=2)
     yield script("evidence/proofs/shrunk_models.py", 30 + 800 / every, *sized, ranks=2)
+    yield script("evidence/proofs/brought_workloads.py", 60 + 140 / every, *sized, ranks=2)
     scripts = script("evidence/correct_scripts/run.py", 3000 / min(every, 36), sized[1])
     yield replace(scripts, name="proofs-correct_scripts")
     if every == 1:  # the table in the docs can be held only against a whole run

@@ -76,7 +76,7 @@ def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **
         gathered = {}
         for name, master in masters.items():
             states = [of_rank[name] for of_rank in everyone]
-            gathered[name] = (master, _joined(states, master, job.rank))
+            gathered[name] = (master, _joined(states, master, job.rank, has_shard=sizes[job.rank][name] > 0))
         return gathered
 
     lrs = [group["lr"] for group in optimizer.param_groups]
@@ -121,13 +121,14 @@ def _as_cpu_tensors(state: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {key: torch.as_tensor(x).cpu() for key, x in state.items() if isinstance(x, torch.Tensor | int | float)}
 
 
-def _joined(ranks: list[dict[str, torch.Tensor]], master: torch.Tensor, rank: int) -> dict[str, Any]:
+def _joined(ranks: list[dict[str, torch.Tensor]], master: torch.Tensor, rank: int, has_shard: bool) -> dict[str, Any]:
     """Join the ranks' optimizer states for one weight into the state of the whole weight."""
     whole = {}
     for key in {key for state in ranks for key in state}:
         parts = [state[key] for state in ranks if key in state]
-        if parts[0].dim() == 0:  # a step count
-            whole[key] = max(parts)
+        if parts[0].dim() == 0:
+            # Each rank reports its own number, so that a difference shows. One without a shard never steps the weight.
+            whole[key] = ranks[rank].get(key) if has_shard else max(parts)
         elif sum(part.numel() for part in parts) > master.numel():  # under NO_SHARD, each rank has all of it
             whole[key] = ranks[rank][key].flatten().view_as(master)
         else:
