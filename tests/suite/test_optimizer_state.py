@@ -8,13 +8,24 @@ from tests.support.paths import STRATEGIES, WORKLOADS
 from tests.support.rig import Rig
 
 
-def test_an_entry_of_a_brought_optimizer_that_a_checkpoint_loses_is_named():
-    with Rig(workload=f"{WORKLOADS / 'brought_optimizers.py'}:nadam") as session:
-        right = session.verdict("native_amp", "model_resume", "bf16")
-        (finding,) = session.verdict(f"{STRATEGIES / 'faulty.py'}:ForgetsMuProduct", "model_resume", "bf16").findings
+@pytest.fixture(scope="module")
+def session():
+    with Rig(workload=f"{WORKLOADS / 'brought_optimizers.py'}:nadam") as shared:
+        yield shared
+
+
+def test_an_entry_of_a_brought_optimizer_that_a_checkpoint_loses_is_named(session):
+    right = session.verdict("native_amp", "model_resume", "bf16")
+    (finding,) = session.verdict(f"{STRATEGIES / 'faulty.py'}:ForgetsMuProduct", "model_resume", "bf16").findings
     assert (right.findings, "resume" in right.ran) == ([], True)
+    assert any("only the loaded state is compared" in each for each in right.not_tested)
     assert (finding.check, finding.signature) == ("resume", ("moments_differ",))
     assert "straight after loading, its mu_product differs" in finding.message
+
+
+def test_a_wrong_gradient_is_placed_under_a_brought_optimizer_too(session):
+    (finding,) = session.verdict(f"{STRATEGIES / 'faulty.py'}:HalvesBetweenLayers", "model_plain", "bf16").findings
+    assert "; 0.bias is the last weight in the forward pass whose gradient is wrong" in finding.message
 
 
 def test_a_checksum_goes_by_values_and_not_by_types():

@@ -37,7 +37,9 @@ class Resumption:
         if found and unbroken.judge.failed:
             return False
         if not workloads.is_built_in(self._case.scenario):
-            return False  # a user's model or optimizer may draw random numbers or count, which no checkpoint restores
+            # A user's model or optimizer may draw random numbers or count, which no checkpoint restores.
+            unbroken.judge.verdict.leave_open("the workload's steps after a resume: only the loaded state is compared")
+            return False
         self._parted |= bool(found) or self._apart
         if self._bitwise and not self._parted:
             return True

@@ -27,6 +27,7 @@ from halfcheck.suite.reading.model import Inputs
 from halfcheck.suite.references import TapedReferences
 from halfcheck.tape import randomness
 from halfcheck.tape.functions import name_of_kernel
+from halfcheck.tensors import tf32
 from halfcheck.tensors.store import TensorStore
 from halfcheck.torch_internals import tree_map_only
 
@@ -111,6 +112,8 @@ def _read(reference: str, device: str) -> tuple[Optim, str, memory.Size, list[st
         not_tested.append("the state that the workload's optimizer arrives with: each case starts a new one")
     if device == "cuda" and any(map(randomness.drops_inside, model.modules())):
         not_tested.append(randomness.OTHER_RECURRENT_KERNEL)
+    if tf32.PRODUCTS in tf32.allowed_on_gpus():
+        not_tested.append("TF32, which the workload allows: the suite turns it off, and `halfcheck run` judges it")
     kind = type(own).__name__ if optimizer.kind == "other" else optimizer.kind
     size = memory.Size.of(workload, has_twin=optimizer.kind == "other")
     return optimizer, kind, size, notes, not_tested
