@@ -8,6 +8,7 @@ import torch
 
 from halfcheck.optimizers.deviations import Deviation
 from halfcheck.optimizers.rounding import Bias
+from halfcheck.record.kernels import BackwardTrial, Fp8Use
 from halfcheck.record.loop import Loop
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.scaling import ScalerState
@@ -59,6 +60,8 @@ class Precision:
     """Each weight, as it left a framework's init context."""
     rounded_buffers: list[str] = field(default_factory=list)
     """The buffers that lost bits to half precision before the layers read them."""
+    fp8: Fp8Use | None = None
+    """The suite has this part for a strategy that declares fp8."""
 
 
 class StaleWeight(NamedTuple):
@@ -90,11 +93,13 @@ class Weights:
 
 @dataclass(kw_only=True)
 class OptimizerState:
-    """What the optimizer keeps for each weight after the step."""
+    """What the optimizer keeps after the step."""
 
     digests: dict[tuple[str, str], int]
-    """A checksum of each moment, by its kind and its weight."""
+    """A checksum of each moment and of any other entry but the step count, by its key and its weight."""
     counts: dict[str, int]
+    shared: dict[str, int] = field(default_factory=dict)
+    """A checksum of each entry that belongs to no single weight, by a label such as "param_groups[0]['betas']"."""
 
 
 @dataclass(kw_only=True)
@@ -249,6 +254,8 @@ class StepRecord:
     """Only the record that is nearest to the start of training has this part."""
     checkpoint: Checkpoint | None = None
     """Only records from after the loading of a checkpoint have this part."""
+    backward_trials: list[BackwardTrial] = field(default_factory=list)
+    """In the suite, the first step has the trials of a workload's custom kernels. A script's are in its `loop`."""
     loop: Loop | None = None
 
     @property

@@ -43,6 +43,7 @@ class PlainRun:
         self._autocast = case.dtype in HALF and case.policy.weights == "fp32"
         self._weights = dict(self.model.named_parameters())
         self._modules = list(self.model.modules())
+        self.fp8_layers = case.policy.fp8_layers(self.model)
         self._first = self._attributes()
         self._later: dict[int, list[Attributes]] = {}
 
@@ -63,12 +64,13 @@ class PlainRun:
     def fp32_step(self, inputs: Inputs) -> tuple[float, TensorStore]:
         """Return the loss and the gradient of one step by plain autograd, with no tape and no casts."""
         loss = 0.0
-        count = self.case.ranks * self.case.scenario.accumulation
+        ranks = self.case.ranks
         totals = Totals()
 
         def take(name: str, weight: torch.Tensor) -> None:
             if weight.grad is not None:
-                totals.add(name, weight.grad.to_dense())
+                # As in a stack, the mean over ranks comes last. That matters to a backward pass that clamps.
+                totals.add(name, weight.grad.to_dense() / ranks)
             weight.grad = None
 
         for _, batches in self._ranks(inputs):
@@ -78,9 +80,9 @@ class PlainRun:
                         hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(take, name)))
                 for batch in batches:
                     with _eagerly():
-                        share = self.task(batch) / count
+                        share = self.task(batch) / self.case.scenario.accumulation
                     share.backward()
-                    loss += share.item()
+                    loss += share.item() / ranks
         return loss, totals.over()
 
     def _tape(self, inputs: Inputs) -> Tapes:
@@ -101,6 +103,7 @@ class PlainRun:
             case.ranks,
             case.dtype,
             self._autocast,
+            self.fp8_layers,
             batch["gain"],
             *dtypes,
             *(x for x in tree_leaves(batch["data"]) if not torch.is_tensor(x)),
@@ -113,7 +116,7 @@ class PlainRun:
         return tape
 
     def _record(self, batch: Any, rank: int, data: list[torch.Tensor]) -> Tape:
-        recorder = ModelRecorder(self.model, data)
+        recorder = ModelRecorder(self.model, data, self.fp8_layers)
         before = self._buffers() if rank == 0 else {}
         with torch.autocast(self.device.type, self._half, self._autocast), recorder.recording():
             loss = self.task(batch)
