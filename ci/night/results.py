@@ -65,6 +65,7 @@ class Results:
         lines += ["| Task | Cases | Time | Result |", "|---|---|---|---|"]
         for task in sorted(self._tasks, key=lambda task: (task.result == OK, task.result == NOT_RUN)):
             result = task.result if task.result in (OK, NOT_RUN, CUT_OFF) else f"**FAILED**, {task.result}"
+            result += f", for want of {', '.join(task.lacks)}" if task.lacks else ""
             lines.append(f"| {task.name} | {task.cases or ''} | {duration(task.seconds)} | {result} |")
         reports = [(f"reports/{name}", report) for name, report in self._reports.items()]
         lines += ["", markdown.summary(reports)] if self._reports else []
@@ -101,7 +102,8 @@ def announce(tasks: list[Task], suite: Suite, workers: int) -> list[str]:
     """Print the plan with its estimated time, and return the facts that its summary starts with."""
     for task in tasks:
         cases = f"{task.cases} cases" if task.cases else ""
-        print(f"  {task.name:48} {cases:>10} {duration(task.cost * suite.seconds_per_case):>8}")
+        time = f"{NOT_RUN}: no {task.lacks[0]}" if task.lacks else duration(task.cost * suite.seconds_per_case)
+        print(f"  {task.name:48} {cases:>10} {time:>8}")
     cases = sum(task.cases or 0 for task in tasks)
     facts = [
         f"Device: {suite.hardware}",
@@ -116,5 +118,5 @@ def announce(tasks: list[Task], suite: Suite, workers: int) -> list[str]:
 def estimate(tasks: list[Task], suite: Suite, workers: int) -> float:
     """A task keeps about two cores busy, so workers beyond that gain nothing."""
     side_by_side = min(workers, max(len(os.sched_getaffinity(0)) / 2, 1))
-    costs = [task.cost for task in tasks]
+    costs = [0 if task.lacks else task.cost for task in tasks]
     return max(sum(costs) / side_by_side, *costs) * suite.seconds_per_case

@@ -41,7 +41,7 @@ class Scheduler:
         """`deadline` is on the monotonic clock. Ctrl-C and SIGTERM end the run in the same orderly way."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._stop)
-        waiting = list(tasks)
+        waiting = [task for task in tasks if not task.lacks]
         while (waiting or self._running) and not self._stopped and time.monotonic() < deadline - GRACE:
             while waiting and len(self._running) < self._workers:
                 self._running.append(self._start(waiting.pop(0)))

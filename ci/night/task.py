@@ -1,7 +1,7 @@
 """One command of a plan, and what became of it."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -25,6 +25,8 @@ class Task:
     """The one that counts as success."""
     prints: str = ""
     """Its output must also hold this."""
+    lacks: list[str] = field(default_factory=list)
+    """The modules that it needs and that are not installed. With any, it stays not run."""
     result: str = NOT_RUN
     seconds: float = 0.0
 

@@ -22,16 +22,19 @@ def judge(folder, *command, gpus="0", **options):
     return judge_script(folder, *command, emulated=True, env=env, **options)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.get("needs") != "triton"])
-def test_a_kind_of_script_passes_and_fails_with_one_gradient_halved(tmp_path, name):
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "cost" not in case])
+def test_a_kind_of_script_passes_and_fails_with_its_fault(tmp_path, name):
     script, *arguments = CASES[name]["command"].split()
     right = judge(tmp_path, FOLDER / script, *arguments, steps=2)
     case = right.cases["script"]
     assert (right.code, case["checks"]["gradient"], case["not_judged"]) == (0, "passed", []), right.output
     assert CASES[name]["says"] in right.output and "1 on cuda" in right.output
-    wrong = judge(tmp_path, FOLDER / script, *arguments, "--halve", steps=1, provoke=False)
+    wrong = judge(tmp_path, FOLDER / script, *arguments, CASES[name].get("wrong", "--halve"), steps=1, provoke=False)
     assert wrong.code == 1, wrong.output
-    assert "applied 0.5" in wrong.output or "applied 0.49" in wrong.output
+    if "finds" in CASES[name]:
+        assert CASES[name]["finds"] in wrong.output
+    else:
+        assert "applied 0.5" in wrong.output or "applied 0.49" in wrong.output
 
 
 def test_a_replay_runs_on_its_ranks_gpu_and_names_a_kernel_that_refuses_fp32(tmp_path):

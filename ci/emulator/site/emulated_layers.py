@@ -1,4 +1,4 @@
-"""Supplies cuDNN's convolution and batch norm, and the softmax that reads fp16 and writes fp32."""
+"""Supplies cuDNN's convolution and batch norm, and the softmax and the product that read half and write fp32."""
 
 from functools import partial
 
@@ -65,10 +65,18 @@ def softmax_backward(operator, gradient, result, dim, input_dtype):
     return operator(*to_host(gradient, result), dim, gradient.dtype).to(gradient.device, input_dtype)
 
 
+def widening_addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    if left.dtype != right.dtype or out_dtype not in (left.dtype, torch.float32):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    with torch.autocast("cuda", enabled=False):
+        return out.copy_(torch.addmm(total.float(), left.float(), right.float(), beta=beta, alpha=alpha))
+
+
 def install():
     register_choices({"batch_norm": choose_batch_norm})
     register(
         {
+            "addmm.dtype_out": widening_addmm,
             "convolution": convolution,
             "convolution_backward": convolution_backward,
             "cudnn_batch_norm": batch_norm,

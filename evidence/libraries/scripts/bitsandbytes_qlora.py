@@ -12,9 +12,10 @@ in_4_bits = transformers.BitsAndBytesConfig(
 )
 base = transformers.AutoModelForCausalLM.from_pretrained(tiny_text.saved_llama(), quantization_config=in_4_bits)
 adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=128, target_modules="all-linear")  # large enough for 8-bit state
+settings = tiny_text.TRAINING | {"use_cpu": not torch.cuda.is_available(), "dataloader_pin_memory": False}
 transformers.Trainer(
     peft.get_peft_model(peft.prepare_model_for_kbit_training(base), adapters),
-    transformers.TrainingArguments(**tiny_text.TRAINING, optim="adamw_bnb_8bit", weight_decay=0.01),
+    transformers.TrainingArguments(**settings, optim="adamw_bnb_8bit", weight_decay=0.01),
     train_dataset=[tokenizer(tiny_text.sentence()) for _ in range(256)],
     data_collator=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
 ).train()

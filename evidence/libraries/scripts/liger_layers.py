@@ -1,30 +1,12 @@
-"""A small network of Liger's layers is trained, with the real kernels running in Triton's interpreter."""
+"""A small network of Liger's layers is trained. Without a GPU, the real kernels run in Triton's interpreter."""
 # ruff: noqa: E402
 
-import os
-
-os.environ["TRITON_INTERPRET"] = "1"
-
-import numpy
 import torch
-import triton.language
 from torch import nn
-from triton.language.extra import libdevice
-from triton.runtime import interpreter
 
-as_in_interpreter = interpreter._implicit_cvt
-
-
-def as_on_a_gpu(argument):
-    if not isinstance(argument, float):
-        return as_in_interpreter(argument)
-    fp32 = triton.language.float32
-    return triton.language.tensor(interpreter.TensorHandle(numpy.float32([argument]), fp32), fp32)
-
-
-# The interpreter has no libdevice, and hands a kernel its float arguments as Python's numbers.
-libdevice.rsqrt = lambda x: triton.language.rsqrt(x)
-interpreter._implicit_cvt = as_on_a_gpu
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu" or not torch.version.cuda:  # an emulated GPU cannot run Triton either
+    import triton_interpreter  # noqa: F401
 
 from liger_kernel import transformers as liger
 from liger_kernel.transformers.functional import liger_swiglu
@@ -41,7 +23,7 @@ class Network(nn.Module):
         self.head, self.side_head = nn.Linear(WIDTH, WORDS, bias=False), nn.Linear(WIDTH, WORDS)
         self.fused_loss, self.loss = liger.LigerFusedLinearCrossEntropyLoss(), liger.LigerCrossEntropyLoss()
         angles = torch.outer(torch.arange(TOKENS), torch.linspace(0.1, 1, WIDTH // 2)).repeat(1, 2)[None]
-        self.cos, self.sin = angles.cos(), angles.sin()
+        self.cos, self.sin = angles.cos().to(DEVICE), angles.sin().to(DEVICE)
 
     def forward(self, tokens, targets):
         states = self.first_norm(self.embed(tokens))
@@ -53,12 +35,12 @@ class Network(nn.Module):
 
 
 torch.manual_seed(0)
-model = Network()
+model = Network().to(DEVICE)
 optimizer = torch.optim.AdamW(model.parameters())
-scaler = torch.amp.GradScaler("cpu", init_scale=256)
+scaler = torch.amp.GradScaler(DEVICE, init_scale=256)
 for _ in range(12):
-    with torch.autocast("cpu", torch.float16):
-        loss = model(*torch.randint(WORDS, (2, TOKENS)))
+    with torch.autocast(DEVICE, torch.float16):
+        loss = model(*torch.randint(WORDS, (2, TOKENS), device=DEVICE))
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
