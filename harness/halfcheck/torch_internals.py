@@ -194,6 +194,14 @@ def is_dtensor(value: Any) -> bool:
     return hasattr(type(value), "placements")  # so that a script without DTensors need not import the class
 
 
+def inner_tensors(tensor: Any) -> dict[str, torch.Tensor] | None:
+    """Return the tensors that a subclass wraps, such as codes and their scales, or None if it names none."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    names, _ = tensor.__tensor_flatten__()
+    return {name: getattr(tensor, name) for name in names}
+
+
 def local_tensor(tensor: Any) -> torch.Tensor:
     """Return this rank's part of a DTensor, and any other tensor as it is."""
     if not is_dtensor(tensor):

@@ -212,6 +212,7 @@ def test_a_script_that_only_looks_like_it_gets_none(tmp_path, name):
 
 def test_every_warning_is_earned_by_some_script():
     earned = {each[0] for each in EARNED.values()} | {"backward_differs"}  # test_custom_backward.py has that one
+    earned |= {"lost_on_resume", "state_differs"}  # test_optimizer_state.py has those
     assert {name for row in TABLE if row.warns for name in row.signatures} == earned
 
 

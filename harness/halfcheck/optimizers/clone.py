@@ -65,6 +65,14 @@ class Clone:
                 self._step(self.optimizer)
         return self
 
+    def resume_from(self, other: "Clone") -> "Clone":
+        """Take on another clone's weights and `state_dict`, as loading its checkpoint would."""
+        with randomness.undisturbed(), self._confinement:
+            for tensor, weight in self.weights.items():
+                weight.detach().copy_(other.weights[tensor].detach())
+            self.optimizer.load_state_dict(copy.deepcopy(other.optimizer.state_dict()))
+        return self
+
     def set(self, setting: str, change: Callable[[Any, torch.Tensor], Any]) -> "Clone":
         """Give each group `change(its setting, one of its live tensors)` in place of a setting that it has."""
         live = {weight: tensor for tensor, weight in self.weights.items()}

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 
 from halfcheck.optimizers.deviations import Deviation
+from halfcheck.optimizers.resuming import ResumeTrial
 from halfcheck.optimizers.rounding import Bias
 from halfcheck.record.loop import Loop
+from halfcheck.record.optimizer_state import StateDigests
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.scaling import ScalerState
 from halfcheck.spec.scenario import Optim
@@ -161,6 +163,8 @@ class Update:
     """The optimizers whose update cannot be repeated in fp32."""
     trial: UpdateTrial | None = None
     """For an optimizer without a rule, only one step has it."""
+    resume: ResumeTrial | None = None
+    """Only one step of a script has it."""
     biases: dict[str, Bias] = field(default_factory=dict)
     """Under stochastic rounding, how far each weight fell short of its fp32 update."""
     lost_to_rounding: dict[str, tuple[float, float]] = field(default_factory=dict)
@@ -241,6 +245,8 @@ class StepRecord:
     schedule: Schedule = Schedule()
     gradients: Gradients | None = None
     optimizer_state: OptimizerState | None = None
+    state_digests: StateDigests | None = None
+    """A script on several ranks has this in place of `optimizer_state`, since its state may be sharded."""
     buffers: Buffers | None = None
     early_changes: list[EarlyChange] | None = None
     """Only the record that is nearest to the start of training has this part."""

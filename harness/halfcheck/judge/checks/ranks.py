@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from halfcheck.judge.facts import Facts
+from halfcheck.judge.replicas import labels, replicas_in
 from halfcheck.judge.verdict import Finding
 from halfcheck.record.step import ShardKey, StepRecord
 from halfcheck.spec.state_kinds import MASTER
 from halfcheck.tensors.values import norm
+from halfcheck.words import some
 
 DIFFERENCES = ["skipped_differs", "scale_differs", "lrs_differs", "masters_differ"]
 STATE_DIFFERENCES = ["moments_differ", "counts_differ"]
@@ -30,6 +32,11 @@ def ranks_agree(facts: Facts) -> Iterator[Finding]:
             found += masters_differ(record, first, "rank 0")
         for each in found:
             yield facts.finding(each.signature, each.message, each.weight, rank=record.rank, tags=tags)
+
+
+def must_share_their_state(facts: Facts) -> bool:
+    """The ranks of a script may each keep state of their own, so `optimizer_state.py` only warns of that."""
+    return len(facts.records) > 1 and facts.first.loop is None
 
 
 def ranks_hold_the_same_optimizer_state(facts: Facts) -> Iterator[Finding]:
@@ -70,6 +77,8 @@ def ranks_come_together_again(facts: Facts) -> Iterator[Finding]:
     number, (rank, name) = next((number, each) for number, each in enumerate(ended_apart, 1) if each)
     if began_apart[0]:
         why = "they start from different weights. Seed all ranks alike, or broadcast the weights from rank 0"
+    elif cause := _cause_beside_the_gradient(facts, steps[number - 1], rank, name):
+        why = cause
     else:
         passes = steps[number - 1][0].passes
         place = f", at {passes[-1].place}," if passes else ""
@@ -78,6 +87,29 @@ def ranks_come_together_again(facts: Facts) -> Iterator[Finding]:
             "over the ranks: wrap the model in DDP, and call the wrapper outside no_sync()"
         )
     yield facts.finding("masters_differ", f"the ranks drift apart: {why}", name, step=number, rank=rank)
+
+
+def _cause_beside_the_gradient(facts: Facts, records: list[StepRecord], rank: int, name: str) -> str | None:
+    """Say why a weight has parted on this rank, if its optimizer was given the same gradients as on another."""
+    pairs = [pair for pair in replicas_in(records) if pair.rank == rank and name in pair.weights]
+    if not pairs or not pairs[0].have_the_same_gradients:
+        return None
+    pair, optimizer = pairs[0], facts.first.optimizer
+    opening = f"they step{facts.at_place} on the same gradients, but the {optimizer.kind} from {optimizer.created_at}"
+    if unequal := [entry for entry in pair.unequal_before() if entry.weight in (name, None)]:
+        return (
+            f"{opening} begins with another {some(labels(unequal))} than on rank {pair.earlier_rank}. "
+            "Make or load its state alike on all ranks"
+        )
+    if unequal := [entry for entry in pair.unequal_after() if entry.weight in (name, None)]:
+        return (
+            f"{opening} makes another {some(labels(unequal))} of them than on rank {pair.earlier_rank}. "
+            "If it draws random numbers, give it the same on all ranks"
+        )
+    return (
+        f"they step{facts.at_place} on the same gradients and the same state, so look for another learning rate, "
+        "random numbers in the optimizer, or a change by hand on one rank"
+    )
 
 
 def reported_skips_differ(record: StepRecord, other: StepRecord, whose: str) -> Iterator[Difference]:

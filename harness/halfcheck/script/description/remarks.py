@@ -71,6 +71,7 @@ def _gaps_of_optimizer(steps: Steps) -> Iterator[str]:
     records = [record for each in steps for record in each]
     for kind in sorted({kind for record in records for kind in record.update.not_repeatable}):
         yield f"the update of {kind}, which cannot be repeated in fp32; its gradient was judged"
+    yield from _gaps_of_state(records)
     if loop_of(records[-1]).by_hand:
         yield "the update and any last change to the gradient, which the script makes in its own way"
     if any(map(own_scale, records)):
@@ -90,6 +91,17 @@ def _gaps_of_optimizer(steps: Steps) -> Iterator[str]:
         yield f"the script's own changes to the gradients{size}"
     if half_weights.swallowed(steps) is not None and half_weights.rate_may_rise(steps):
         yield "whether half weights swallow the updates at the rate which the script goes on to reach"
+
+
+def _gaps_of_state(records: list[StepRecord]) -> Iterator[str]:
+    kind = records[0].optimizer.kind
+    digests = [record.state_digests for record in records if record.state_digests]
+    if unreadable := sorted({label for each in digests for label in each.unreadable}):
+        yield f"whether the ranks agree on {some(unreadable)} of {kind}, which cannot be read"
+    if any(kind in record.update.not_repeatable for record in records):
+        return  # the line on its update says that no clone could be tried
+    if any(record.update.resume and record.update.resume.gap is None for record in records):
+        yield f"whether {kind} gets all its state back from its state_dict, which could not be tried on a clone"
 
 
 def _scale_is_untested(steps: Steps) -> bool:

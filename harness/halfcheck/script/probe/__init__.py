@@ -77,6 +77,7 @@ Whether the loss scale changes anything:  `carried.py` and `inner_scale.py` for 
                                           `function_trials.py` for a custom function, `repetition.py` for all the rest.
 Kernels, compiled code and optimizers:    `backward_trials.py`, `compiled.py` with `eager_twin.py`, `fp8_casts.py` and
                                           `update_trials.py`. `gradient_trace.py` finds where a gradient goes wrong.
+An optimizer's state:                     `state_digests.py` between the ranks, and `resume_trials.py` across a resume.
 Loops of other shapes:                    `hand_updates.py`, `hand_masters.py`, `stalling.py` and `unwatched.py`.
 Measurements for a warning or a remark:   `causal_targets.py`, `data_digests.py`, `evaluation_mode.py`,
                                           `recomputation.py` and `schedules.py`.

@@ -63,6 +63,7 @@ class TrackedOptimizer:
     """The optimizer has stepped in the part of the run that `--skip` leaves out."""
     has_faithful_clone: bool | None = None
     """For an optimizer without a rule, whether a clone has repeated its step. None until that has been tried."""
+    has_tried_resuming: bool = False
 
     def first_lr(self, index: int) -> float | None:
         return self.first_rates[index] if index < len(self.first_rates) else None

@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 from halfcheck import torch_internals
 from halfcheck.record.scaling import ScalerState
 from halfcheck.record.step import Update
-from halfcheck.script.probe import callers, update_trials, updates
+from halfcheck.script.probe import callers, resume_trials, update_trials, updates
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry
 from halfcheck.script.probe.shards import weight_shapes, weights_of
 from halfcheck.script.probe.snapshot import OptimizerSnapshot
+from halfcheck.script.probe.state_digests import StateDigester
 from halfcheck.script.probe.window import AccumulationWindow, collect_window
 from halfcheck.tensors.store import LazyTensor, TensorFile
 from halfcheck.tensors.values import local, same, wide
@@ -74,6 +75,7 @@ class OptimizerStep:
         names.learn(self.shapes)
         earlier = by_hand.earlier if by_hand else None
         self.snapshot = OptimizerSnapshot(self.params, partial(frameworks.state, optimizer), names, earlier)
+        self.digester = StateDigester(optimizer, self.params, frameworks, self.snapshot.name_of)
         self.groups = [dict(group) for group in optimizer.param_groups]
         """A copy of each parameter group from the start of the step."""
         self._live_groups = list(optimizer.param_groups)
@@ -140,6 +142,8 @@ class OptimizerStep:
         """Try an optimizer that has no rule on clones, unless that has been done."""
         if self.tracked.has_faithful_clone is False or self._skipped_by_kernel or self.tracked.provoke:
             return
+        if not (self.engine or self.measured.resume):  # an engine saves its optimizer in its own way
+            self.measured.resume = resume_trials.if_due(self.tracked, optimizer, step_function, inputs)
         if self._needs_trial(optimizer, inputs) and update_trials.can_be_tried(inputs):
             self._lost = update_trials.lost_to_rounding(optimizer, step_function, inputs)
             if self.tracked.has_faithful_clone is None:

@@ -53,6 +53,7 @@ class RecordBuilder:
             weights=self._weights(precision),
             gradients=self._gradients(),
             update=self._update(optimizer, reported_skipped),
+            state_digests=step.digester.finish(step.received),
             scale=self._scale(),
             schedule=Schedule(
                 rates=[learning_rate(group) for group in step.groups], peak_rates=engine.peak_rates if engine else []
