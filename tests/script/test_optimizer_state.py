@@ -9,6 +9,7 @@ pytestmark = pytest.mark.slow
 BACKWARD = "loss_of(model, batch).backward()"
 DDP = "model = parallel(model)"
 ADAM = "torch.optim.AdamW(weights)"
+HALF = "model.bfloat16().parameters()"
 NOTE = "optimizer.state[weights[0]]['note'] = "
 # The optimizer, what follows it, what follows each step, and the words that name the cause.
 DRIFTING = {
@@ -43,12 +44,18 @@ BY_DESIGN = {
     "a note on one rank": (ADAM, [DDP], [f"if RANK: {NOTE} step"]),
 }
 LOST = {
-    "a count beside the state": ("CountsBeside(weights)", "self.count"),
-    "masters that loading rounds": ("KeepsMasters(model.bfloat16().parameters())", "state['master']"),
+    "a count beside the state": ("CountsBeside(weights)", "does not get self.count back"),
+    "masters that loading rounds": (f"KeepsMasters({HALF})", "does not get state['master']"),
+    "a momentum that stays in half": (
+        f"WideMomentum({HALF})",
+        "gets state['momentum'] back from its state_dict in half",
+    ),
+    "a step that raises": (f"NeedsWideMomentum({HALF})", "raises in a step (RuntimeError"),
 }
 KEPT = {
     "a count that is saved": "SavesItsCount(weights)",
     "masters beside fp32 weights": "KeepsMasters(weights)",
+    "a momentum that is rounded once": f"WidensAgain({HALF})",
     "a generator of its own": "OwnNoise(weights)",
     "torch's generator": "Projects(weights)",
 }
@@ -94,10 +101,10 @@ def test_state_that_agrees_or_differs_by_design_is_quiet(tmp_path, name):
 
 @pytest.mark.parametrize("name", LOST)
 def test_state_that_a_resume_loses_earns_a_warning(tmp_path, name):
-    optimizer, label = LOST[name]
+    optimizer, words = LOST[name]
     result = check(tmp_path, optimizer, steps=1, strict=False)
     assert (result.exit_code, [each.signature for each in result.warnings]) == (0, [("lost_on_resume",)]), result.text
-    assert f"{line_of(tmp_path / 'train.py')} does not get {label}" in result.warnings[0].text
+    assert line_of(tmp_path / "train.py") in result.warnings[0].text and words in result.warnings[0].text
 
 
 @pytest.mark.parametrize("name", KEPT)

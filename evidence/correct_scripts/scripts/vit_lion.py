@@ -20,6 +20,7 @@ class Lion(torch.optim.Optimizer):
                     continue
                 if not self.state[p]:
                     self.state[p]["momentum"] = torch.zeros_like(p, dtype=torch.float32)
+                self.state[p]["momentum"] = self.state[p]["momentum"].float()  # loading casts it to bf16
                 m, g = self.state[p]["momentum"], p.grad.float()
                 p.add_(m.lerp(g, 1 - b1).sign_(), alpha=-group["lr"])
                 m.lerp_(g, 1 - b2)

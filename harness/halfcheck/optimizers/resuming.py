@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from halfcheck.errors import NoReference
 from halfcheck.optimizers import entries
 from halfcheck.optimizers.clone import ByTensor, Clone
 from halfcheck.optimizers.properties import Experiments
+from halfcheck.spec.precision import HALF
 from halfcheck.tape.randomness import GENERATORS
 from halfcheck.tensors.values import norm, same, wide
 
@@ -24,32 +26,48 @@ STEPS_BEFORE, STEPS_AFTER = 7, 8
 class ResumeTrial:
     """What became of a clone that was resumed from another one's `state_dict`."""
 
-    gap: float | None
+    gap: float | None = None
     """How far it ended from the unbroken clone, over how far that moved meanwhile. None if that could not be told."""
     lost: list[str] = field(default_factory=list)
     """The entries and attributes that loading did not bring back."""
+    narrowed: list[str] = field(default_factory=list)
+    """The entries that it keeps in half precision for good, and the unbroken clone in more."""
+    error: str | None = None
+    """What it raised in a step that the unbroken clone took."""
     steps: int = STEPS_AFTER
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.gap is None and not (self.error or self.narrowed)
 
 
 def try_resuming(experiments: Experiments) -> ResumeTrial:
     if _has_own_saving(experiments.live):
-        return ResumeTrial(gap=None)
+        return ResumeTrial()
     unbroken = _advance(experiments.clone(), experiments.gradients, range(STEPS_BEFORE))
     saved = {x: wide(weight.detach()).clone() for x, weight in unbroken.weights.items()}
     resumed = experiments.clone().resume_from(unbroken)
     _hand_on_generators(unbroken.optimizer, resumed.optimizer)
     lost = _not_restored(unbroken, resumed)
-    for clone in (unbroken, resumed):
-        _advance(clone, experiments.gradients, range(STEPS_BEFORE, STEPS_BEFORE + STEPS_AFTER))
+    later_steps = range(STEPS_BEFORE, STEPS_BEFORE + STEPS_AFTER)
+    _advance(unbroken, experiments.gradients, later_steps)
+    try:
+        _advance(resumed, experiments.gradients, later_steps)
+    except NoReference:  # halfcheck has stopped the clone, and the optimizer has not failed
+        return ResumeTrial()
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        return ResumeTrial(lost=lost, error=f"{type(error).__name__}: {first_line}")
+    narrowed = _narrowed(unbroken, resumed)
     if _are_alike(unbroken, resumed):
-        return ResumeTrial(gap=0.0)
+        return ResumeTrial(gap=0.0, narrowed=narrowed)
     # A gap says nothing of the checkpoint if two unbroken runs part as well.
     control = _advance(experiments.clone(), experiments.gradients, range(STEPS_BEFORE + STEPS_AFTER))
     if not _are_alike(unbroken, control):
-        return ResumeTrial(gap=None)
+        return ResumeTrial(narrowed=narrowed)
     moved = max(_distance(unbroken.weights, saved), _distance(resumed.weights, saved))
     gap = _distance(unbroken.weights, resumed.weights) / moved
-    return ResumeTrial(gap=gap if math.isfinite(gap) else None, lost=lost)
+    return ResumeTrial(gap=gap if math.isfinite(gap) else None, lost=lost, narrowed=narrowed)
 
 
 def _has_own_saving(live: Optimizer) -> bool:
@@ -84,6 +102,18 @@ def _not_restored(unbroken: Clone, resumed: Clone) -> list[str]:
             if entries.checksum(value) != entries.checksum(restored.get((label, index))):
                 lost.append(label)
     return list(dict.fromkeys(lost))
+
+
+def _narrowed(unbroken: Clone, resumed: Clone) -> list[str]:
+    """A moment that stays in half precision stalls only over many steps, so the gap cannot show that."""
+    restored = dict(_contents(resumed))
+    narrowed = []
+    for (label, index), value in _contents(unbroken):
+        theirs = restored.get((label, index))
+        is_wide = torch.is_tensor(value) and value.dim() > 0 and value.dtype in (torch.float32, torch.float64)
+        if is_wide and torch.is_tensor(theirs) and theirs.dtype in HALF:
+            narrowed.append(label)
+    return list(dict.fromkeys(narrowed))
 
 
 def _contents(clone: Clone) -> Iterator[tuple[tuple[str, int | None], Any]]:

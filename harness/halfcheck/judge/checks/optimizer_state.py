@@ -6,11 +6,13 @@ from halfcheck.judge.checks.ranks import first_unequal_shard
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.replicas import labels, replicas_in
 from halfcheck.judge.verdict import Finding
+from halfcheck.optimizers.resuming import ResumeTrial
 from halfcheck.record.step import StepRecord
 from halfcheck.words import some
 
-# As a share of the weights' movement. Loading rounds some state, such as an fp64 number beside fp32 weights.
-NEGLIGIBLE_GAP = 0.01
+# As a share of the weights' movement. Rounding a momentum once to bf16 does no harm, but it turns some signs of
+# Lion's update, which leaves a gap of about 1%.
+NEGLIGIBLE_GAP = 0.1
 
 
 def replicas_keep_the_same_state(facts: Facts) -> Iterator[Finding]:
@@ -34,17 +36,28 @@ def replicas_keep_the_same_state(facts: Facts) -> Iterator[Finding]:
 
 
 def state_dict_holds_all_state(facts: Facts) -> Iterator[Finding]:
-    trials = [records[0].update.resume for records in facts.steps]
-    for trial in filter(None, trials):
-        if trial.gap and trial.gap > NEGLIGIBLE_GAP and not _has_no_faithful_clone(facts):
+    if _has_no_faithful_clone(facts):
+        return
+    for trial in filter(None, (records[0].update.resume for records in facts.steps)):
+        if loss := _loss_in(trial):
             optimizer = facts.first.optimizer
             message = (
-                f"the {optimizer.kind} from {optimizer.created_at} does not get {some(trial.lost) or 'all its state'} "
-                f"back from its state_dict: a clone that is resumed from that is off by {trial.gap:.0%} of the next "
-                f"{trial.steps} steps. Keep all state in self.state or in the groups, and mind that load_state_dict "
-                "casts it to the weight's dtype"
+                f"the {optimizer.kind} from {optimizer.created_at} {loss}. Keep all state in self.state or in the "
+                "groups, and mind that load_state_dict casts it to the weight's dtype"
             )
             yield facts.finding("lost_on_resume", message, step=None)
+
+
+def _loss_in(trial: ResumeTrial) -> str | None:
+    """Say what a resume has cost, if it is worth a warning."""
+    opening = f"does not get {some(trial.lost) or 'all its state'} back from its state_dict: a clone that is resumed"
+    if trial.error:
+        return f"{opening} from that raises in a step ({trial.error})"
+    if trial.gap and trial.gap > NEGLIGIBLE_GAP:
+        return f"{opening} from that is off by {trial.gap:.0%} of the next {trial.steps} steps"
+    if trial.narrowed:
+        return f"gets {some(trial.narrowed)} back from its state_dict in half precision, and keeps it so from then on"
+    return None
 
 
 def _has_no_faithful_clone(facts: Facts) -> bool:

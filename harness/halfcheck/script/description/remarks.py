@@ -100,7 +100,7 @@ def _gaps_of_state(records: list[StepRecord]) -> Iterator[str]:
         yield f"whether the ranks agree on {some(unreadable)} of {kind}, which cannot be read"
     if any(kind in record.update.not_repeatable for record in records):
         return  # the line on its update says that no clone could be tried
-    if any(record.update.resume and record.update.resume.gap is None for record in records):
+    if any(record.update.resume and record.update.resume.is_undecided for record in records):
         yield f"whether {kind} gets all its state back from its state_dict, which could not be tried on a clone"
 
 

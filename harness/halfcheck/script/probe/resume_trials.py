@@ -29,7 +29,7 @@ def if_due(
     try:
         return try_resuming(Experiments(optimizer, step, {x.master: load(x.gradient) for x in _sample(inputs)}))
     except Exception:  # the optimizer is the script's own, and may need a closure, other ranks or all of its tensors
-        return ResumeTrial(gap=None)
+        return ResumeTrial()
 
 
 def _sample(inputs: list[TensorInputs]) -> list[TensorInputs]:
