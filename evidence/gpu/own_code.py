@@ -4,12 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "scripts"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import common
-import kernels
 import torch
-from own_optimizers import Lion
+
+from tests.fixtures.scripts import common, kernels
+from tests.fixtures.scripts.own_optimizers import Lion
 
 
 def backend(is_wrong: bool) -> object:
