@@ -55,7 +55,7 @@ def _chain_to(loss: Operator, tape: Tape) -> list[Operator] | None:
             break
         chain.insert(0, operator)
         if operator.function in PRODUCTS:
-            return chain if _can_be_cut(operator, loss, tape) else None
+            return chain if operator not in tape.in_fp8_layers and _can_be_cut(operator, loss, tape) else None
         if not _keeps_rows_apart(operator):
             break
         value = operator.args[0]

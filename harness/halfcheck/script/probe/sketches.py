@@ -36,6 +36,10 @@ class GradientSketch:
     def is_finite(self) -> bool:
         return all(is_finite(part.values) for part in self.parts)
 
+    @property
+    def checksum(self) -> int:
+        return hash(tuple(values.digest(part.values) for part in self.parts))
+
     def times(self, factor: float) -> "GradientSketch":
         return replace(self, parts=[ShardSketch(part.values * factor, part.norm * abs(factor)) for part in self.parts])
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from halfcheck import torch_internals
 from halfcheck.record.scaling import ScalerState
 from halfcheck.record.step import Update
-from halfcheck.script.probe import callers, update_trials, updates
+from halfcheck.script.probe import callers, distributed, resume_trials, update_trials, updates
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gathered import Slices
 from halfcheck.script.probe.gradients import GradientTracker
@@ -24,6 +24,7 @@ from halfcheck.script.probe.samples import Sample
 from halfcheck.script.probe.shards import weight_shapes, weights_of
 from halfcheck.script.probe.sketches import GradientSketch
 from halfcheck.script.probe.snapshot import OptimizerSnapshot
+from halfcheck.script.probe.state_digests import StateDigester
 from halfcheck.script.probe.updates import TensorInputs
 from halfcheck.script.probe.window import AccumulationWindow, collect_window
 from halfcheck.tensors.store import LazyTensor
@@ -82,6 +83,7 @@ class OptimizerStep:
         names.learn(self.shapes)
         earlier = by_hand.earlier if by_hand else None
         self.snapshot = OptimizerSnapshot(self.params, partial(frameworks.state, optimizer), names, earlier)
+        self.digester = StateDigester(optimizer, self.params, frameworks, self.snapshot.name_of)
         self.groups = [dict(group) for group in optimizer.param_groups]
         """A copy of each parameter group from the start of the step."""
         self._live_groups = list(optimizer.param_groups)
@@ -107,7 +109,7 @@ class OptimizerStep:
 
     @property
     def received(self) -> Received:
-        """The gradient that the update was given for each tensor, if there is a loss scaler or an engine."""
+        """The gradient that the update was given for each tensor, if there is a loss scaler, an engine or another rank."""
         return {} if self.was_skipped else self._received
 
     def before_update(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> UpdateInputs:
@@ -149,6 +151,8 @@ class OptimizerStep:
             updates.step_twin(optimizer, step_function, given, self._frameworks.state(optimizer, given.master))
         if self.tracked.has_faithful_clone is False or self._skipped_by_kernel or self.tracked.provoke:
             return
+        if not (self.engine or self.measured.resume):  # an engine saves its optimizer in its own way
+            self.measured.resume = resume_trials.if_due(self.tracked, optimizer, step_function, inputs)
         if self._needs_trial(optimizer, inputs) and update_trials.can_be_tried(inputs):
             self._lost = update_trials.lost_to_rounding(optimizer, step_function, inputs)
             if self.tracked.has_faithful_clone is None:
@@ -196,7 +200,7 @@ class OptimizerStep:
 
     def _complete_window(self, master: torch.Tensor, multiplier: float) -> None:
         """Give the window what shows only at the optimizer's call. It multiplies its gradients by `multiplier`."""
-        if master.grad is not None and (self.engine or self.tracked.scaler):
+        if master.grad is not None and (self.engine or self.tracked.scaler or distributed.world_size() > 1):
             self._received[master] = GradientSketch.of(local(master.grad), self.params[master]).times(multiplier)
         if self.engine:  # this is the only moment at which an engine's gradient can be seen
             self.window.gradients[master] = self._received[master]
