@@ -109,7 +109,7 @@ class OptimizerStep:
 
     @property
     def received(self) -> Received:
-        """The gradient that the update was given for each tensor, if there is a loss scaler, an engine or another rank."""
+        """The gradient that the update was given for each tensor, where there is a scaler, an engine or a peer."""
         return {} if self.was_skipped else self._received
 
     def before_update(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> UpdateInputs:
