@@ -18,7 +18,7 @@ BUCKETS = 16_381
 # Whatever the tensor, the standard deviation of its sketch's norm is at most 1/sqrt(2 * BUCKETS) of its own norm.
 # A budget rests on the ratio of two such norms, and this is six standard deviations of that.
 ERROR = 6 / math.sqrt(BUCKETS)
-BLOCK = 32 * BUCKETS
+BLOCK = 16 * BUCKETS
 
 
 class ShardSketch(NamedTuple):
@@ -42,14 +42,14 @@ def of_shard(shard: torch.Tensor, start: int, size: int) -> torch.Tensor:
     dtype = torch.promote_types(shard.dtype, torch.float32)
     if not is_sketched(size):
         return F.pad(shard.reshape(-1).to(dtype), (start, size - start - shard.numel()))
-    signs, sums = _signs(shard.device), shard.new_zeros(BUCKETS, dtype=dtype)
+    signs = _signs(shard.device)
+    # Blocks are laid on top of one another, and so are the rows of their sum, in which each column is one bucket.
+    length = min(BLOCK, math.ceil((start + shard.numel()) / BUCKETS) * BUCKETS)
+    sums = shard.new_zeros(length, dtype=dtype)
     for index, before, block in _blocks(shard.reshape(-1), start):
         first_sign = random.Random(index).randrange(BLOCK) + before
-        signed = block * signs[first_sign : first_sign + len(block)]
-        if len(block) < BLOCK:
-            signed = F.pad(signed, (before % BUCKETS, -(before + len(block)) % BUCKETS))
-        sums += signed.view(-1, BUCKETS).sum(0)
-    return sums
+        sums[before : before + len(block)].addcmul_(block, signs[first_sign : first_sign + len(block)])
+    return sums.view(-1, BUCKETS).sum(0)
 
 
 def _blocks(elements: torch.Tensor, start: int) -> Iterator[tuple[int, int, torch.Tensor]]:

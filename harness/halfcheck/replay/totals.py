@@ -21,7 +21,10 @@ class Totals:
 
     def add_sketch(self, name: str, shard: torch.Tensor, start: int, size: int) -> None:
         """Add the sketch of a share that covers the elements from `start` on, of a weight with `size` of them."""
-        self._accumulate(name, sketch.of_shard(self._rounded(shard), start, size))
+        if self._precision == torch.float16:
+            self._accumulate(name, sketch.of_shard(self._rounded(shard), start, size))
+        else:  # where nothing underflows, rounding the sketch gives an error of the same size for far less work
+            self._accumulate(name, self._rounded(sketch.of_shard(shard, start, size)))
 
     def over(self, divisor: float = 1.0) -> TensorStore:
         """Return the sums, each divided by this number. Nothing may be added afterwards."""

@@ -11,6 +11,7 @@ from halfcheck.tensors.store import FileTensor, LazyTensor
 from halfcheck.torch_internals import local_tensor, tree_leaves
 
 WORDS = {1: torch.int8, 2: torch.int16}  # the integers as which a checksum reads elements of fewer than 4 bytes
+ROW = 256  # elements whose squares fp32 can add up with next to no error
 FOLD = 1023  # it is odd, so that the same change to a bit of every element shows in each row's sum
 
 
@@ -55,8 +56,8 @@ def norm(kept: LazyTensor) -> float:
 
 
 def _norm_of_part(part: torch.Tensor) -> float:
-    if part.numel() == store.PART:  # short rows keep fp32 accurate, and it is several times as fast
-        rows = torch.linalg.vector_norm(wide(part).reshape(-1, 256), dim=1)
+    if store.is_large(part.nbytes) and not part.numel() % ROW:  # fp32 is several times as fast
+        rows = torch.linalg.vector_norm(wide(part).reshape(-1, ROW), dim=1)
         if 1e-12 < (quick := torch.linalg.vector_norm(rows, dtype=torch.float64).item()) < math.inf:
             return quick
     return torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float64)).item()

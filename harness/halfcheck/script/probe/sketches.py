@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from halfcheck.replay import sketch
+from halfcheck.replay import noise, sketch
 from halfcheck.replay.sketch import ShardSketch
 from halfcheck.script.framework import Shard
 from halfcheck.spec.precision import is_finite, roundoff
@@ -61,7 +61,8 @@ class GradientSketch:
         total = one.plus(other)
         if not (self.is_finite and total.is_finite):
             return self.is_finite == total.is_finite
-        rounding = roundoff(self.dtype) + math.sqrt(sketch.BLOCK / sketch.BUCKETS) * roundoff(torch.float32)
+        # The sum has been rounded once, and the sketches have added up many terms in fp32.
+        rounding = roundoff(self.dtype) + noise.unit(torch.float32)
         return self.plus(total, -1).norm <= 2 * rounding * (one.norm + other.norm)
 
 
