@@ -80,7 +80,15 @@ def moved(storage, *, device, non_blocking=False):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(device).untyped_storage()
 
 
+def clone_storage(storage, on_host=torch.UntypedStorage.clone):
+    """A CPU build cannot make a bare storage on a GPU, which a deep copy of a tensor there asks for."""
+    if storage.device.type != "cuda":
+        return on_host(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+
+
 def install():
+    torch.UntypedStorage.clone = clone_storage
     cuda = torch.cuda
     torch._C._cuda_getDeviceCount, torch._C._cuda_init = count_through_the_driver, make_context
     torch._C._cuda_getDevice, torch._C._cuda_setDevice = lambda: library.current_device(), exchange_device
