@@ -1,6 +1,7 @@
 """Measures what watching costs a script of real size, and how that grows. Name some parts, or none for all.
 
 Each figure is a ratio or a difference between an unwatched and a watched run of `llama_loop.py`, one after the other.
+Both compute on one thread.
 """
 
 import sys
@@ -43,7 +44,7 @@ class Loop:
         options = [f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if name != "flags"]
         watch = ["-m", "halfcheck", "run", f"--steps={self.steps}"] if watched else []
         start = time.monotonic()
-        code, peaks = sampling.peaks([*watch, SCRIPT, *options, *self.flags], lambda *_: "memory")
+        code, peaks = sampling.peaks([*watch, SCRIPT, *options, *self.flags], lambda *_: "memory", OMP_NUM_THREADS="1")
         if code != due:
             sys.exit(f"{self} ended with exit code {code}, not {due}")
         return Cost(time.monotonic() - start, peaks["memory"], peaks["files"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from halfcheck.suite.recording.entries import Unreadable, checksum
+from halfcheck.optimizers.entries import Unreadable, checksum
 from tests.support.paths import STRATEGIES, WORKLOADS
 from tests.support.rig import Rig
 

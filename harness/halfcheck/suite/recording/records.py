@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from halfcheck import torch_internals
+from halfcheck.optimizers import entries
 from halfcheck.spec.state_kinds import MASTER, MOMENTS
-from halfcheck.suite.recording import entries
 from halfcheck.suite.recording.observer import Observation
 from halfcheck.suite.recording.state import State
 from halfcheck.tensors import store
