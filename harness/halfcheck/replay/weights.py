@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from halfcheck.spec.precision import HALF
-from halfcheck.tensors import store
+from halfcheck.tensors import room, store
 from halfcheck.tensors.store import LazyTensor
 
 Sink = Callable[[str, torch.Tensor], None]  # takes a weight's name and its gradient, which it must not change
 Recipe = Callable[[], torch.Tensor]
 Save = Callable[[torch.Tensor, Recipe], Recipe]  # returns what the graph keeps in place of a tensor and its recipe
 SHAKE = 2.0**-6  # of a weight's typical element: above the rounding of half precision, and far below its size
+MOST_TURNOVER = 2**26  # bytes of weights and gradients, after which the holes that they have left are handed back
 
 
 class ReplayWeights:
@@ -34,6 +35,7 @@ class ReplayWeights:
         self._anchor = torch.zeros((), requires_grad=True)
         self._recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
         self._seed: int | None = None
+        self._turnover = 0
 
     def shaken(self, seed: int) -> "ReplayWeights":
         """Return these weights with a little seeded noise on the trainable ones."""
@@ -47,12 +49,13 @@ class ReplayWeights:
             return self.made_by(recipe)
         if self._seed is not None:
             recipe = partial(_shaken, recipe, zlib.crc32(name.encode(), self._seed))
-        return _Use.apply(self._anchor, partial(self.made_by, recipe), partial(self._sink, name))
+        return _Use.apply(self._anchor, partial(self.made_by, recipe), partial(self._hand_on, name))
 
     def made_by(self, recipe: Recipe) -> torch.Tensor:
         tensor = recipe()
         if tensor.layout == torch.strided and store.is_large(tensor.nbytes):
             self._recipes[tensor.untyped_storage()] = recipe
+            self._count(tensor)
         return tensor
 
     def note_cast(self, source: torch.Tensor, result: torch.Tensor, dtype: torch.dtype) -> None:
@@ -86,6 +89,16 @@ class ReplayWeights:
             return tensor.detach().detach
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         return lambda: recipe().as_strided(*layout)
+
+    def _hand_on(self, name: str, gradient: torch.Tensor) -> None:
+        self._sink(name, gradient)
+        self._count(gradient)
+
+    def _count(self, passing: torch.Tensor) -> None:
+        self._turnover += passing.nbytes if passing.is_cpu else 0
+        if self._turnover > MOST_TURNOVER:
+            self._turnover = 0
+            room.return_freed_memory()
 
     def _recipe_of(self, tensor: torch.Tensor) -> Recipe | None:
         return self._recipes.get(tensor.untyped_storage()) if self._recipes and tensor.layout == torch.strided else None

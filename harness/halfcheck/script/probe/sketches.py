@@ -41,6 +41,8 @@ class GradientSketch:
         return hash(tuple(values.digest(part.values) for part in self.parts))
 
     def times(self, factor: float) -> "GradientSketch":
+        if factor == 1:
+            return self
         return replace(self, parts=[ShardSketch(part.values * factor, part.norm * abs(factor)) for part in self.parts])
 
     def plus(self, other: "GradientSketch | None", factor: float = 1.0) -> "GradientSketch":
