@@ -50,6 +50,11 @@ def test_a_right_script_passes(tmp_path, words, ranks):
     assert (result.code, result.cases["script"]["not_judged"]) == (0, []), result.output
 
 
+def test_a_right_script_passes_on_an_emulated_gpu(tmp_path):
+    result = judge_script(tmp_path, SCRIPTS / "large_layers.py", emulated=True, steps=2)
+    assert (result.code, "on cuda" in result.output) == (0, True), result.output
+
+
 def test_a_script_that_loses_a_few_rows_fails(tmp_path):
     result = judge_script(tmp_path, SCRIPTS / "large_layers.py", "wrong")
     assert (result.code, signatures(result)) == (1, {"unexplained"}), result.output

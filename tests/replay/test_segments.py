@@ -1,9 +1,8 @@
 """A replay in segments, and with its logits in chunks, gives what a replay in one piece gives, in less memory."""
 
-from dataclasses import replace
-
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -92,9 +91,22 @@ def test_segments_change_no_bit_of_a_replay(kind, noise, monkeypatch):
     torch.testing.assert_close(dict(step.run(noise).gradients), dict(whole.gradients), rtol=0, atol=0)
 
 
+class SumsOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        total = x.clone()
+        dist.all_reduce(total)
+        return total
+
+
 def test_a_tape_that_talks_to_other_ranks_is_run_only_once(monkeypatch):
     monkeypatch.setattr(segments, "WHOLE_BYTES", 0)
-    assert len(segments.split(replace(taped().tapes[0][0], communicates=True))) == 1
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ((tape,),) = taped(between=SumsOverRanks.apply).tapes
+    finally:
+        dist.destroy_process_group()
+    assert len(segments.split(tape)) == 1
 
 
 @pytest.mark.parametrize("kind", ["smooth", "normalised"])

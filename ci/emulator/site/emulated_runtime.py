@@ -98,6 +98,7 @@ def install():
     cuda._is_in_bad_fork = lambda: started_in not in (None, os.getpid())
     os.register_at_fork(after_in_child=forget_context)
 
+    cuda.mem_get_info = returning((PROPERTIES.total_memory, PROPERTIES.total_memory))
     cuda.get_device_properties, cuda.is_bf16_supported = returning(PROPERTIES), returning(True)
     cuda.Stream, cuda.Event = Stream, Event
     cuda.stream = cuda.current_stream = cuda.default_stream = Stream

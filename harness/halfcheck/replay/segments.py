@@ -44,7 +44,7 @@ def split(tape: Tape) -> list[Segment]:
     """Cut a tape so that the inputs of all segments together take about as much memory as one segment does."""
     created = list(_new_results(tape))
     total = sum(size_of(value) for values in created for value in values)
-    if total <= WHOLE_BYTES or tape.communicates:
+    if total <= WHOLE_BYTES or any(getattr(each.function, "communicates", False) for each in tape.operators):
         return [Segment(tape.operators, total)]
     last_writes = {value.memory: at for at, each in enumerate(tape.operators) for value in _may_write(each)}
     sizes = {value.memory: size_of(value) for values in created for value in values}

@@ -33,6 +33,8 @@ class CustomFunction:
     half: torch.dtype | None = None
     """The half dtype that the function computed in, if it used one."""
     decisions: Decisions = field(default_factory=list)
+    communicates: bool = False
+    """Its forward pass talks to other ranks, so all ranks have to call it equally often."""
 
     def call(self, args: list[Any], kwargs: dict[str, Any], pinned: bool) -> Any:
         """Call the function again. If `pinned`, its roundings to integers and its comparisons fall as they did."""
@@ -101,7 +103,7 @@ def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str
         undo()
     dtypes = (value.dtype for operator in inner for value in operator.outputs if value)
     function.half = next((dtype for dtype in dtypes if dtype in HALF), None)
-    function.decisions = deciding.made
+    function.decisions, function.communicates = deciding.made, deciding.has_communicated
     function.random_state = randomness.drawn_from(function.random_state, deciding.has_drawn)
     with recorder.paused():
         recorder.append(call, result)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from halfcheck.tape.schemas import schema_of
-from halfcheck.torch_internals import DispatchMode
+from halfcheck.torch_internals import COLLECTIVE_NAMESPACES, DispatchMode
 
 Decisions = list[tuple[Any, torch.Tensor]]  # each operator, with its result
 
@@ -31,12 +31,14 @@ class Deciding(NoticingDraws):
     def __init__(self, earlier: Decisions | None = None) -> None:
         super().__init__()
         self.made: Decisions = []
+        self.has_communicated = False
         self._earlier: dict[tuple[Any, torch.Size], deque[torch.Tensor]] = defaultdict(deque)
         for operator, result in earlier or ():
             self._earlier[operator, result.shape].append(result)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.has_communicated |= func.namespace in COLLECTIVE_NAMESPACES
         schema = schema_of(func)
         if schema.jumps or schema.compares:
             if earlier := self._earlier[func, result.shape]:

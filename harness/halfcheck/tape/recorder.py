@@ -86,7 +86,7 @@ class Recorder(Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         schema = schema_of(func)
-        if self._paused or not schema.reads_values or not any(map(self._is_taped, flat((*args, *kwargs.values())))):
+        if self._paused or not schema.reads_values or not any(map(self.is_taped, flat((*args, *kwargs.values())))):
             return func(*args, **kwargs)
         written = [self._writable(x) for x in self._targets(func, args, kwargs) if is_float(x)]
         operator = self.call(func, args, kwargs)
@@ -159,12 +159,12 @@ class Recorder(Mode):
         """Yield the arguments that an operator writes to."""
         return arguments_at(schema_of(func).written, args, kwargs)
 
-    def _is_taped(self, x: Any) -> bool:
+    def is_taped(self, x: Any) -> bool:
         return id(x) in self.values or (bool(self.overwritten) and is_float(x) and self._memory(x) in self.overwritten)
 
     def _encode(self, x: Any) -> Any:
         """Return the value that stands for a taped tensor, a copy of any other tensor, and all else as it is."""
-        if not self._is_taped(x):
+        if not self.is_taped(x):
             return self._copy(x) if isinstance(x, torch.Tensor) else x
         value = self.values.get(id(x))
         if value is None:  # a view of a constant that a taped operator has written to
@@ -178,7 +178,7 @@ class Recorder(Mode):
 
     def _writable(self, x: torch.Tensor) -> Value:
         """Put the memory of a constant on the tape before it is written, so that all of its views follow."""
-        if not self._is_taped(x):
+        if not self.is_taped(x):
             whole = x.new_empty(0).set_(x.untyped_storage())
             self.overwritten[self._memory(x)] = self._constant(whole.clone(), self._memory(x))
         return self._encode(x)

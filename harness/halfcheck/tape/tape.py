@@ -118,8 +118,6 @@ class Tape:
     """The kinds of operator that were allowed to read fp32 operands as TF32."""
     fp8: Collection[torch.dtype] = ()
     """The fp8 dtypes that the pass may have cast to, inside custom functions and in its backward pass too."""
-    communicates: bool = False
-    """A custom function on the tape may talk to other ranks, so all ranks have to call it equally often."""
     in_fp8_layers: dict[Operator, str] = field(default_factory=dict)
     """The operators of the layers that a stack multiplies in fp8, although this pass did not, each with its layer."""
 

@@ -15,6 +15,7 @@ from halfcheck.record.loop import Setup
 from halfcheck.replay import sketch
 from halfcheck.script.probe import recorder as recording
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.provenance_writer import MOST_ITEMS
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.samples import SAMPLE_SIZE, Sample
 from halfcheck.script.probe.sketches import GradientSketch
@@ -154,5 +155,5 @@ def test_an_evaluation_with_autograd_on_does_not_make_the_tape_grow(monkeypatch)
     monkeypatch.setattr(recording, "LEAST_TO_PRUNE", 16)
     recorder, model = ScriptRecorder(Frameworks(), Setup(), give_up=pytest.fail), nn.Linear(3, 3)
     with recorder:
-        losses = [model(torch.randn(3)).sum().item() for _ in range(10 * recording.MOST_ITEMS)]
+        losses = [model(torch.randn(3)).sum().item() for _ in range(10 * MOST_ITEMS)]
     assert len(recorder.operators) < 2 * len(losses)  # each has five

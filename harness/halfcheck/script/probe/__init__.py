@@ -37,9 +37,10 @@ One training step, file by file
 2. An optimizer is created. `optimizers.py` registers it, and starts the recorder.
 
 3. The forward pass. `recorder.py` writes each operator that depends on a weight onto the tape. `leaves.py` keeps the
-   weights that it read (`contents.py`, `gathered.py`), and `constants.py` the large frozen tensors. `provenance.py`
-   notes who multiplied or detached what, and `dataflow.py` knows where the tensors that are not on the tape came from.
-   `custom_gradients.py` adds custom autograd functions, and `hooks.py` gradient hooks.
+   weights that it read (`contents.py`, `gathered.py`), and `constants.py` the large frozen tensors.
+   `provenance_writer.py` notes in `provenance.py` who multiplied or detached what, and `dataflow.py` knows where the
+   tensors that are not on the tape came from. `custom_gradients.py` adds custom autograd functions, and `hooks.py`
+   gradient hooks.
 
 4. The backward pass. `backward.py` wraps it. First `pass_taping.py` takes the operators behind this loss from the
    recorder, which gives a `TapedPass` (`passes.py`). `terms.py` and `losses.py` measure the weight of each term of

@@ -55,7 +55,7 @@ class LoopObserver:
         divisors = self.frameworks.rank_divisors()
         loop = Loop(
             place=step.source_line,
-            seconds=time.monotonic() - self.recorder.step_began,
+            seconds=time.monotonic() - step.tracked.step_began,
             device=device,
             hardware=_describe_hardware(device),
             setup=self.setup,

@@ -1,5 +1,6 @@
 """Keeps a list of the script's optimizers, with the tensors that each updates and what is known of its last step."""
 
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -37,6 +38,8 @@ class TrackedOptimizer:
     """The number of this optimizer's steps that have been reported."""
     last_step: int = -1
     """The index of this optimizer's latest step. All optimizers' steps are counted together, from 0."""
+    step_began: float = field(default_factory=time.monotonic)
+    """The time at which the optimizer was made, or its last step was judged."""
     last_rates: list[float | None] = field(default_factory=list)
     last_call_stacks: set[int] = field(default_factory=set)
     """The call stacks of the backward passes that counted in the last step."""

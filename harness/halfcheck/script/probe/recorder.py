@@ -1,7 +1,6 @@
 """Tapes a script as it runs, without knowing its models: a tape starts from any tensor that needs a gradient."""
 
 import itertools
-import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,22 +14,20 @@ from halfcheck.record.fp8_casts import Fp8Casts
 from halfcheck.record.loop import Setup
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.constants import Constants
-from halfcheck.script.probe.dataflow import Dataflow, cache_error, is_plain
+from halfcheck.script.probe.dataflow import Dataflow, is_plain
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.leaves import LeafKeeper, values_ahead
-from halfcheck.script.probe.provenance import SCALER, GraphBreak, Leaf, Provenance, Summands
+from halfcheck.script.probe.provenance import Leaf, Provenance
+from halfcheck.script.probe.provenance_writer import ProvenanceWriter
 from halfcheck.script.probe.scopes import Scope, ScopedRecorder
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.recorder import arguments_at, aten, is_float
 from halfcheck.tape.schemas import UNMARKED_WRITES, name_of_operator, schema_of
-from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
+from halfcheck.tape.tape import Tape, Value, flat, needed
 from halfcheck.tensors import room, store, tf32
 from halfcheck.tensors.store import LazyTensor
 
-SUMS = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
-PRODUCTS = (aten.mul, aten.mul_, aten.div, aten.div_)
 MOST_LOOKUPS = 16
-MOST_ITEMS = 64
 LEAST_TO_PRUNE = 2**12  # operators
 
 
@@ -54,8 +51,6 @@ class ScriptRecorder(ScopedRecorder):
         self.leaves = LeafKeeper(frameworks)
         self.steps = 0
         """The number of steps that all optimizers together have taken."""
-        self.step_began = 0.0
-        """The time at which taping began, or the last step was judged."""
         self.tokens: deque[torch.Tensor] = deque(maxlen=MOST_LOOKUPS)
         """The indices of the latest lookups in embeddings."""
         self.on_read: Callable[[Value, torch.Tensor], None] | None = None
@@ -67,11 +62,8 @@ class ScriptRecorder(ScopedRecorder):
         self._counter = itertools.count(1)
         self._leaf_storages: set[int] = set()
         self._from_earlier_steps: set[Value] = set()
-        self._item_sources: dict[float, Value] = {}  # each number that `.item()` returned, with the value it read
-        self._has_read_fresh_item = False  # since the last backward pass, of a value that is newer than that
-        self._from_earlier_passes: set[Value] = set()
+        self._writer = ProvenanceWriter(self, self.provenance, self.dataflow)
         self._rounded_buffers: dict[int, str] = {}  # names, by the number of the storage
-        self._communicates = False
         self._prune_at = LEAST_TO_PRUNE
         self._tf32: frozenset[str] = frozenset()  # the kinds of operator that a GPU has been allowed to run in TF32
 
@@ -82,12 +74,11 @@ class ScriptRecorder(ScopedRecorder):
     def is_taping(self, inputs: Sequence[Any]) -> bool:
         """Tell whether an operator that read these inputs now would go on the tape."""
         is_on = self.is_started and not self._paused and (torch.is_grad_enabled() or self.scope.in_custom_function)
-        return is_on and any(torch.is_tensor(x) and (x.requires_grad or self._is_taped(x)) for x in inputs)
+        return is_on and any(torch.is_tensor(x) and (x.requires_grad or self.is_taped(x)) for x in inputs)
 
     def start(self) -> None:
         if not self.is_started:
             self.is_started = True
-            self.step_began = time.monotonic()
             self.__enter__()
             torch_internals.set_torchscript_optimization(False)  # fused graphs would hide their operators
 
@@ -114,7 +105,6 @@ class ScriptRecorder(ScopedRecorder):
         if self._constants.has_borrowed or self.leaves.has_borrowed:
             self._before_writing(func, args, kwargs)
         if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:
-            self._communicates |= self.scope.in_custom_function and not self.scope.in_framework_function
             if self.scope.in_backward:
                 self._note_reduction_dtypes(args)
             elif "allgather" in name_of_operator(func) and any(id(x) in self.values for x in flat(args[1:2])):
@@ -145,7 +135,7 @@ class ScriptRecorder(ScopedRecorder):
         else:
             result = func(*args, **kwargs)
         if len(self.operators) > count and self.operators[-1].function is func:
-            self._note_provenance(self.operators[-1], args, result)
+            self._writer.note(self.operators[-1], args, result)
             if name_of_operator(func) in ("argmax", "argmin"):
                 self.dataflow.note_results(func, args, tensors, [result], reads_tape=True)
         elif schema.reads_values:
@@ -170,7 +160,7 @@ class ScriptRecorder(ScopedRecorder):
             if not (leaf and leaf.contents.is_still_in(tensor)):
                 leaf = self._add_leaf(tensor)
             leaf.contents.note_read(cast)
-        elif not self._is_taped(tensor):
+        elif not self.is_taped(tensor):
             contents = tensor.detach().clone()
             value = self.new_value(tensor)
             self._append_constant(contents, value)
@@ -182,7 +172,7 @@ class ScriptRecorder(ScopedRecorder):
             return
         if alias.requires_grad:
             self.track_input(source)
-        if self._is_taped(source):
+        if self.is_taped(source):
             call = self.call(aten.alias.default, (source,), {})
             call.differentiable = alias.requires_grad or self.recomputing
             self.append(call, alias)
@@ -213,7 +203,6 @@ class ScriptRecorder(ScopedRecorder):
             confirmed=not any(graph.error for graph in self.provenance.graphs_of(operators)),
             tf32=self._tf32,
             fp8=self.fp8_casts.dtypes,  # not a copy, since the backward pass may add to it
-            communicates=self._communicates,
         )
 
     def watch_rounded_buffer(self, name: str, buffer: torch.Tensor) -> None:
@@ -226,7 +215,6 @@ class ScriptRecorder(ScopedRecorder):
         `pending` has the leaves of the passes that a later step may have to replay.
         """
         self.steps += 1
-        self.step_began = time.monotonic()
         for key, reference in list(self._tensors.items()):
             tensor = reference()
             if tensor is not None and not tensor.requires_grad:
@@ -239,16 +227,14 @@ class ScriptRecorder(ScopedRecorder):
 
     def prune(self) -> None:
         """Drop the operators on which no tensor of the script depends any more, at the end of a pass or a step."""
-        self._item_sources.clear()
-        self._has_read_fresh_item = False
-        self._from_earlier_passes = set(self.values.values())
+        self._writer.end_pass()
         self._drop_unneeded()
 
     def _drop_unneeded(self) -> None:
         storages = set(self._storage_numbers.values())
         self._constants.file = store.TensorFile()  # the last file is deleted with its tapes
         self.overwritten = {storage: value for storage, value in self.overwritten.items() if storage in storages}
-        alive = {*self.values.values(), *self.overwritten.values(), *self._item_sources.values()}
+        alive = {*self.values.values(), *self.overwritten.values(), *self._writer.item_sources.values()}
         alive |= {self._detached_from[value] for value in alive if value in self._detached_from}
         self.operators = needed(self.operators, alive)
         alive.update(flat(operator.inputs for operator in self.operators))
@@ -277,8 +263,8 @@ class ScriptRecorder(ScopedRecorder):
             # carried over from an earlier step, is how a script makes a constant on purpose.
             value = self.values.get(id(args[0]))
             is_fresh_result = value not in self._from_earlier_steps and value not in self.provenance.leaves
-            return is_fresh_result and self._is_taped(args[0])
-        return torch.is_grad_enabled() or self.scope.in_custom_function or any(map(self._is_taped, targets))
+            return is_fresh_result and self.is_taped(args[0])
+        return torch.is_grad_enabled() or self.scope.in_custom_function or any(map(self.is_taped, targets))
 
     def _add_leaf(self, tensor: torch.Tensor) -> Leaf:
         if tensor.is_cuda:  # it may still be on its way from other ranks, on another stream
@@ -286,56 +272,10 @@ class ScriptRecorder(ScopedRecorder):
         earlier = self.values.get(id(tensor))
         value = self.new_value(tensor)
         if earlier not in self.provenance.leaves:  # a result has become a leaf, as by `detach().requires_grad_()`
-            self._note_graph_break(earlier, value)
+            self._writer.note_graph_break(earlier, value)
         self.provenance.leaves[value] = self.leaves.keep(tensor, self.steps, self._constants.file)
         self._leaf_storages.add(value.memory)
         return self.provenance.leaves[value]
-
-    def _note_provenance(self, operator: Operator, args: Any, result: Any) -> None:
-        function = operator.function
-        constants = {at: x for at, x in enumerate(args) if isinstance(x, torch.Tensor) and not self._is_taped(x)}
-        origins = {at: origin for at, x in constants.items() if (origin := self.dataflow.origin(x))}
-        if origins and not self.scope.in_scaler:
-            self.provenance.origins[operator] = origins
-        for origin in map(self.dataflow.origin, (x for x in flat(args) if not self._is_taped(x))):
-            if origin and origin.gathered_at:
-                self.provenance.gathering_lines[operator] = origin.gathered_at
-        if name_of_operator(function) in ("mul", "dot") and len(operator.inputs) == 1:
-            for at, origin in origins.items():
-                self.provenance.cache_errors[operator] = cache_error(origin, args[at], args[1 - at])
-        if function is torch_internals.ITEM:
-            self._has_read_fresh_item |= operator.inputs[0] not in self._from_earlier_passes
-            # A number has no identity, so it is recognised by its value. A whole number could come from anywhere.
-            if isinstance(result, float) and result % 1:
-                self._item_sources[result] = operator.inputs[0]
-                if len(self._item_sources) > MOST_ITEMS:
-                    del self._item_sources[next(iter(self._item_sources))]
-        elif function.overloadpacket in SUMS:
-            for argument in operator.args:
-                if isinstance(argument, float):
-                    self._note_graph_break(self._item_sources.get(argument), self.values.get(id(result)))
-            has_number = self._has_read_fresh_item and any(isinstance(x, float) for x in operator.args)
-            has_tensor = any(origin.weights for origin in origins.values())
-            if result.numel() == 1 and (has_number or has_tensor):
-                self.provenance.number_lines[operator] = callers.source_line()
-            if result.numel() == 1:
-                summands = zip(operator.args[:2], args[:2], strict=True)
-                numbers = {value: x.detach().clone() for value, x in summands if isinstance(value, Value)}
-                self.provenance.summands[operator] = Summands(callers.source_line(), numbers)
-        elif function is aten.detach.default and self.scope.in_framework_function:
-            operator.function = aten.alias.default  # the function's backward pass hands the gradient on
-        elif function is aten.detach.default:
-            self.provenance.detach_lines[operator] = callers.source_line()
-            if result.numel() == 1 and result.is_floating_point():
-                self.provenance.detached_numbers[operator] = result.clone()
-        elif function.overloadpacket in PRODUCTS:
-            self.provenance.factor_modules[operator] = SCALER if self.scope.in_scaler else callers.calling_module()
-
-    def _note_graph_break(self, source: Value | None, rebuilt: Value | None) -> None:
-        if source and rebuilt:
-            inputs = flat(operator.inputs for operator in needed(self.operators, [source]))
-            leaves = [self.provenance.leaves[value] for value in inputs if value in self.provenance.leaves]
-            self.provenance.graph_breaks[rebuilt] = GraphBreak(leaves, callers.source_line())
 
     def _note_reduction_dtypes(self, args: Any) -> None:
         for argument in flat(args):
@@ -378,7 +318,7 @@ class ScriptRecorder(ScopedRecorder):
         written = ((position, name) for position, name in schema_of(func).written if name not in UNMARKED_WRITES)
         return arguments_at(written, args, kwargs)
 
-    def _is_taped(self, x: Any) -> bool:
+    def is_taped(self, x: Any) -> bool:
         if id(x) in self.values:
             return True
         if not (self.overwritten and is_float(x)):

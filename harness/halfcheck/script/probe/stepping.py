@@ -1,6 +1,7 @@
 """The life cycle of an optimizer step: it begins, the optimizer updates, the judge hears of it, the script goes on."""
 
 import functools
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -267,6 +268,7 @@ class StepWrappers:
         tracked = step.tracked
         tracked.has_injected_inf = False
         tracked.is_remade = False
+        tracked.step_began = time.monotonic()
         tracked.engine_passes = []
         tracked.last_call_stacks = {taped.call_stack for taped in step.window.passes}
         tracked.most_passes = max(tracked.most_passes, len(step.window.passes))
