@@ -76,11 +76,9 @@ class TorchrunPlugin:
 
 
 def _complaint(ours: dict[str, Any], rank: int, theirs: dict[str, Any]) -> str | None:
-    for key in sorted(ours.keys() & theirs.keys() - {"tests"}):
-        if ours[key] != theirs[key]:
-            return (
-                f"the ranks differ in {key}: rank 0 has {ours[key]}, rank {rank} has {theirs[key]}. Make them the same"
-            )
+    settings = {key: value for key, value in ours.items() if key != "tests"}
+    if complaint := torchrun.difference(settings, rank, theirs):
+        return complaint
     if ours["tests"] != theirs["tests"]:
         odd = sorted(set(ours["tests"]) ^ set(theirs["tests"]))
         how = f"only one has {odd[0]}" if odd else "in another order"

@@ -22,7 +22,7 @@ from halfcheck.processes.messages import Exited, Printed, RankEvent, RankPositio
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.templates import CALL_TIMEOUT, Call
 
-JOIN_WAIT = 300.0  # seconds for every rank's pytest to start
+JOIN_WAIT = 300.0  # seconds for every rank's halfcheck to start
 TOKEN_BYTES = 32
 
 
@@ -34,16 +34,22 @@ def position() -> RankPosition | None:
     return RankPosition(rank, local, size, node)
 
 
-def join(rank: int, world_size: int) -> dict[int, Connection]:
+def join(rank: int, world_size: int, seconds: float = JOIN_WAIT) -> dict[int, Connection]:
     """Link the leader with every other rank. Return this process's links, by the rank at their far end."""
+    others = range(1, world_size) if rank == 0 else range(1)
+    other = others[0] if others else 0
+    links = {}
     try:
-        agent_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=JOIN_WAIT)))
+        agent_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
         store = dist.PrefixStore(f"halfcheck/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", agent_store)
-        if rank == 0:
-            return {other: _accept(store, other) for other in range(1, world_size)}
-        return {0: _connect(store, rank)}
+        for other in others:
+            links[other] = _accept(store, other, seconds) if rank == 0 else _connect(store, rank, seconds)
     except (OSError, RuntimeError) as error:
-        raise BadInput(f"rank {rank} could not reach the other ranks within {JOIN_WAIT:.0f} s: {error}") from None
+        raise BadInput(
+            f"rank {rank} could not reach rank {other} within {seconds:g} s. See that it runs halfcheck too, and that "
+            f"no firewall is in between ({str(error).partition(os.linesep)[0]})"
+        ) from None
+    return links
 
 
 def own_address(links: Iterable[Connection]) -> str:
@@ -55,11 +61,11 @@ def own_address(links: Iterable[Connection]) -> str:
     return LOOPBACK
 
 
-def _accept(store: dist.Store, rank: int) -> Connection:
+def _accept(store: dist.Store, rank: int, seconds: float) -> Connection:
     """Listen for one rank, on the one address that faces it."""
     address, token = _own_address_towards(store.get(f"{rank}/from").decode()), secrets.token_bytes(TOKEN_BYTES)
     with listen(address) as server:
-        server.settimeout(JOIN_WAIT)
+        server.settimeout(seconds)
         store.set(f"{rank}/to", f"{address} {server.getsockname()[1]} {token.hex()}")
         while True:
             link, _ = server.accept()
@@ -69,11 +75,11 @@ def _accept(store: dist.Store, rank: int) -> Connection:
                     return _connection(link)
 
 
-def _connect(store: dist.Store, rank: int) -> Connection:
+def _connect(store: dist.Store, rank: int, seconds: float) -> Connection:
     beside_the_leader = os.environ["GROUP_RANK"] == "0"
     store.set(f"{rank}/from", LOOPBACK if beside_the_leader else _own_address_towards(os.environ["MASTER_ADDR"]))
     address, port, token = store.get(f"{rank}/to").decode().split()
-    link = socket.create_connection((address, int(port)), JOIN_WAIT)
+    link = socket.create_connection((address, int(port)), seconds)
     link.sendall(bytes.fromhex(token))
     return _connection(link)
 
@@ -96,19 +102,32 @@ def _connection(link: socket.socket) -> Connection:
 
 def agree(rank: int, links: dict[int, Connection], facts: Any, compare: Callable[[int, Any], str | None]) -> None:
     """Stop every rank with the leader's complaint if `compare` has one about any rank's facts."""
+    other = 0
     try:
         if rank == 0:
-            complaints = [compare(other, _receive(link, CALL_TIMEOUT)) for other, link in links.items()]
-            complaint = "\n".join(filter(None, complaints))
-            for link in links.values():
-                link.send(complaint)
+            complaints = []
+            for other, link in links.items():
+                complaints.append(compare(other, _receive(link, CALL_TIMEOUT)))
+            complaint = "\n".join(dict.fromkeys(filter(None, complaints)))
+            for other in links:
+                links[other].send(complaint)
         else:
             links[0].send(facts)
             complaint = _receive(links[0], CALL_TIMEOUT)
     except (EOFError, OSError):
-        complaint = "another rank stopped before the first test; its own output says why"
+        complaint = f"rank {other} stopped before the work began; its own output says why"
     if complaint:
         raise BadInput(complaint)
+
+
+def difference(ours: dict[str, Any], rank: int, theirs: dict[str, Any]) -> str | None:
+    """Return a complaint about the first fact that the leader and this rank both have, and differ in."""
+    for key in sorted(ours.keys() & theirs.keys()):
+        if ours[key] != theirs[key]:
+            return (
+                f"the ranks differ in {key}: rank 0 has {ours[key]}, rank {rank} has {theirs[key]}. Make them the same"
+            )
+    return None
 
 
 def _receive(link: Connection, timeout: float) -> Any:

@@ -11,6 +11,7 @@ from halfcheck.errors import BadInput
 from halfcheck.script import launchers, supervisor
 from halfcheck.script.api import check_script
 from halfcheck.script.launchers import LauncherRank
+from halfcheck.script.nodes import joining, roles
 from halfcheck.script.options import DEFAULT_STEPS, DEFAULT_TIMEOUT, ScriptOptions
 from halfcheck.script.result import ScriptResult
 
@@ -72,13 +73,15 @@ def parser() -> argparse.ArgumentParser:
 
 def main(arguments: list[str], launcher_arguments: list[str]) -> int:
     """Return the exit code. `launcher_arguments` are those that a launcher wants in front of the script's own."""
-    parsed = parser().parse_args(arguments)
+    parsed = _parse(arguments)
     command = _script_command(parsed, launcher_arguments)
     launcher = launchers.find_rank()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # and not ignored, as under nohup
             signal.signal(number, signal.default_int_handler)
     try:
+        if launcher and launcher.spans_nodes:
+            return _run_across_nodes(command, parsed, launcher)
         result = _run_under_launcher(command, parsed, launcher) if launcher else _run(command, parsed)
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # an impatient second Ctrl-C would give a traceback
@@ -93,6 +96,15 @@ def main(arguments: list[str], launcher_arguments: list[str]) -> int:
         return 0  # with any other code, the launcher would end rank 0 before it has given the verdict
     print(result.text, flush=True)
     return result.exit_code
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    try:
+        return parser().parse_args(arguments)
+    except SystemExit as ending:
+        if ending.code and (launcher := launchers.find_rank()) and launcher.spans_nodes:
+            joining.refuse(launcher, "it does not understand its options; see that node's output")
+        raise
 
 
 def _script_command(parsed: argparse.Namespace, launcher_arguments: list[str]) -> list[str]:
@@ -123,9 +135,26 @@ def _run(command: list[str], parsed: argparse.Namespace) -> ScriptResult:
 
 def _run_under_launcher(command: list[str], parsed: argparse.Namespace, launcher: LauncherRank) -> ScriptResult | None:
     """Run this rank's part of the script. Only rank 0 gets a result."""
+    options = _options_of_rank(command, parsed, launcher)
+    if launcher.rank == 0:
+        return supervisor.supervise(options, launcher)
+    launchers.follow(options, launcher)
+    return None
+
+
+def _run_across_nodes(command: list[str], parsed: argparse.Namespace, launcher: LauncherRank) -> int:
+    try:
+        options = _options_of_rank(command, parsed, launcher)
+    except BadInput as error:
+        joining.refuse(launcher, str(error))
+        raise
+    return roles.run(options, launcher)
+
+
+def _options_of_rank(command: list[str], parsed: argparse.Namespace, launcher: LauncherRank) -> ScriptOptions:
     if parsed.world_size not in (None, launcher.world_size):
         raise BadInput(f"the launcher has started {launcher.world_size} ranks; leave out --world-size")
-    options = ScriptOptions(
+    return ScriptOptions(
         command=command,
         world_size=None,
         steps=parsed.steps,
@@ -139,7 +168,3 @@ def _run_under_launcher(command: list[str], parsed: argparse.Namespace, launcher
         cwd=Path.cwd(),
         environment=os.environ,
     )
-    if launcher.rank == 0:
-        return supervisor.supervise(options, launcher)
-    launchers.follow(options, launcher)
-    return None

@@ -41,10 +41,15 @@ class LauncherRank:
     rank: int
     world_size: int
     master_port: str
+    spans_nodes: bool
+    """Whether some of the ranks are on other machines."""
+    is_first_on_node: bool
+    parent: int
+    """The launcher's process id."""
 
     @property
     def address(self) -> Path:
-        """The supervisor's socket, whose name every rank of the job can work out."""
+        """The supervisor's socket on a single machine, whose name every rank of the job can work out."""
         return sockets.address(f"port-{self.master_port}")
 
 
@@ -54,10 +59,33 @@ def find_rank() -> LauncherRank | None:
     if not {"RANK", "WORLD_SIZE", "MASTER_PORT"} <= variables.keys() or variables["WORLD_SIZE"] == "1":
         return None
     world_size = int(variables["WORLD_SIZE"])
-    local_size = int(variables.get("LOCAL_WORLD_SIZE") or variables.get("LOCAL_SIZE") or world_size)
-    if local_size != world_size:
-        raise BadInput("halfcheck run follows the ranks of one machine; launch it on a single node")
-    return LauncherRank(int(variables["RANK"]), world_size, variables["MASTER_PORT"])
+    spans_nodes = _spans_nodes(variables)
+    if spans_nodes:
+        _require_torchruns_store(variables)
+    is_first_on_node = variables.get("LOCAL_RANK") == "0"
+    return LauncherRank(
+        int(variables["RANK"]), world_size, variables["MASTER_PORT"], spans_nodes, is_first_on_node, os.getppid()
+    )
+
+
+def _spans_nodes(variables: Mapping[str, str]) -> bool:
+    if local_size := variables.get("LOCAL_WORLD_SIZE") or variables.get("LOCAL_SIZE"):
+        return int(local_size) != int(variables["WORLD_SIZE"])
+    return variables.get("SLURM_STEP_NUM_NODES", "1") != "1"
+
+
+def _require_torchruns_store(variables: Mapping[str, str]) -> None:
+    """The ranks meet in the launcher's store. One of their own would take the port that the script needs."""
+    if not {"TORCHELASTIC_RUN_ID", "GROUP_RANK", "MASTER_ADDR"} <= variables.keys():
+        raise BadInput(
+            "the ranks are on several machines, where halfcheck run needs torchrun to link them. On each machine, "
+            "start it as `torchrun --nnodes N ... -m halfcheck run train.py`"
+        )
+    if variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        raise BadInput(
+            "torchrun does not share its store with the ranks, and halfcheck run needs it to link several machines. "
+            "Use --rdzv-backend static or c10d, and unset TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+        )
 
 
 def without_launcher_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -70,7 +98,7 @@ def without_launcher_variables(environment: Mapping[str, str]) -> dict[str, str]
 
 
 def follow(options: ScriptOptions, launcher: LauncherRank) -> None:
-    """Run the script of a rank other than 0, until the supervisor on rank 0 hangs up."""
+    """Run the script of a rank other than 0 on a single machine, until the supervisor on rank 0 hangs up."""
     with (
         _connect(launcher.address, options.timeout) as supervisor,
         closing(ScriptProcesses(options, launcher.address)) as script,
@@ -93,4 +121,7 @@ def _connect(address: Path, timeout: float) -> Connection:
         with suppress(OSError):
             return Client(str(address))
         time.sleep(sockets.POLL_SECONDS)
-    raise BadInput("rank 0 did not start halfcheck run. If no launcher is at work, unset RANK and WORLD_SIZE")
+    raise BadInput(
+        "rank 0 did not start halfcheck run on this machine. Several machines need torchrun; if no launcher is at "
+        "work, unset RANK and WORLD_SIZE"
+    )

@@ -4,10 +4,9 @@ import math
 import os
 import pickle
 import signal
-import socket
 import time
-from contextlib import ExitStack
-from multiprocessing.connection import Connection, wait
+from contextlib import ExitStack, closing
+from multiprocessing.connection import Connection
 from typing import Any
 
 from halfcheck.errors import NoReference
@@ -17,14 +16,18 @@ from halfcheck.script import sockets
 from halfcheck.script.evidence import loop_of
 from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.messages import CannotFollow, Continue, Crashed, Ended, ReplayRequest
+from halfcheck.script.nodes.followers import Followers, RelayedConnection
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.processes import ScriptProcesses
+from halfcheck.script.switchboard import Switchboard
 
 # Ranks step together. Once one has, the others get as long again, and this many seconds more.
 GRACE_SECONDS = 30
 # The time limit is at least this many of the script's longest step. On a GPU, fp32 can take 16 times as long as bf16,
 # and a noise sample twice as long as that.
 STEPS_IN_TIME_LIMIT = 32
+
+Sender = Connection | RelayedConnection
 
 
 class WouldDoHarm(Exception):
@@ -34,34 +37,33 @@ class WouldDoHarm(Exception):
 class ScriptRanks:
     """Starts a script, and exchanges messages with the probe in each of its ranks."""
 
-    def __init__(self, options: ScriptOptions, launcher: LauncherRank | None) -> None:
+    def __init__(
+        self, options: ScriptOptions, launcher: LauncherRank | None, followers: Followers | None = None
+    ) -> None:
         self.crash: Crashed | None = None
         self.kept: set[str] = set()
         """The files and folders that the script was kept from changing."""
         self._cwd = options.cwd
         self._timeout = options.timeout
-        self._connections: list[Connection] = []
-        self._ranks: dict[int, Connection] = {}
+        self._followers = followers
+        self._ranks: dict[int, Sender] = {}
         # Under a launcher, the other ranks' halfcheck processes start their scripts and report how those ended.
-        self._followers = launcher.world_size - 1 if launcher else 0
+        self._follower_count = launcher.world_size - 1 if launcher else 0
         self._follower_exit_codes: dict[int, int] = {}
 
-        address = launcher.address if launcher else sockets.new_address()
-        address.unlink(missing_ok=True)
+        address = launcher.address if launcher and not followers else sockets.new_address()
         with ExitStack() as resources:
-            self._listener = resources.enter_context(socket.create_server(str(address), family=socket.AF_UNIX))
-            resources.callback(address.unlink, missing_ok=True)
-            self._script = ScriptProcesses(options, address)
-            resources.callback(self._script.close)
+            self._switchboard = resources.enter_context(closing(Switchboard(address)))
+            self._script = resources.enter_context(closing(ScriptProcesses(options, address)))
             self._resources = resources.pop_all()
 
     def close(self) -> None:
         """End the script, without letting it run another line."""
         with self._resources:
             self._script.freeze()
-            self._listener.close()
-            for connection in self._connections:
-                connection.close()
+            if self._followers:
+                self._followers.freeze()
+            self._switchboard.close()
 
     def next_step(self) -> list[StepRecord] | None:
         """Wait until every rank has taken a step. Return None if the script ends first, or raise `NoReference`."""
@@ -70,7 +72,7 @@ class ScriptRanks:
         deadline = start + self._timeout
         while not records or len(records) < max(record.ranks for record in records.values()):
             # The exit codes are read first, so that a rank's last message is never missed.
-            exit_codes = [*self._script.exit_codes(), *self._follower_exit_codes.values()]
+            exit_codes = dict(enumerate(self._script.exit_codes())) | self._follower_exit_codes
             messages = self._receive()
             for connection, record in messages:
                 if self._ranks.setdefault(record.rank, connection) is not connection:
@@ -80,8 +82,8 @@ class ScriptRanks:
                 deadline = min(deadline, now + (now - start) + GRACE_SECONDS)
             if messages:
                 continue
-            _raise_if_failed(exit_codes)
-            if None not in exit_codes and len(self._follower_exit_codes) == self._followers:
+            self._raise_if_failed(exit_codes)
+            if None not in exit_codes.values() and len(self._follower_exit_codes) == self._follower_count:
                 return None
             if time.monotonic() > deadline:
                 raise NoReference(self._why_late(records))
@@ -92,12 +94,15 @@ class ScriptRanks:
     def ask(self, questions: list[ReplayRequest]) -> list[Any]:
         """Put one question to each rank. They all work at once, so a custom function may talk to its peers."""
         self._send(questions)
-        answers: dict[Connection, Any] = {}
+        answers: dict[Sender, Any] = {}
         deadline = time.monotonic() + self._timeout
         while len(answers) < len(self._ranks):
             answers.update(self._receive())
-            if any(connection.closed for connection in self._ranks.values()):
-                raise NoReference("a rank died while it replayed a step in fp32; it may have run out of memory")
+            for rank, connection in self._ranks.items():
+                if connection.closed:
+                    raise NoReference(
+                        f"rank {rank} died while it replayed a step in fp32; it may have run out of memory"
+                    )
             if time.monotonic() > deadline:
                 raise NoReference(f"replaying a step passed the time limit of {self._timeout:g} s; raise --timeout")
         return [answers[self._ranks[rank]] for rank in sorted(self._ranks)]
@@ -112,25 +117,25 @@ class ScriptRanks:
             except OSError:
                 raise NoReference(f"rank {rank} died in the middle of a step") from None
 
-    def _receive(self) -> list[tuple[Connection, Any]]:
+    def _messages(self) -> list[tuple[Any, Any]]:
+        """Wait a moment, and return all that has come, each message with its sender."""
+        arrived = self._switchboard.receive(self._followers.links if self._followers else ())
+        # The other machines come first, since a loss there also makes the script fail here.
+        relayed = self._followers.receive() if self._followers else []
+        local = [(connection, pickle.loads(data)) for connection, data in arrived if data is not None]
+        return [*relayed, *local]
+
+    def _receive(self) -> list[tuple[Sender, Any]]:
         """Wait a moment, and return the records and answers that have come."""
-        while self._listener in wait([self._listener, *self._connections], sockets.POLL_SECONDS):
-            accepted, _ = self._listener.accept()
-            accepted.setblocking(True)  # whatever default timeout the caller has given to sockets
-            self._connections.append(Connection(accepted.detach()))
         found = []
-        for ready in [each for each in self._connections if each.poll()]:
-            try:
-                message = pickle.loads(ready.recv_bytes())
-            except (OSError, EOFError):
-                ready.close()
-                self._connections.remove(ready)
-                continue
+        for sender, message in self._messages():
             match message:
                 case CannotFollow(reason):
                     raise NoReference(reason)
                 case ("stopped", reason):  # these two come from the guard, which cannot import our classes
                     raise WouldDoHarm(reason)
+                case ("kept", path) if isinstance(sender, RelayedConnection):
+                    self.kept.add(f"{path} on rank {sender.rank}")
                 case ("kept", path):
                     self.kept.add(os.path.relpath(path, self._cwd))
                 case Crashed():
@@ -138,7 +143,7 @@ class ScriptRanks:
                 case Ended(rank, code):
                     self._follower_exit_codes[rank] = code
                 case _:
-                    found.append((ready, message))
+                    found.append((sender, message))
         return found
 
     def _why_late(self, records: dict[int, StepRecord]) -> str:
@@ -148,14 +153,14 @@ class ScriptRanks:
         absent = min(set(range(first.ranks)) - records.keys())
         return f"rank {first.rank} took the step at {loop_of(first).place}, and rank {absent} did not"
 
-
-def _raise_if_failed(exit_codes: list[int | None]) -> None:
-    for code in exit_codes:
-        if code is None or code == 0:
-            continue
-        reason = f"the script {describe_exit(code)}"
-        if code > 0:
-            reason += "; its own output is above"
-        elif code == -signal.SIGKILL:
-            reason += ". If memory ran out, that may be because watching takes more of it"
-        raise NoReference(reason)
+    def _raise_if_failed(self, exit_codes: dict[int, int | None]) -> None:
+        for rank, code in exit_codes.items():
+            if code is None or code == 0:
+                continue
+            script = f"the script of rank {rank}" if self._followers else "the script"
+            reason = f"{script} {describe_exit(code)}"
+            if code > 0:
+                reason += "; its own output is on its node" if self._followers and rank else "; its own output is above"
+            elif code == -signal.SIGKILL:
+                reason += ". If memory ran out, that may be because watching takes more of it"
+            raise NoReference(reason)

@@ -15,6 +15,7 @@ from halfcheck.report.document import Report
 from halfcheck.report.outcome import StoredFinding
 from halfcheck.script import evidence, locating, outcome, traits
 from halfcheck.script.launchers import LauncherRank
+from halfcheck.script.nodes.followers import Followers
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.outcome import Ending
 from halfcheck.script.progress import Progress
@@ -27,8 +28,13 @@ SIDE_EFFECTS = "What it did until then, such as writing files, has happened."
 MAX_WIDTH = 120  # characters
 
 
-def supervise(options: ScriptOptions, launcher: LauncherRank | None = None) -> ScriptResult:
-    """Judge a script. With `launcher`, this process is a launcher's rank 0, and its other ranks join in."""
+def supervise(
+    options: ScriptOptions, launcher: LauncherRank | None = None, followers: Followers | None = None
+) -> ScriptResult:
+    """Judge a script. With `launcher`, this process is a launcher's rank 0, and its other ranks join in.
+
+    On several machines, they do so through `followers`.
+    """
     accepted = [issue for file in options.known_issues for issue in issue_files.load(file)]
     if options.report:
         report_files.require_writable(str(options.report))
@@ -41,7 +47,7 @@ def supervise(options: ScriptOptions, launcher: LauncherRank | None = None) -> S
 
     progress = Progress()
     judge = Judge(Verdict(), progress.show, is_accepted)
-    with closing(ScriptRanks(options, launcher)) as ranks:
+    with closing(ScriptRanks(options, launcher, followers)) as ranks:
         try:
             ending = Ending(sentence=_judge_steps(ranks, judge, StopRule(options.steps, options.provoke), progress))
         except WouldDoHarm as harm:
