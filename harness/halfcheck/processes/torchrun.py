@@ -36,14 +36,15 @@ def position() -> RankPosition | None:
 
 def join(rank: int, world_size: int, seconds: float = JOIN_WAIT) -> dict[int, Connection]:
     """Link the leader with every other rank. Return this process's links, by the rank at their far end."""
-    others = range(1, world_size) if rank == 0 else range(1)
-    other = others[0] if others else 0
+    other = 1 if rank == 0 else 0  # the rank that is being waited for
     links = {}
     try:
         agent_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
         store = dist.PrefixStore(f"halfcheck/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", agent_store)
-        for other in others:
-            links[other] = _accept(store, other, seconds) if rank == 0 else _connect(store, rank, seconds)
+        if rank != 0:
+            return {0: _connect(store, rank, seconds)}
+        for other in range(1, world_size):
+            links[other] = _accept(store, other, seconds)
     except (OSError, RuntimeError) as error:
         raise BadInput(
             f"rank {rank} could not reach rank {other} within {seconds:g} s. See that it runs halfcheck too, and that "
@@ -102,7 +103,7 @@ def _connection(link: socket.socket) -> Connection:
 
 def agree(rank: int, links: dict[int, Connection], facts: Any, compare: Callable[[int, Any], str | None]) -> None:
     """Stop every rank with the leader's complaint if `compare` has one about any rank's facts."""
-    other = 0
+    other = 0  # the rank that is being talked to
     try:
         if rank == 0:
             complaints = []

@@ -7,7 +7,7 @@ from halfcheck.script.launchers import LauncherRank
 
 
 def lost_rank(rank: int) -> str:
-    return f"rank {rank} was lost: its halfcheck was ended, or its machine cannot be reached. See that node's output"
+    return f"rank {rank} was lost: its halfcheck was ended, or its machine cannot be reached"
 
 
 def require_launcher(launcher: LauncherRank) -> None:
