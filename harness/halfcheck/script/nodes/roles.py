@@ -49,7 +49,7 @@ def _follow(options: ScriptOptions, launcher: LauncherRank, link: Connection) ->
         return NO_VERDICT
     _ignore_launcher()
     if code != RIGHT and launcher.is_first_on_node:
-        print(f"halfcheck: exit code {code}; the output of rank 0's node says why.", file=sys.stderr)
+        print("halfcheck: the run did not pass; the output of rank 0's node says why.", file=sys.stderr)
     return code
 
 
