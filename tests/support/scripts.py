@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import halfcheck
+from halfcheck.processes.devices import NO_CUDA_INIT
 from halfcheck.script import processes
 from tests.support.launch import EMULATED, Result
 from tests.support.paths import SCRIPTS
@@ -44,7 +45,8 @@ ON_GPUS = ("transformers.trainer", "transformers.models.llama.modeling_llama")
 def emulators_variables():
     names = ["CUDA_EMULATOR_LIBRARY", "PYTHONPATH"]
     values = subprocess.check_output([*EMULATED, "printenv", *names], text=True).splitlines()
-    return dict(zip(names, values, strict=True))
+    # transformers imports torchao, which asks for a GPU. The template must not start the driver for that.
+    return dict(zip(names, values, strict=True)) | NO_CUDA_INIT
 
 
 class WarmTemplate:
