@@ -129,6 +129,42 @@ def test_an_error_beyond_the_reach_of_steady_samples_does_not_take_them_all():
     assert reference.samples < 12
 
 
+class Sketched(Noisy):
+    """The same tensor as a script's ranks report it, times a factor."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def run(self, noise=None, scale=1.0, kept=None):
+        gradient = sketch.sketch(super().run(noise).gradients["w"]) * self.factor
+        return Result(TensorStore({"w": gradient}), 0.0, {}, set(), set(), False, False, sketched=True)
+
+    def judge(self, applied, earlier=None, scale=1.0):
+        expected = Expectations(dtype=torch.bfloat16)
+        recovered = {"w": Recovered(sketch.sketch(applied) * self.factor, 1e-9)}
+        return Comparison(expected, self, 1, self.run(), recovered, scale, None, False, print, bool, earlier=earlier)
+
+
+@pytest.mark.parametrize("factor", [0.1, 1.0, 1.5])
+def test_one_steps_samples_clear_the_next_with_a_budget_that_is_no_wider(factor):
+    first, later, applied = Sketched(1.0), Sketched(factor), Noisy().noisy(1000)
+    before = first.judge(applied)
+    after = later.judge(applied, before.noise)
+    assert after.holds(Hypothesis(None)) and later.samples == 0
+    old, new = before.fit(Hypothesis(None)), after.fit(Hypothesis(None))
+    assert new.budgets / new.sizes <= old.budgets / old.sizes * (1 + 1e-6)
+
+
+@pytest.mark.parametrize(("wrong_rows", "factor", "scale"), [(1, 1.0, 1.0), (0, 100.0, 1.0), (0, 1.0, 2.0)])
+def test_a_step_that_earlier_samples_do_not_clear_is_judged_on_its_own(wrong_rows, factor, scale):
+    later, applied = Sketched(factor), Noisy().noisy(1000)
+    earlier = Sketched(1.0).judge(applied).noise
+    applied[:wrong_rows] = 0
+    assert later.judge(applied, earlier, scale).holds(Hypothesis(None)) == (not wrong_rows)
+    assert later.samples > 0
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_replay_holds_a_few_widened_weights_however_many_there_are(autocast, monkeypatch):
     torch.manual_seed(0)

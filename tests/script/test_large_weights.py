@@ -2,6 +2,7 @@
 
 import pytest
 
+from halfcheck.script.ranks import STEPS_IN_TIME_LIMIT, ScriptRanks
 from tests.support.launch import signatures
 from tests.support.loops import SCALED_STEP, STEP, write_loop
 from tests.support.scripts import judge_script
@@ -81,3 +82,12 @@ def test_a_lack_of_memory_for_the_replay_is_not_blamed_on_the_script(tmp_path, s
     body = ["model(batch[0].repeat(16, 1)).square().mean().backward()", STEP]
     result = judge_script(tmp_path, write_loop(tmp_path, body, before))
     assert (result.code, words in result.output, "no fault of the" in result.output) == (5, True, True), result.output
+
+
+def test_the_time_limit_grows_with_the_scripts_steps(tmp_path, monkeypatch):
+    limits, resume = [], ScriptRanks.resume
+    monkeypatch.setattr(ScriptRanks, "resume", lambda self, order: limits.append(self._timeout) or resume(self, order))
+    an_hour_later = "time.monotonic = lambda now=time.monotonic: now() + 3600"
+    body = [f"if step == 2: {an_hour_later}", "loss_of(model, batch).backward()", STEP]
+    assert judge_script(tmp_path, write_loop(tmp_path, body), steps=3, timeout=600).code == 0
+    assert limits == [600, pytest.approx(3600 * STEPS_IN_TIME_LIMIT, rel=0.1)]
