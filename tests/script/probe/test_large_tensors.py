@@ -133,8 +133,9 @@ def test_a_tape_holds_no_copy_of_a_frozen_weight_that_autocast_casts(recorder):
     assert torch.equal(constant.load(), drawn(0, (500, 400)).bfloat16().t())
 
 
-def test_a_tape_holds_no_copy_of_a_quantized_weight(recorder):
-    packed = nn.Parameter(torch.ones(1000, 1, 400, dtype=torch.uint8), requires_grad=False)
+@pytest.mark.parametrize("kind", [nn.Parameter, lambda buffer, requires_grad: buffer])
+def test_a_tape_holds_no_copy_of_a_quantized_weight(recorder, kind):
+    packed = kind(torch.ones(1000, 1, 400, dtype=torch.uint8), requires_grad=False)
     (constant,) = constants_of(recorder, lambda x: x * packed)
     assert constant.value.data_ptr() == packed.data_ptr()
 

@@ -15,6 +15,7 @@ from halfcheck.tensors.store import TensorFile
 from halfcheck.tensors.values import same
 
 SAMPLE_SIZE = 64  # elements that tell one tensor from another, before all are compared
+PACKED = (torch.uint8, torch.int8, torch.int32)
 
 
 class Constants:
@@ -50,7 +51,8 @@ class Constants:
 
     def note_cast(self, source: torch.Tensor, result: torch.Tensor) -> None:
         """Note a cast that is not taped. If it is that of a frozen weight, a replay can make it again."""
-        if source.layout != torch.strided or not (store.is_large(result.nbytes) and self._is_frozen(source)):
+        is_large = source.layout == torch.strided and store.is_large(result.nbytes)
+        if not (is_large and source.is_floating_point() and self._is_frozen(source)):
             return
         if source.is_contiguous() and result.is_contiguous() and source.device == result.device:
             self._casts[result.untyped_storage()] = self._lend(Constant(source.detach(), cast=result.dtype))
@@ -64,8 +66,9 @@ class Constants:
 
     def _is_frozen(self, tensor: torch.Tensor) -> bool:
         weight = torch_internals.base_of(tensor)
-        is_frozen = isinstance(weight, nn.Parameter) and not weight.requires_grad and weight.grad is None
-        return is_frozen and not self._is_transient(weight)
+        if not isinstance(weight, nn.Parameter):  # some libraries keep quantized weights in buffers
+            return weight.dtype in PACKED and weight.dim() > 1
+        return not weight.requires_grad and weight.grad is None and not self._is_transient(weight)
 
     def _lend(self, constant: Constant) -> Constant:
         if isinstance(constant.value, torch.Tensor):
