@@ -106,3 +106,21 @@ def test_a_kernel_with_a_state_of_its_own_is_not_judged_and_not_blamed(tmp_path)
     body = ["scaler.scale(half_loss(batch)).backward()", SCALED_STEP]
     result = check(tmp_path, "reversal", body=body, before=before, provoke=False)
     assert (result.findings, any("pass of Kernel is right" in each for each in result.not_judged)) == ((), True)
+
+
+@pytest.mark.parametrize(("factor", "warnings"), [(1, set()), (2, {"backward_differs"})])
+def test_a_kernel_that_reads_a_half_copy_in_place_of_its_weight_is_tried_as_if_it_read_the_weight(
+    tmp_path, factor, warnings
+):
+    before = [
+        "class Product(torch.autograd.Function):",
+        "    @staticmethod",
+        "    def forward(ctx, x, weight, half): ctx.save_for_backward(x); return (x.bfloat16() @ half).float()",
+        "    @staticmethod",
+        f"    def backward(ctx, g): return None, {factor} * ctx.saved_tensors[0].t() @ g, None",
+        "weight = nn.Parameter(torch.randn(9, 2**14))",  # so that its copy goes to a file
+        "optimizer = torch.optim.AdamW([weight])",
+    ]
+    body = ["Product.apply(batch[0], weight, weight.detach().bfloat16()).square().mean().backward()", STEP]
+    result = check_warm(tmp_path, write_loop(tmp_path, body, before), steps=1)[0]
+    assert (signatures(result.warnings), "estimator" in result.text) == (warnings, False), result.text

@@ -32,6 +32,10 @@ RIGHT = {
             f"loss.backward(); {STEP}",
         ],
     ),
+    "weights that are given other memory before the step": (
+        [],
+        ["loss_of(model, batch).backward()", "for weight in weights: weight.data = weight.data.clone()", STEP],
+    ),
     "weights that move between two passes": (
         [],
         [

@@ -12,10 +12,11 @@ from halfcheck.errors import NoReference
 from halfcheck.replay import operators
 from halfcheck.replay.fp8 import WithoutFp8, is_saturation
 from halfcheck.replay.replay import Replay
-from halfcheck.replay.weights import ReplayWeights
+from halfcheck.replay.weights import SHAKE, ReplayWeights
 from halfcheck.spec.precision import HALF
 from halfcheck.tape.recorder import is_float
 from halfcheck.tape.tape import Operator, Tape, Value, flat, mapped
+from halfcheck.tensors.values import norm
 
 Tensors = dict[int, torch.Tensor]  # by the position among a call's flattened arguments or results
 
@@ -31,10 +32,13 @@ class KernelCall:
     """The arguments that need a gradient."""
     incoming: Tensors = field(default_factory=dict)
     """The gradient that each result got, if it got one."""
+    shadows: dict[int, int] = field(default_factory=dict)
+    """The arguments that are rounded copies of an input, and are read in its place, each with that input."""
 
     def forward(self, inputs: Tensors) -> Tensors:
         """Return the results that get a gradient, for these inputs in place of the call's own."""
         positions = iter(range(len(list(flat([*self.args, *self.kwargs.values()])))))
+        inputs = inputs | {shadow: inputs[source].detach() for shadow, source in self.shadows.items()}
 
         def fresh(argument: Any) -> Any:
             position = next(positions)
@@ -44,6 +48,20 @@ class KernelCall:
         kwargs = dict(zip(self.kwargs, mapped(fresh, self.kwargs.values()), strict=True))
         results = list(flat([operators.run(self.operator, args, kwargs, pinned=False)]))
         return {position: results[position] for position in self.incoming}
+
+    def find_shadows(self) -> None:
+        """Find the copies that stand for an input, as a half weight does for a master that only takes the gradient."""
+        for position, copy in enumerate(flat([*self.args, *self.kwargs.values()])):
+            if position in self.inputs or not is_float(copy):
+                continue
+            for source, x in self.inputs.items():
+                # The input has been shaken, and the copy has not.
+                if copy.shape == x.shape and norm(copy - x) < 2 * SHAKE * norm(x) and self._ignores(source):
+                    self.shadows[position] = source
+
+    def _ignores(self, position: int) -> bool:
+        as_is, changed = self.forward(self.inputs), self.forward(self.inputs | {position: -2 * self.inputs[position]})
+        return all(torch.equal(as_is[at], changed[at]) for at in as_is)
 
     def backward(self, incoming: Tensors) -> Tensors:
         """Return the gradient that the call's own backward pass gives each input."""

@@ -69,6 +69,7 @@ class _Trial:
 
     def __init__(self, call: KernelCall) -> None:
         self._call = call
+        call.find_shadows()
         self._has_jumped = False
         generator = torch.Generator().manual_seed(0)
 

@@ -100,7 +100,8 @@ class FileTensor:
 
     def __getitem__(self, part: slice) -> torch.Tensor:
         start, stop, _ = part.indices(self.numel())
-        values = torch.empty(stop - start, dtype=self.dtype, device=CPU)
+        # As bytes, since the trial of a kernel has every operator that asks for half precision return fp32.
+        values = torch.empty((stop - start) * self.dtype.itemsize, dtype=torch.uint8, device=CPU).view(self.dtype)
         rest = raw(values)
         offset = self.offset + start * self.dtype.itemsize
         while rest:  # one call moves 2 GiB at most

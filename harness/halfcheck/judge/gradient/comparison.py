@@ -136,7 +136,7 @@ class Comparison:
             if not (self._exact or final or drawn >= noise.MOST_SAMPLES):
                 left = duration(self._seconds * (noise.MOST_SAMPLES - drawn))
                 self._progress(
-                    f"step {self._step}: {share:.2g} times its budget, "
+                    f"step {self._step}: {share:,.1f} times its budget, "
                     f"noise sample {drawn + 1} of {noise.MOST_SAMPLES}, at most {left} left"
                 )
                 self._draw()

@@ -99,7 +99,7 @@ class Diagnosis:
         uneven = abs(own - fit.ratio) * size > budget and f"{own:.2g}" != f"{fit.ratio:.2g}"
         if not named and error > budget and uneven:
             head = f"applied {own:.3g} of this tensor's true gradient, and {fit.ratio:.3g} over all tensors"
-        elif named or abs(fit.ratio - 1) > fit.ratio_budget:
+        elif named or (abs(fit.ratio - 1) > fit.ratio_budget and error < budget + 2 * abs(fit.ratio - 1) * size):
             head = f"applied {fit.ratio:.{3 if words else 6}g} of the true gradient{words and ', '}{words}"
         else:
             head = "the applied gradient is not the true one"

@@ -87,7 +87,8 @@ def _precision(records: list[StepRecord]) -> str:
     computed = {name for record in records for name in record.precision.computed_in}
     working = {name for record in records for dtypes in record.precision.working.values() for name in dtypes}
     masters = set(records[-1].precision.state.values())
-    text = f"{_joined(computed & {'fp16', 'bf16'} or computed)} compute, {_joined(working or masters)} weights"
+    text = f"{_joined(computed & {'fp16', 'bf16'} or computed)} compute, " if computed else ""
+    text += f"{_joined(working or masters)} weights"
     if coarsest(working) != "fp32":
         text += " with fp32 masters" if coarsest(masters) == "fp32" else " without masters"
     if fp8 := {cast.dtype for record in records for cast in loop_of(record).fp8_casts}:

@@ -256,7 +256,9 @@ class ScriptRecorder(ScopedRecorder):
 
     def _should_tape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         targets = [x for x in self._targets(func, args, kwargs) if is_float(x)]
-        if any(self._memory(x) in self._leaf_storages for x in targets):
+        # After `weight.data = other`, a leaf lies in memory that no operator has read yet.
+        is_leaf = any(self.values.get(id(x)) in self.provenance.leaves for x in targets)
+        if is_leaf or any(self._memory(x) in self._leaf_storages for x in targets):
             return False  # an update of a weight; `track_input` sees the new value when it is next read
         if func is aten.detach.default and not self.scope.in_framework_function:
             # A detached result is taped, to find the weights that it cuts off. Detaching a weight, or state that is
