@@ -49,7 +49,7 @@ def _chain_to(loss: Operator, tape: Tape) -> list[Operator] | None:
     producers = {value: operator for operator in tape.operators for value in operator.outputs}
     written = {value.memory for operator in tape.operators for value in operator.written}
     value, chain = loss.args[0], list[Operator]()
-    while tape.uses[value] == 1 and value not in tape.hooks and value.memory not in written:
+    while tape.uses[value] == 1 and not tape.hooks.get(value) and value.memory not in written:
         operator = producers.get(value)
         if not operator or not operator.differentiable or value.shape[-1:] != loss.args[0].shape[-1:]:
             break
