@@ -295,7 +295,7 @@ def untested_limits_allow_for_the_scale(wrong):
 @case("wrong_norm")
 def clipping_takes_the_whole_norm(wrong):
     def rank(key, norm):
-        gradients = replace(applied(None), shards={key: TRUE[key[1] : key[1] + key[2]]})
+        gradients = applied(TRUE[key[1] : key[1] + key[2]], key=key)
         clips = [Clip("train.py:8", 1.0, False, norm=norm)]
         return record(weights=weights(digests={key: 0}), gradients=gradients, loop=loop(clips=clips))
 

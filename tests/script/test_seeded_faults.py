@@ -38,7 +38,8 @@ NOT_IN_SCRIPTS = {
         *("master_dtype", "created_dtype", "weight_dtype", "wrong_start", "floor_passed", "not_advanced"),
         *("biased_rounding", "wrong_export", "drifted"),
     },
-    "the probe does not record it": {"untied", "frozen_moved", "buffer", "moments_differ", "counts_differ"},
+    "the probe does not record it": {"untied", "frozen_moved", "buffer"},
+    "for a script, these are the warning state_differs": {"moments_differ", "counts_differ", "shared_state_differs"},
     "nobody tells the probe which weights a script starts from": {"moved_at_start"},
     "a script's is seen, and so has a more exact name or is the script's choice": {
         *("zero", "not_taken", "added_term_summed")

@@ -11,8 +11,10 @@ from halfcheck.judge.verdict import Verdict
 from halfcheck.record.passes import BackwardPass, Loss
 from halfcheck.record.step import Gradients, StepRecord, Update, Weights
 from halfcheck.replay.interface import Peaks, Result
+from halfcheck.replay.sketch import ShardSketch, of_shard
 from halfcheck.spec.expectations import Expectations
 from halfcheck.tensors.store import TensorStore
+from halfcheck.tensors.values import norm
 
 TRUE = torch.tensor([1.0, -2.0, 4.0])  # the gradient of the one weight, "w"
 WHOLE = ("w", 0, 3)
@@ -43,8 +45,10 @@ def backward(promise=None, **loss):
     return BackwardPass("train.py:7", Loss(1.0, **{"reductions": ["mean"]} | loss), promise)
 
 
-def applied(gradient, observed=True, **more):
-    return Gradients(observed=observed, shards={WHOLE: gradient}, **more)
+def applied(gradient, observed=True, key=WHOLE, **more):
+    """Return a shard of the gradient in both forms, so that it fits a record of the suite and one of a script."""
+    sketch = None if gradient is None else ShardSketch(of_shard(gradient, key[1], TRUE.numel()), norm(gradient))
+    return Gradients(observed=observed, shards={key: gradient}, sketches={key: sketch}, **more)
 
 
 def weights(**changes):
