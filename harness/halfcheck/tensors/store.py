@@ -94,10 +94,6 @@ class FileTensor:
     def numel(self) -> int:
         return self.shape.numel()
 
-    def run(self, start: int, length: int) -> "FileTensor":
-        """Return a flat slice without reading its elements. The slice loads on the CPU."""
-        return FileTensor(self.file, self.offset + start * self.dtype.itemsize, torch.Size([length]), self.dtype)
-
     def __getitem__(self, part: slice) -> torch.Tensor:
         start, stop, _ = part.indices(self.numel())
         # As bytes, since the trial of a kernel has every operator that asks for half precision return fp32.

@@ -1,4 +1,4 @@
-"""Keeps what is needed of a gradient in a few kilobytes for each weight, however large that is."""
+"""Keeps what is needed of a gradient in 64 KiB for each weight, however large that is."""
 
 import math
 from dataclasses import dataclass, replace
