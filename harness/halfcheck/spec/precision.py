@@ -29,4 +29,5 @@ def roundoff(dtype: torch.dtype) -> float:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    return not tensor.numel() or all(map(math.isfinite, tensor.detach().aminmax()))
+    parts = (tensor.real, tensor.imag) if tensor.is_complex() else (tensor,)
+    return not tensor.numel() or all(math.isfinite(bound) for part in parts for bound in part.detach().aminmax())
