@@ -100,7 +100,11 @@ def test_a_run_that_is_terminated_leaves_no_process_and_no_file(tmp_path):
     temporary = tmp_path / "tmp"
     temporary.mkdir()
     arguments = ["--strategy=stalls.py:Stalls", *SMALL, *launch.only("sgd", "adam"), "--jobs=2"]
-    process = launch.start(tmp_path, *arguments, env={"TMPDIR": str(temporary)})
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as a shell starts a job in the background
+    try:
+        process = launch.start(tmp_path, *arguments, env={"TMPDIR": str(temporary)})
+    finally:
+        signal.signal(signal.SIGINT, handler)
     launch.wait_until((tmp_path / "stalled").exists)
     started = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGTERM)

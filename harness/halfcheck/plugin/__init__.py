@@ -54,6 +54,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     cleanup = ExitStack()
     config.add_cleanup(cleanup.close)
     cleanup.callback(_restore_sigterm, signal.signal(signal.SIGTERM, signal.default_int_handler))
+    if jobs.is_worker(config):
+        # A worker that has lost its controller interrupts itself, which a shell's background job would ignore.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.freeze()  # else every full collection, and the exit, walks through all that torch has imported
     ranks = config.stash.get(TORCHRUN, None)
     reports = not jobs.is_worker(config) and not (ranks and ranks.follows)
