@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from halfcheck.spec.precision import HALF
+from halfcheck.tape.tape import Layout
 from halfcheck.tensors import room, store
 from halfcheck.tensors.store import LazyTensor
 
@@ -87,7 +88,7 @@ class ReplayWeights:
         """Return a function that gives this tensor. It holds no memory if the tensor is a large weight."""
         if not (recipe := self._recipe_of(tensor)):
             return tensor.detach().detach
-        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        layout = Layout.of(tensor)
         return lambda: recipe().as_strided(*layout)
 
     def _hand_on(self, name: str, gradient: torch.Tensor) -> None:

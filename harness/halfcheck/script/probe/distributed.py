@@ -6,12 +6,12 @@ import torch.distributed as dist
 
 
 def rank() -> int:
-    return dist.get_rank() if _has_process_group() else int(os.environ.get("RANK", 0))
+    return dist.get_rank() if has_process_group() else int(os.environ.get("RANK", 0))
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _has_process_group() else int(os.environ.get("WORLD_SIZE", 1))
+    return dist.get_world_size() if has_process_group() else int(os.environ.get("WORLD_SIZE", 1))
 
 
-def _has_process_group() -> bool:
+def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()

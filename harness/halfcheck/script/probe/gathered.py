@@ -15,6 +15,7 @@ import torch.distributed as dist
 from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.script.probe.contents import Contents
+from halfcheck.script.probe.distributed import has_process_group
 from halfcheck.tensors import room, store
 from halfcheck.tensors.values import digest
 
@@ -89,7 +90,7 @@ class GatheredContents(Contents):
 
     @staticmethod
     def can_hold(tensor: torch.Tensor) -> bool:
-        has_other_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        has_other_ranks = has_process_group() and dist.get_world_size() > 1
         return has_other_ranks and not torch_internals.is_dtensor(tensor) and tensor.is_contiguous()
 
     @property

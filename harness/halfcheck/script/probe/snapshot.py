@@ -105,8 +105,9 @@ class OptimizerSnapshot:
                 if shard.weight not in masters or shard.length < shard.shape.numel():
                     continue
                 master, own = masters[shard.weight]
-                if leaf.tensor is not master:
-                    self.working_digests.setdefault(self._names[shard.weight], digest(shard.of(contents())))
+                name = self._names[shard.weight]
+                if leaf.tensor is not master and name not in self.working_digests:
+                    self.working_digests[name] = digest(shard.of(contents()))
                 # The script may move a weight itself between the passes and the step, as SAM does.
                 read_master_itself = leaf.tensor is master and leaf.steps_before > last_step
                 if read_master_itself or self._is_current.get(shard.weight):

@@ -24,7 +24,7 @@ from halfcheck.script.probe.samples import Sample
 from halfcheck.script.probe.shards import weight_shapes, weights_of
 from halfcheck.script.probe.sketches import GradientSketch
 from halfcheck.script.probe.snapshot import OptimizerSnapshot
-from halfcheck.script.probe.state_digests import StateDigester
+from halfcheck.script.probe.state_digests import StateDigester, inner_optimizers
 from halfcheck.script.probe.updates import TensorInputs
 from halfcheck.script.probe.window import AccumulationWindow, collect_window
 from halfcheck.tensors.store import LazyTensor
@@ -185,8 +185,7 @@ class OptimizerStep:
     def _needs_trial(self, optimizer: Optimizer, inputs: UpdateInputs) -> bool:
         is_known = any(given.settings or self._frameworks.orthogonalizes(optimizer, given.group) for given in inputs)
         # An optimizer that wraps another is judged by that one.
-        is_wrapper = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
-        return not (is_known or is_wrapper or updates.is_torchs(optimizer))
+        return not (is_known or inner_optimizers(optimizer) or updates.is_torchs(optimizer))
 
     def _end_trial(self, optimizer: Optimizer) -> None:
         if self._has_tried:
