@@ -33,6 +33,8 @@ def proof(device: str, every: int) -> Iterator[Task]:
     yield script("evidence/proofs/brought_workloads.py", 60 + 140 / every, *sized, ranks=2)
     scripts = script("evidence/correct_scripts/run.py", 3000 / min(every, 36), sized[1])
     yield replace(scripts, name="proofs-correct_scripts")
+    pairs = script("evidence/two_runs/run.py", 4000 / min(every, 80), sized[1])
+    yield replace(pairs, name="proofs-two_runs")
     if every == 1:  # the table in the docs can be held only against a whole run
         yield replace(script("evidence/libraries/run.py", 2400, "--check"), name="proofs-libraries")
 

@@ -3,8 +3,10 @@
 The names below are the whole public interface. Every submodule is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
+from halfcheck.diff.result import DiffResult
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.record.scaling import ScalerState
 from halfcheck.replay.operators import register_stand_in
@@ -20,6 +22,7 @@ from halfcheck.suite.recording.state import State
 
 __all__ = [
     "BadInput",
+    "DiffResult",
     "Engine",
     "Framework",
     "Group",
@@ -43,17 +46,19 @@ __all__ = [
     "Watch",
     "Workload",
     "check_script",
+    "diff_runs",
     "register_stand_in",
 ]
 
+# Every watched script imports this package, and has no use for the judge that these functions bring along.
+_ON_DEMAND = {"check_script": "halfcheck.script.api", "diff_runs": "halfcheck.diff.api"}
+
 if TYPE_CHECKING:
+    from halfcheck.diff.api import diff_runs
     from halfcheck.script.api import check_script
 else:
 
     def __getattr__(name):
-        # Every watched script imports this package, and has no use for the judge that check_script brings along.
-        if name == "check_script":
-            from halfcheck.script.api import check_script
-
-            return check_script
+        if name in _ON_DEMAND:
+            return getattr(importlib.import_module(_ON_DEMAND[name]), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

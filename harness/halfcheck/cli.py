@@ -1,4 +1,4 @@
-"""The `halfcheck` command: pytest on the installed suite, and three commands of its own."""
+"""The `halfcheck` command: pytest on the installed suite, and four commands of its own."""
 
 import argparse
 import importlib.util
@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from halfcheck.cache import cache_folder
+from halfcheck.diff import command as diff_command
 from halfcheck.errors import BadInput
 from halfcheck.report import compare
 from halfcheck.script import command
@@ -21,8 +22,9 @@ PACKAGE = Path(__file__).parent
 USAGE = """\
 halfcheck [options]        run the suite; it takes pytest's options and those under "halfcheck" below
 halfcheck run SCRIPT       judge a training script as it is
+halfcheck diff ONE TWO     find where two runs of a script part ways
 halfcheck list             show the strategies and scenarios
-halfcheck compare OLD NEW  tell what changed between two reports
+halfcheck compare OLD NEW  tell which verdicts changed between two reports
 """
 
 
@@ -35,6 +37,8 @@ def main(arguments: list[str] | None = None) -> int:
             # DeepSpeed's launcher puts this option in front of the arguments, and means it for the script.
             case [option, "run", *rest] if option.startswith("--local_rank="):
                 return command.main(rest, [option])
+            case ["diff", *rest]:
+                return diff_command.main(rest)
             case ["list", *rest]:
                 argparse.ArgumentParser("halfcheck list", description="Show strategies and scenarios.").parse_args(rest)
                 print(listing(), flush=True)

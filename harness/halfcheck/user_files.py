@@ -1,15 +1,29 @@
 """Reads the files that users bring, within limits that keep a wrong file from taking long to refuse."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from halfcheck.errors import BadInput
 
+StrPath = str | os.PathLike[str]
+
 MIB = 2**20
 MOST_LEVELS = 32
 TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep, which is the limit"
+
+
+def as_path(name: str, value: StrPath) -> Path:
+    """Return the value of the argument `name` as a path."""
+    return Path(as_text(name, value))
+
+
+def as_text(name: str, value: StrPath) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise BadInput(f"{name} holds {value!r}; give a string or a path")
+    return os.fspath(value)
 
 
 def load(path: Path, parse: Callable[[str], Any], most_mib: int = 1) -> Any:

@@ -7,6 +7,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import random
 import runpy
 import socket
 import sys
@@ -15,6 +16,7 @@ from multiprocessing.connection import Connection
 import numpy
 import torch
 
+from halfcheck.script.probe import no_dropout, seeding
 from halfcheck.script.reaper import Reaper
 
 FORK = multiprocessing.get_context("fork")
@@ -38,7 +40,11 @@ class ForkingReaper(Reaper):
         os.chdir(cwd)
         os.environ.update(environment)
         torch.seed()
-        numpy.random.seed()
+        seed = int(environment[seeding.SEED]) if environment[seeding.SEED] else None
+        random.seed(seed)
+        numpy.random.seed(seed)
+        seeding.apply()
+        no_dropout.apply()
         _boot, *python_path = environment["PYTHONPATH"].split(os.pathsep)
         if arguments[0] == "-m":
             sys.argv = arguments[1:]

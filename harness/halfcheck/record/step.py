@@ -14,6 +14,7 @@ from halfcheck.record.loop import Loop
 from halfcheck.record.optimizer_state import StateDigests
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.scaling import ScalerState
+from halfcheck.record.summaries import StepSummaries
 from halfcheck.replay.sketch import ShardSketch
 from halfcheck.spec.scenario import Optim
 from halfcheck.tensors.store import LazyTensor
@@ -263,6 +264,8 @@ class StepRecord:
     backward_trials: list[BackwardTrial] = field(default_factory=list)
     """In the suite, the first step has the trials of a workload's custom kernels. A script's are in its `loop`."""
     loop: Loop | None = None
+    summaries: StepSummaries | None = None
+    """A script's steps have this part if the run is to have a fingerprint."""
 
     @property
     def has_injected_inf(self) -> bool:
@@ -282,4 +285,5 @@ class StepRecord:
     def without_tensors(self) -> "StepRecord":
         """Return a copy that is small enough to keep for the whole run."""
         gradients = self.gradients and replace(self.gradients, shards={}, sketches={}, element_slack={})
-        return replace(self, gradients=gradients, update=replace(self.update, orthogonalized={}), buffers=None)
+        update = replace(self.update, orthogonalized={})
+        return replace(self, gradients=gradients, update=update, buffers=None, summaries=None)

@@ -1,15 +1,17 @@
 """A count sketch: a seeded linear map of a large tensor to a short one, which keeps norms and inner products.
 
 An element's bucket and sign follow from its index in the whole weight, so the sketches of shards add up to that of the
-weight, as those of micro-batches and of ranks do.
+weight, as those of micro-batches and of ranks do. Fingerprints are stored, so the signs come from a standard hash and
+not from a generator that a release could change.
 """
 
+import hashlib
 import math
-import random
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -47,7 +49,7 @@ def of_shard(shard: torch.Tensor, start: int, size: int) -> torch.Tensor:
     length = min(BLOCK, math.ceil((start + shard.numel()) / BUCKETS) * BUCKETS)
     sums = shard.new_zeros(length, dtype=dtype)
     for index, before, block in _blocks(shard.reshape(-1), start):
-        first_sign = random.Random(index).randrange(BLOCK) + before
+        first_sign = int.from_bytes(_stream(f"block {index}", 4)) % BLOCK + before
         sums[before : before + len(block)].addcmul_(block, signs[first_sign : first_sign + len(block)])
     return sums.view(-1, BUCKETS).sum(0)
 
@@ -59,7 +61,17 @@ def _blocks(elements: torch.Tensor, start: int) -> Iterator[tuple[int, int, torc
         yield index, first % BLOCK, elements[first - start : (index + 1) * BLOCK - start]
 
 
+@lru_cache(maxsize=256)
+def seeded_signs(seed: str, count: int) -> torch.Tensor:
+    """Return `count` random signs on the CPU. A longer run with the same seed begins with the same ones."""
+    bits = np.frombuffer(_stream(seed, count), np.uint8) & 1
+    return torch.from_numpy(2 * bits.astype(np.float32) - 1)
+
+
+def _stream(seed: str, count: int) -> bytes:
+    return hashlib.shake_128(seed.encode()).digest(count)
+
+
 @cache
 def _signs(device: torch.device) -> torch.Tensor:
-    bits = torch.randint(2, (2 * BLOCK,), generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.int8)
-    return (2 * bits - 1).to(device, torch.float32)
+    return seeded_signs("long", 2 * BLOCK).to(device)

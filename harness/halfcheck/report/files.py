@@ -13,8 +13,8 @@ from halfcheck.report.document import KIND, VERSION, Report
 
 JSON, HTML = "report.json", "report.html"
 MOST_MIB = 256  # some 200,000 cases
-GIVE = f"give the {JSON} that `halfcheck --report DIR` wrote, or its folder"
-AGAIN = "copy it again, or write a new one with `halfcheck --report DIR`"
+GIVE = "give the report.json that `{}` wrote, or its folder"
+AGAIN = "copy it again, or write a new one with `{}`"
 
 
 def require_writable(folder: str) -> None:
@@ -26,9 +26,14 @@ def require_writable(folder: str) -> None:
 
 
 def write(folder: str | Path, report: Report) -> Path:
-    """Write the JSON and the page, and return the page's path. Both are whole before either replaces an old file."""
-    folder = Path(folder)
+    """Write the JSON and the page, and return the page's path."""
     texts = {JSON: json.dumps(report, allow_nan=False, separators=(",", ":")), HTML: page.render(report)}
+    write_whole(Path(folder), texts)
+    return Path(folder) / HTML
+
+
+def write_whole(folder: Path, texts: dict[str, str]) -> None:
+    """Write each text to the file of its name. All are whole before any replaces an old file."""
     # Not from tempfile, whose files only their owner can read.
     drafts = {name: folder / f".{name}.{uuid.uuid4().hex}" for name in texts}
     folder.mkdir(parents=True, exist_ok=True)
@@ -43,34 +48,35 @@ def write(folder: str | Path, report: Report) -> Path:
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
-    return folder / HTML
 
 
-def read(path: str | Path) -> Report:
+def read(path: str | Path, command: str = "halfcheck --report DIR") -> Report:
+    """Return a report. Messages name `command` as the way to make one."""
+    give, again = GIVE.format(command), AGAIN.format(command)
     path = Path(path)
     path = path / JSON if os.path.isdir(path) else path
     try:
         report = user_files.load(path, json.loads, MOST_MIB)
     except BadInput as error:
-        raise BadInput(f"{path}: {error}; {GIVE}") from None
+        raise BadInput(f"{path}: {error}; {give}") from None
     except ValueError as error:
-        raise BadInput(f"{path} {_why_unparsed(error)}") from None
+        raise BadInput(f"{path} {_why_unparsed(error, give, again)}") from None
     if not isinstance(report, dict) or report.get("format") != KIND:
-        raise BadInput(f'{path} is not a halfcheck report: it lacks "format": "{KIND}"; {GIVE}')
+        raise BadInput(f'{path} is not a halfcheck report: it lacks "format": "{KIND}"; {give}')
     version = report.get("version")
     if type(version) is int and version > VERSION:
         raise BadInput(
             f"{path} has report format {version}, and this halfcheck reads up to {VERSION}; upgrade halfcheck"
         )
     if problem := shape.first_problem(report):
-        raise BadInput(f"{path} is malformed: {problem}; {AGAIN}")
+        raise BadInput(f"{path} is malformed: {problem}; {again}")
     return report
 
 
-def _why_unparsed(error: ValueError) -> str:
+def _why_unparsed(error: ValueError, give: str, again: str) -> str:
     text = getattr(error, "doc", "{").lstrip()
     if not text:
-        return f"is empty; {AGAIN}"
+        return f"is empty; {again}"
     if text.startswith("{"):
-        return f"is cut off or damaged ({error}); {AGAIN}"
-    return f"is not a halfcheck report: it is not JSON; {GIVE}"
+        return f"is cut off or damaged ({error}); {again}"
+    return f"is not a halfcheck report: it is not JSON; {give}"

@@ -8,7 +8,7 @@ import json
 from importlib import resources
 from string import Template
 
-from halfcheck.report import effects, gaps, overview
+from halfcheck.report import effects, fingerprint, gaps, overview
 from halfcheck.report.document import Report
 
 SCRIPTS = ("elements.js", "plots.js", "case.js", "setup.js", "page.js")
@@ -22,11 +22,12 @@ def render(report: Report) -> str:
         "swallowed": overview.lost_to_rounding(report),
         "gaps": gaps.of(report),
     }
-    data = json.dumps(report | {"cases": cases} | digest, allow_nan=False, separators=(",", ":"))
+    shown = {key: part for key, part in report.items() if key != fingerprint.KEY}
+    data = json.dumps(shown | {"cases": cases} | digest, allow_nan=False, separators=(",", ":"))
     state, headline = overview.headline(report)
-    style, script = _asset("page.css"), "\n".join(map(_asset, SCRIPTS))
-    return Template(_asset("page.html")).substitute(
-        policy=f"default-src 'none'; img-src data:; style-src {_hash(style)}; script-src {_hash(script)}",
+    style, script = asset("page.css"), "\n".join(map(asset, SCRIPTS))
+    return Template(asset("page.html")).substitute(
+        policy=f"default-src 'none'; img-src data:; style-src {policy_hash(style)}; script-src {policy_hash(script)}",
         state=state,
         headline=html.escape(headline),
         style=style,
@@ -36,9 +37,10 @@ def render(report: Report) -> str:
     )
 
 
-def _asset(name: str) -> str:
+def asset(name: str) -> str:
     return (resources.files("halfcheck.report") / "assets" / name).read_text(encoding="utf-8")
 
 
-def _hash(text: str) -> str:
+def policy_hash(text: str) -> str:
+    """Return the words with which a content security policy admits this style or script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

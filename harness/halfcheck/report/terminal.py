@@ -1,5 +1,6 @@
 """Formats outcomes for a terminal. The closing summary is laid out for 80 columns."""
 
+import shutil
 import textwrap
 from collections.abc import Iterator
 from itertools import accumulate
@@ -13,7 +14,24 @@ from halfcheck.words import some
 
 SHOWN = 6  # findings of one case, and layers of one kind
 CELLS = {"passed": "ok", "known": "known", "failed": "FAIL"}
+MAX_WIDTH = 120  # characters
 LABEL = 6  # columns in front of a table, for the precision
+
+
+def terminal_width() -> int:
+    return min(shutil.get_terminal_size((100, 24)).columns, MAX_WIDTH)
+
+
+def wrap(text: str, width: int, head: str = "") -> list[str]:
+    """Break a text into lines that follow `head`. Names stay whole, so that they can be copied."""
+    return textwrap.wrap(
+        line(" ".join(text.split()), 2000),
+        width,
+        initial_indent=line(head),
+        subsequent_indent=" " * (len(head) or 2),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def failure(outcome: Outcome) -> str:
@@ -54,15 +72,7 @@ class TerminalSummary:
             yield from ("", *self.wrap(f"known issue {name} looks fixed here: the cases that should show it passed"))
 
     def wrap(self, text: str, head: str = "") -> list[str]:
-        """Break a text into lines that follow `head`. Names stay whole, so that they can be copied."""
-        return textwrap.wrap(
-            line(" ".join(text.split()), 2000),
-            self._width,
-            initial_indent=head,
-            subsequent_indent=" " * (len(head) or 2),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        return wrap(text, self._width, head)
 
     def listed(self, title: str, items: list[str]) -> Iterator[str]:
         if items:

@@ -9,13 +9,12 @@ from halfcheck.script.options import (
     DEFAULT_STEPS,
     DEFAULT_TIMEOUT,
     ScriptOptions,
-    StrPath,
     as_command,
-    as_path,
     as_paths,
     as_variables,
 )
 from halfcheck.script.result import ScriptResult
+from halfcheck.user_files import StrPath, as_path
 
 
 def check_script(
@@ -27,6 +26,8 @@ def check_script(
     strict: bool = False,
     eager: bool = False,
     provoke: bool = True,
+    seed: int | None = None,
+    dropout: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     known_issues: StrPath | Sequence[StrPath] = (),
     report: StrPath | None = None,
@@ -48,9 +49,11 @@ def check_script(
         strict: Fail on a warning too.
         eager: Switch `torch.compile` off, and judge the code as it runs without it.
         provoke: After the judged steps, change the loss scale, have it grow, and bring on an overflow.
+        seed: Seed torch, NumPy and Python before the script starts, alike on all ranks. Its own seeds come later.
+        dropout: With False, switch torch's dropout off, so that two runs need not draw the same masks.
         timeout: The time limit for each step, in seconds.
         known_issues: Files of known issues. Findings that they explain are accepted.
-        report: Write report.json and report.html into this folder.
+        report: Write report.json and report.html into this folder. It has the fingerprint that `diff_runs` reads.
         cwd: Run the script in this folder. The paths in `known_issues` and `report` stay relative to the caller's.
         env: Variables to add to the script's environment. The script inherits the caller's, except those that a
             launcher sets, such as RANK and WORLD_SIZE.
@@ -66,6 +69,8 @@ def check_script(
         strict=strict,
         eager=eager,
         provoke=provoke,
+        seed=seed,
+        dropout=dropout,
         timeout=timeout,
         known_issues=as_paths("known_issues", known_issues),
         report=None if report is None else as_path("report", report),

@@ -52,7 +52,14 @@ def parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="accept the findings that this file of known issues explains; may be repeated",
     )
-    parser.add_argument("--report", type=Path, metavar="DIR", help="write report.json and report.html into this folder")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="DIR",
+        help="write report.json and report.html into this folder, with the fingerprint that `halfcheck diff` reads",
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="seed torch, NumPy and Python before the script starts")
+    parser.add_argument("--no-dropout", dest="dropout", action="store_false", help="switch torch's dropout off")
     parser.add_argument(
         "--no-provoke",
         dest="provoke",
@@ -126,6 +133,8 @@ def _run(command: list[str], parsed: argparse.Namespace) -> ScriptResult:
         strict=parsed.strict,
         eager=parsed.eager,
         provoke=parsed.provoke,
+        seed=parsed.seed,
+        dropout=parsed.dropout,
         timeout=parsed.timeout,
         known_issues=parsed.known_issues,
         report=parsed.report,
@@ -162,6 +171,8 @@ def _options_of_rank(command: list[str], parsed: argparse.Namespace, launcher: L
         strict=parsed.strict,
         eager=parsed.eager,
         provoke=parsed.provoke,
+        seed=parsed.seed,
+        dropout=parsed.dropout,
         timeout=parsed.timeout,
         known_issues=parsed.known_issues,
         report=parsed.report,

@@ -16,6 +16,7 @@ from halfcheck.replay.interface import Peaks, Result
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.totals import Totals
 from halfcheck.script.messages import ReplayRequest
+from halfcheck.script.probe.shaking import Shake
 from halfcheck.spec.expectations import Expectations, LossWeights
 from halfcheck.spec.precision import DTYPES, coarsest
 
@@ -67,13 +68,15 @@ class RankReplays:
     precision: torch.dtype
     calibration: dict[str, float]
     """The factor on each weight's sketch."""
+    shake: Shake | None = None
 
     def run(self, noise: Noise | None = None, scale: float = 1.0, kept: range | None = None) -> Result:
         requests = []
         for rank, weights in enumerate(self.loss_weights):
             if kept is not None:
                 weights = [weight if index in kept else 0.0 for index, weight in enumerate(weights)]
-            requests.append(ReplayRequest("run", (weights, noise and noise.named(rank), scale, self.precision)))
+            arguments = (weights, noise and noise.named(rank), scale, self.precision, self.shake)
+            requests.append(ReplayRequest("run", arguments))
         results: list[Result] = self.ask(requests)
         totals = Totals(noise if len(results) > 1 else None, self.precision)
         for result in results:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfcheck.errors import BadInput
-
-StrPath = str | os.PathLike[str]
+from halfcheck.user_files import StrPath, as_path, as_text
 
 DEFAULT_STEPS = 4
 DEFAULT_TIMEOUT = 600.0  # seconds
+LARGEST_SEED = 2**32 - 1  # NumPy takes no larger one
 PROGRAMS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
 
 
@@ -28,6 +28,8 @@ class ScriptOptions:
     strict: bool
     eager: bool
     provoke: bool
+    seed: int | None
+    dropout: bool
     timeout: float
     known_issues: list[Path]
     report: Path | None
@@ -46,7 +48,10 @@ class ScriptOptions:
             raise BadInput(f"timeout is {self.timeout!r}; give a number of seconds above 0")
         if not isinstance(self.skip, int) or isinstance(self.skip, bool) or self.skip < 0:
             raise BadInput(f"skip is {self.skip!r}; give a whole number of steps, or 0")
-        for name, flag in {"provoke": self.provoke, "strict": self.strict, "eager": self.eager}.items():
+        if self.seed is not None and (type(self.seed) is not int or not 0 <= self.seed <= LARGEST_SEED):
+            raise BadInput(f"seed is {self.seed!r}; give a whole number from 0 to {LARGEST_SEED}")
+        flags = {"provoke": self.provoke, "strict": self.strict, "eager": self.eager, "dropout": self.dropout}
+        for name, flag in flags.items():
             if not isinstance(flag, bool):
                 raise BadInput(f"{name} is {flag!r}; give True or False")
 
@@ -71,6 +76,10 @@ class ScriptOptions:
             words += ["--eager"]
         if not self.provoke:
             words += ["--no-provoke"]
+        if self.seed is not None:
+            words += ["--seed", str(self.seed)]
+        if not self.dropout:
+            words += ["--no-dropout"]
         if self.timeout != DEFAULT_TIMEOUT:
             words += ["--timeout", f"{self.timeout:g}"]
         for file in self.known_issues:
@@ -94,12 +103,7 @@ def as_command(command: Sequence[StrPath]) -> list[str]:
     """Return a caller's command as a list of strings."""
     if isinstance(command, str | bytes) or not isinstance(command, Sequence):
         raise BadInput(f'the command is {command!r}; give a list, such as ["train.py", "--epochs", "1"]')
-    return [_as_text("the command", item) for item in command]
-
-
-def as_path(name: str, value: StrPath) -> Path:
-    """Return the value of the argument `name` as a path."""
-    return Path(_as_text(name, value))
+    return [as_text("the command", item) for item in command]
 
 
 def as_paths(name: str, values: StrPath | Sequence[StrPath]) -> list[Path]:
@@ -119,12 +123,6 @@ def as_variables(env: Mapping[str, str] | None) -> Mapping[str, str]:
         if not isinstance(name, str) or not isinstance(value, str):
             raise BadInput(f"env holds {name!r}: {value!r}; give both the name and the value as strings")
     return env
-
-
-def _as_text(name: str, value: StrPath) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise BadInput(f"{name} holds {value!r}; give a string or a path")
-    return os.fspath(value)
 
 
 def _require_count(name: str, value: int) -> None:

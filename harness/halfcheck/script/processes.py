@@ -18,6 +18,9 @@ from halfcheck.script.options import ScriptOptions
 from halfcheck.script.probe.compiled import EAGER
 from halfcheck.script.probe.frameworks import GROUP
 from halfcheck.script.probe.link import ADDRESS
+from halfcheck.script.probe.no_dropout import NO_DROPOUT
+from halfcheck.script.probe.seeding import SEED
+from halfcheck.script.probe.summaries import FINGERPRINT
 from halfcheck.script.probe.unwatched import SKIP
 
 BOOT = Path(probe.__file__).with_name("boot")
@@ -36,9 +39,14 @@ class ScriptProcesses:
                 ADDRESS: str(address),
                 SKIP: str(options.skip),
                 EAGER: "1" if options.eager else "",
+                SEED: "" if options.seed is None else str(options.seed),
+                NO_DROPOUT: "" if options.dropout else "1",
+                FINGERPRINT: "1" if options.report else "",
                 "HALFCHECK_RUN_SCRATCH": str(scratch),
                 "HALFCHECK_RUN_START": str(time.time_ns()),
             }
+            if options.seed is not None:  # the order of a set of strings follows this one
+                shared.setdefault("PYTHONHASHSEED", str(options.seed))
             environments = [shared]
             if options.world_size:
                 port = resources.enter_context(_reserve_port()).getsockname()[1]

@@ -1,6 +1,5 @@
 """Runs a script step by step, hands each step to the judge, and turns the verdict into a result."""
 
-import shutil
 from collections.abc import Collection
 from contextlib import closing
 
@@ -10,10 +9,13 @@ from halfcheck.issues import matching
 from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.report import files as report_files
+from halfcheck.report import fingerprint
 from halfcheck.report import script as printed
 from halfcheck.report.document import Report
 from halfcheck.report.outcome import StoredFinding
+from halfcheck.report.terminal import terminal_width
 from halfcheck.script import evidence, locating, outcome, traits
+from halfcheck.script.fingerprint.collector import FingerprintCollector
 from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.nodes.followers import Followers
 from halfcheck.script.options import ScriptOptions
@@ -25,7 +27,6 @@ from halfcheck.script.stop_rule import StopRule
 from halfcheck.words import some
 
 SIDE_EFFECTS = "What it did until then, such as writing files, has happened."
-MAX_WIDTH = 120  # characters
 
 
 def supervise(
@@ -47,9 +48,11 @@ def supervise(
 
     progress = Progress()
     judge = Judge(Verdict(), progress.show, is_accepted)
+    collector = FingerprintCollector(options.skip)
+    stop_rule = StopRule(options.steps, options.provoke)
     with closing(ScriptRanks(options, launcher, followers)) as ranks:
         try:
-            ending = Ending(sentence=_judge_steps(ranks, judge, StopRule(options.steps, options.provoke), progress))
+            ending = Ending(sentence=_judge_steps(ranks, judge, collector, stop_rule, progress))
         except WouldDoHarm as harm:
             judge.verdict.leave_open(f"the steps that were to follow, since {harm}")
             sentence = f"The script was stopped early: {harm}. {SIDE_EFFECTS}"
@@ -62,23 +65,27 @@ def supervise(
 
     run = traits.of_script(options.target, world_size, judge.history, ending.crash)
     report = outcome.report(judge, options, run, accepted, ending)
-    width = min(shutil.get_terminal_size((100, 24)).columns, MAX_WIDTH)
     matched = {
         *report["known_issues"],
         *(name for each in report["cases"][0].get("warnings", ()) for name in each["known"]),
     }
     warnings = matching.warnings(accepted, matched, run.versions, [run.strategy])
-    lines = list(printed.lines(report, width, " ".join([ending.sentence, *_kept(ranks.kept)]), warnings))
+    lines = list(printed.lines(report, terminal_width(), " ".join([ending.sentence, *_kept(ranks.kept)]), warnings))
     if options.report:
+        report[fingerprint.KEY] = collector.fingerprint.stored()
         lines.append(f"report: {report_files.write(options.report, report)}")
     return _result(report, "\n".join(lines))
 
 
-def _judge_steps(ranks: ScriptRanks, judge: Judge, stop_rule: StopRule, progress: Progress) -> str:
+def _judge_steps(
+    ranks: ScriptRanks, judge: Judge, collector: FingerprintCollector, stop_rule: StopRule, progress: Progress
+) -> str:
     """Judge steps until there are enough, and return a sentence on how the script ended."""
     while records := ranks.next_step():
         progress.step(len(judge.history), stop_rule.left)
-        judge.see(evidence.of_step(records, ranks.ask))
+        step = evidence.of_step(records, ranks.ask)
+        findings = judge.see(step)
+        collector.add(step, is_right=not findings)
         order = None if judge.stopped else stop_rule.after(records)
         if order is None:
             if judge.failed:

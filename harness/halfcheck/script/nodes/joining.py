@@ -53,7 +53,7 @@ def _join(launcher: LauncherRank, facts: dict[str, str], wait: float) -> dict[in
 def _facts(options: ScriptOptions) -> dict[str, str]:
     """Return what all ranks must share, as plain text that any release can read.
 
-    The script's path and arguments may differ between machines, and only rank 0 uses --report and --known-issues.
+    The script's path and arguments may differ between machines, and only rank 0 writes a report or reads known issues.
     """
     return {
         "halfcheck": f"{own_versions()['halfcheck']} (source {_source_digest()})",
@@ -65,6 +65,8 @@ def _facts(options: ScriptOptions) -> dict[str, str]:
         "--strict": _on_or_off(options.strict),
         "--eager": _on_or_off(options.eager),
         "--no-provoke": _on_or_off(not options.provoke),
+        "--seed": "none" if options.seed is None else str(options.seed),
+        "--no-dropout": _on_or_off(not options.dropout),
     }
 
 

@@ -37,6 +37,9 @@ class WeightNames:
     def __getitem__(self, weight: Weight) -> str:
         return self._names[weight]
 
+    def __contains__(self, weight: Weight) -> bool:
+        return weight in self._names
+
     def learn(self, weights: Iterable[Weight]) -> None:
         """Find the names and the owners of those weights that have none yet."""
         unknown = dict.fromkeys(weight for weight in weights if weight not in self._names)

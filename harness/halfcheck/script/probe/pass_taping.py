@@ -98,6 +98,8 @@ class PassTaper:
         self.usage.add(taped, self._detached_leaves(taped, differentiable), self.optimizers.owned_weights())
         if world_size() > 1:
             taped.data = data_digests.of_pass(taped.tape, list(taped.leaves.values()), self.recorder.provenance)
+        if self.recorder.inputs:
+            taped.inputs = self.recorder.inputs.take(taped.tape)
         self._note_limits(taped)
         self._note_kernels(taped.tape)
 

@@ -12,6 +12,7 @@ from torch.amp import GradScaler
 from halfcheck import torch_internals
 from halfcheck.record.kernels import CompiledGraph
 from halfcheck.record.passes import Loss
+from halfcheck.record.summaries import PassInputs
 from halfcheck.replay import kernel_trials, logits, noise, operators, ranges
 from halfcheck.replay.interface import Peaks
 from halfcheck.replay.replay import Replay, ValueHook
@@ -69,6 +70,7 @@ class TapedPass:
     """The compiled graphs that the forward pass ran."""
     data: list[int] = field(default_factory=list)
     """With several ranks, a checksum of each tensor of data that the forward pass read."""
+    inputs: PassInputs = field(default_factory=PassInputs)
     accesses: list[Access] = field(default_factory=list)
     """What the script has done to each gradient that the pass added to."""
     overflowed: bool = False
@@ -129,11 +131,13 @@ class TapedPass:
         factor: float,
         errors: noise.Noise | None,
         add: Callable[[Shard, torch.Tensor], None],
-    ) -> None:
+        shake: Callable[[Leaf], torch.Tensor] | None = None,
+    ) -> float:
         """Compute the gradient of the script's loss times `factor` in fp32, and call `add` with each weight's.
 
         The tape also holds the loss scale and the factors of frameworks. Their product, `loss.factor`, is divided out.
-        With `errors`, the replay simulates the rounding of half precision.
+        With `errors`, the replay simulates the rounding of half precision. With `shake`, it stands for another run: it
+        reads each leaf through that function, and meets each kink anew. Return the loss without those factors.
         """
         # The script's own code has to be handed gradients of the size that they had, since it need not be linear.
         at_root, afterwards = (
@@ -147,12 +151,14 @@ class TapedPass:
                 if shard.weight in weights:
                     add(shard, shard.of(whole))
 
-        tape = logits.in_chunks(self._tape_to_replay)
-        replay = Replay(tape, self.replay_weights(weights, add_shards), self._rounding(errors))
-        losses = self._exact_losses if errors is None else self._noisy_losses
-        losses.append(replay.loss.item())
+        tape = logits.in_chunks(replace(self._tape_to_replay, confirmed=self.tape.confirmed and not shake))
+        replay = Replay(tape, self.replay_weights(weights, add_shards, shake), self._rounding(errors))
+        loss = replay.loss.item()
+        if not shake:
+            (self._exact_losses if errors is None else self._noisy_losses).append(loss)
         with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
             replay.backward(at_root)
+        return loss / self.loss.factor
 
     def replay_with_all_factors(
         self, errors: noise.Noise | None, watch: ValueHook, note: Callable[[Value, torch.Tensor], None]
@@ -174,11 +180,6 @@ class TapedPass:
         """Return the largest magnitudes in the forward and the backward pass of the unscaled loss."""
         weights = partial(self.replay_weights, self.reached)
         return ranges.peaks([self._tape_to_replay], weights, 1 / self.loss.factor)
-
-    @property
-    def replayed_loss(self) -> float:
-        """The unscaled loss in fp32, once there has been a replay without rounding."""
-        return self._exact_losses[0] / self.loss.factor
 
     @property
     def is_faithful(self) -> bool:
@@ -209,8 +210,13 @@ class TapedPass:
         }
         return replace(self.tape, hooks=hooks)
 
-    def replay_weights(self, weights: Collection[Weight], sink: Sink) -> ReplayWeights:
+    def replay_weights(
+        self, weights: Collection[Weight], sink: Sink, shake: Callable[[Leaf], torch.Tensor] | None = None
+    ) -> ReplayWeights:
         names = self.tape.weights
-        values = {names[value]: leaf.contents.load for value, leaf in (self.leaves | self.constant_leaves).items()}
+        values = {
+            names[value]: partial(shake, leaf) if shake else leaf.contents.load
+            for value, leaf in (self.leaves | self.constant_leaves).items()
+        }
         wanted = {names[value] for value, leaf in self.leaves.items() if not leaf.weights.isdisjoint(weights)}
         return ReplayWeights(values, wanted, sink)

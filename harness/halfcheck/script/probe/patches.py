@@ -14,7 +14,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from halfcheck import torch_internals
 from halfcheck.errors import BadInput
-from halfcheck.script.probe import callers
+from halfcheck.script.probe import callers, no_dropout, seeding
 from halfcheck.script.probe.assembly import Probe
 from halfcheck.script.probe.link import Link
 from halfcheck.script.probe.patcher import Call
@@ -34,6 +34,8 @@ def install(_: object) -> None:
     try:
         torch_internals.check()
         _wrap_torch(_probe())
+        seeding.apply()
+        no_dropout.apply()
     except BadInput as error:
         _link.cannot_follow(str(error))
     except Exception:

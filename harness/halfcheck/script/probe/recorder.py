@@ -12,10 +12,11 @@ from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.record.fp8_casts import Fp8Casts
 from halfcheck.record.loop import Setup
-from halfcheck.script.probe import callers
+from halfcheck.script.probe import callers, summaries
 from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.dataflow import Dataflow, is_plain
 from halfcheck.script.probe.frameworks import Frameworks
+from halfcheck.script.probe.inputs import InputWatcher
 from halfcheck.script.probe.leaves import LeafKeeper, values_ahead
 from halfcheck.script.probe.provenance import Leaf, Provenance
 from halfcheck.script.probe.provenance_writer import ProvenanceWriter
@@ -55,6 +56,8 @@ class ScriptRecorder(ScopedRecorder):
         """The indices of the latest lookups in embeddings."""
         self.on_read: Callable[[Value, torch.Tensor], None] | None = None
         """Is told of each taped tensor that an operator is about to read."""
+        self.inputs: InputWatcher | None = None
+        """It is there if the run is to have a fingerprint."""
         self._setup = setup
         self._constants = Constants(frameworks.is_transient)
         self._tensors: dict[int, weakref.ref[torch.Tensor]] = {}
@@ -79,6 +82,7 @@ class ScriptRecorder(ScopedRecorder):
     def start(self) -> None:
         if not self.is_started:
             self.is_started = True
+            self.inputs = InputWatcher(self.is_taped) if summaries.are_wanted() else None
             self.__enter__()
             torch_internals.set_torchscript_optimization(False)  # fused graphs would hide their operators
 
@@ -143,6 +147,8 @@ class ScriptRecorder(ScopedRecorder):
             self.dataflow.note_results(func, args, tensors, list(flat([result])), reads_tape)
             if cast and not reads_tape:
                 self._constants.note_cast(args[0], result)
+        if self.inputs:
+            self.inputs.note(func, args, result, torch.is_grad_enabled() or self.scope.in_custom_function)
         if self._rounded_buffers and getattr(result, "dtype", None) == torch.float32:
             self._note_rounded_inputs(tensors)
         return result

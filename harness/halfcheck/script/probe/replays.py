@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from halfcheck.script.probe.gathered import Slices
 from halfcheck.script.probe.gradient_trace import GradientTrace
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.shaking import Shake
 from halfcheck.script.probe.shards import Weight
 from halfcheck.tape import randomness
 from halfcheck.tensors import room, store, tf32
@@ -40,26 +42,28 @@ class Replays:
         with self.slices.serving():
             return getattr(self, request.method)(*request.args)
 
-    def run(self, loss_weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype) -> Result:
+    def run(
+        self, loss_weights: list[float], noise: Noise | None, scale: float, precision: torch.dtype, shake: Shake | None
+    ) -> Result:
         """Return the sketch of the sum of the passes' gradients, each times its loss weight and the scale.
 
         For the true gradient, `noise` is None and `scale` is 1. With `noise`, the replay simulates rounding. It is then
         given the script's loss scale, which decides what underflows. `precision` is the script's coarsest dtype.
+        With `shake`, the result is what another run of the same step might get.
         """
         totals = Totals(noise, precision)
 
         def add(shard: Shard, gradient: torch.Tensor) -> None:
             totals.add_sketch(self.names[shard.weight], gradient.real.float(), shard.start, shard.shape.numel())
 
-        loss = 0.0
         by_origin = dict(zip(origins_of(self.passes), loss_weights, strict=True))
-        for index, taped in enumerate(self.passes):
+        read = partial(shake.of, names=self.names) if shake else None
+        losses = {origin: origin.loss.value for origin, loss_weight in by_origin.items() if loss_weight}
+        for index, (taped, weights) in enumerate(self.passes.items()):
             if loss_weight := by_origin[taped.origin]:
                 with in_true_fp32(taped):
-                    taped.replay(self.passes[taped], loss_weight * scale, noise and noise.named(index), add)
-        for origin, loss_weight in by_origin.items():
-            if loss_weight:
-                loss += loss_weight * (origin.replayed_loss if origin in self.passes else origin.loss.value)
+                    losses[taped] = taped.replay(weights, loss_weight * scale, noise and noise.named(index), add, read)
+        loss = sum(loss_weight * losses[origin] for origin, loss_weight in by_origin.items() if loss_weight)
         is_kinked = any(taped.is_kinked for taped in self.passes)
         return Result(
             gradients=totals.over(),

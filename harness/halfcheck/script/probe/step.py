@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from halfcheck import torch_internals
 from halfcheck.record.scaling import ScalerState
 from halfcheck.record.step import Update
-from halfcheck.script.probe import callers, distributed, resume_trials, update_trials, updates
+from halfcheck.script.probe import callers, distributed, resume_trials, summaries, update_trials, updates
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gathered import Slices
 from halfcheck.script.probe.gradients import GradientTracker
@@ -84,6 +84,10 @@ class OptimizerStep:
         earlier = by_hand.earlier if by_hand else None
         self.snapshot = OptimizerSnapshot(self.params, partial(frameworks.state, optimizer), names, earlier)
         self.digester = StateDigester(optimizer, self.params, frameworks, self.snapshot.name_of)
+        self.summarizer = None
+        if summaries.are_wanted() and not self.tracked.provoke:
+            state_of = partial(frameworks.state, optimizer)
+            self.summarizer = summaries.Summarizer(self.params, state_of, names, earlier or {})
         self.groups = [dict(group) for group in optimizer.param_groups]
         """A copy of each parameter group from the start of the step."""
         self._live_groups = list(optimizer.param_groups)
@@ -139,6 +143,8 @@ class OptimizerStep:
                 state = self._frameworks.state(optimizer, tensor)
                 inputs.append(TensorInputs.of(tensor, sample, multiplier, state, group_copy, settings, peak_lr))
                 self._complete_window(tensor, multiplier)
+                if self.summarizer:
+                    self.summarizer.note_gradient(tensor, multiplier)
         orthogonalized = (given for given in inputs if self._frameworks.orthogonalizes(optimizer, given.group))
         self.orthogonalized.before_update([given.master for given in orthogonalized])
         self._latest_inputs = inputs

@@ -19,11 +19,13 @@ from halfcheck.record.step import (
     Update,
     Weights,
 )
+from halfcheck.record.summaries import StepSummaries
 from halfcheck.script.probe import distributed
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import learning_rate
 from halfcheck.script.probe.replays import origins_of
+from halfcheck.script.probe.shards import Weight
 from halfcheck.script.probe.step import OptimizerStep
 from halfcheck.spec.precision import name_of
 from halfcheck.spec.state_kinds import MASTER, STEP_COUNT
@@ -38,6 +40,8 @@ class RecordBuilder:
     names: WeightNames
     frameworks: Frameworks
     loop: Loop
+    owned: set[Weight]
+    """The weights that any optimizer updates."""
 
     def build(self, reported_skipped: bool | None) -> StepRecord:
         """`reported_skipped` is the framework's own word on the step, if it gives one."""
@@ -61,6 +65,7 @@ class RecordBuilder:
             early_changes=[EarlyChange(STEP_COUNT, name, 1, True)] if (name := self._dummy_step()) else None,
             checkpoint=Checkpoint(not_loaded=engine.not_loaded) if engine and engine.loaded else None,
             loop=self.loop,
+            summaries=self._summaries(),
         )
 
     def _optimizer(self) -> OptimizerInfo:
@@ -156,6 +161,13 @@ class RecordBuilder:
         return (
             LossScale(before=state.scale, after=scaler.read().scale, state=state) if state and scaler else LossScale()
         )
+
+    def _summaries(self) -> StepSummaries | None:
+        step, summarizer = self.step, self.step.summarizer
+        if not summarizer:
+            return None
+        frozen = summarizer.frozen_weights(self.frameworks, self.owned) if step.tracked.steps == 1 else {}
+        return summarizer.finish(step.groups, [origin.inputs for origin in origins_of(step.window.passes)], frozen)
 
     def _dummy_step(self) -> str | None:
         """Return a weight whose state shows that an engine has stepped on a zero gradient before training began."""

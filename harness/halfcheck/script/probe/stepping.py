@@ -251,7 +251,10 @@ class StepWrappers:
         self.recorder.leaves.before_replay()
         with self.recorder.leaves.slices.serving():  # some of the loop's measurements are replays
             loop = self.observer.loop_of(step)
-        builder = RecordBuilder(step=step, setup=self.setup, names=self.names, frameworks=self.frameworks, loop=loop)
+        owned = self.optimizers.owned_weights()
+        builder = RecordBuilder(
+            step=step, setup=self.setup, names=self.names, frameworks=self.frameworks, loop=loop, owned=owned
+        )
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
         order = self.link.report(record, replays.answer, step.source_line)
         room.return_freed_memory()

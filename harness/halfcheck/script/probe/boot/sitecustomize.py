@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import mmap
 import os
+import random
 import subprocess
 import sys
 from typing import Any
@@ -57,6 +58,10 @@ if "HALFCHECK_RUN_MODULES" in os.environ and importlib.util.find_spec("halfcheck
     register_post_import_hook("halfcheck.script.probe.patches:install", "halfcheck")
     for _name in os.environ["HALFCHECK_RUN_MODULES"].split():
         register_post_import_hook(_after_framework, _name)
+    if os.environ.get("HALFCHECK_RUN_SEED"):  # a script may draw before it imports torch
+        _seed = int(os.environ["HALFCHECK_RUN_SEED"])
+        random.seed(_seed)
+        register_post_import_hook(lambda module: module.seed(_seed), "numpy.random")
 
 # Make way for the sitecustomize that this one hides.
 sys.path[:] = [folder for folder in sys.path if folder != _FOLDER]

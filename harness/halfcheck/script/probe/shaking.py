@@ -1,0 +1,41 @@
+"""Moves the weights of a replay a little, to measure how far another run's gradient can be from this one's."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from halfcheck.script.probe.names import WeightNames
+from halfcheck.script.probe.provenance import Leaf
+from halfcheck.tensors.values import wide
+
+
+@dataclass(frozen=True)
+class Shake:
+    """Seeded noise on the weights. It follows a weight's name, and so is the same in all passes and on all ranks."""
+
+    seed: int
+    share: float = 0.0
+    """The noise on each element in proportion to that element, as rounding gives it."""
+    norms: Mapping[str, float] = field(default_factory=dict)
+    """For some weights, the norm of noise that is alike on all elements, as different updates give it."""
+
+    def of(self, leaf: Leaf, names: WeightNames) -> torch.Tensor:
+        """Return the contents of a leaf, shaken."""
+        contents = leaf.contents.load()
+        shards = [shard for shard in leaf.shards if shard.length and shard.weight in names]
+        if not (shards and contents.is_floating_point()):
+            return contents
+        shaken = wide(contents).clone(memory_format=torch.contiguous_format)
+        for shard in shards:
+            name, elements = names[shard.weight], shard.of(shaken)
+            generator = torch.Generator(shaken.device).manual_seed(zlib.crc32(name.encode(), self.seed))
+            noise = torch.empty_like(elements).normal_(generator=generator)
+            if self.share:
+                elements.addcmul_(elements, noise, value=self.share)
+            elements.add_(noise, alpha=self.norms.get(name, 0.0) / math.sqrt(shard.shape.numel()))
+        if contents.is_contiguous():
+            return shaken
+        return torch.empty_like(contents, dtype=shaken.dtype).copy_(shaken)
