@@ -2,29 +2,15 @@
 
 import html
 import json
-import os
-import shutil
-import subprocess
 
 import pytest
 
 from halfcheck.report import page
+from tests.support.browser import CHROMIUM, shown_by_browser
 from tests.support.paths import DATA
 
 STORED = DATA / "report_format_1.json"
-CHROMIUM = shutil.which("chromium")
 HOSTILE = "</script><img src=x onerror=alert(1)><!--"
-FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--virtual-time-budget=10000",
-    "--dump-dom",
-]
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
@@ -39,10 +25,7 @@ def test_the_first_failure_opens_with_plots_and_text_stays_text(tmp_path):
     known["series"]["budget_used"][-1] = 0
     report["known_issues"] = {name: {"package": "x", "workaround": HOSTILE, "free_in": []} for name in known["known"]}
     (tmp_path / "report.html").write_text(page.render(report), encoding="utf-8")
-    sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []  # Chromium refuses to start as root without it
-    command = [CHROMIUM, *FLAGS, *sandbox, f"--user-data-dir={tmp_path / 'profile'}"]
-    done = subprocess.run([*command, (tmp_path / "report.html").as_uri()], capture_output=True, check=True, timeout=60)
-    shown = done.stdout.decode().partition("<main>")[2].partition("</main>")[0]
+    shown = shown_by_browser(tmp_path / "report.html", tmp_path)
     assert shown.count("<svg") == 3 and 'class="skip"' in shown and "NaN" not in shown
     assert shown.count(html.escape(HOSTILE)) == 5 and "<img" not in shown
     assert shown.count("Workaround") == 1 and "0.5 of the true gradient is applied" in shown

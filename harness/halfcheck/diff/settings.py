@@ -13,6 +13,8 @@ def differences(walk: Walk) -> dict[str, tuple[str, str]]:
     ones, twos = _of_run(walk.one), _of_run(walk.two)
     for pair in walk.pairs[:1]:
         ones, twos = ones | _of_step(pair.one.step), twos | _of_step(pair.two.step)
+        for key, (one, two) in _hyperparameters(pair.one.step, pair.two.step).items():
+            ones[key], twos[key] = one, two
         # A schedule is described from a run's own first step on, and only in full where it could be followed.
         courses = [_seen(side.run).get("schedule", "") for side in pair.sides]
         if pair.one.step.number == pair.two.step.number and not any("not known" in course for course in courses):
@@ -41,6 +43,14 @@ def _of_step(step: StoredStep) -> dict[str, str]:
     found = {"clipping": describe_clip(step), "optimizer": some(dict.fromkeys(each.optimizer for each in step.groups))}
     if step.loss_scale:
         found["loss scale"] = f"{step.loss_scale:g}"
-    for key in dict.fromkeys(key for group in step.groups for key in group.settings):
-        found[key] = some(sorted({group.settings[key] for group in step.groups if key in group.settings}))
     return found
+
+
+def _hyperparameters(one: StoredStep, two: StoredStep) -> dict[str, tuple[str, str]]:
+    """Return the values in all parameter groups of each setting that both runs' optimizers have."""
+
+    def values(step: StoredStep, key: str) -> str:
+        return some(sorted({group.settings[key] for group in step.groups if key in group.settings}))
+
+    keys = dict.fromkeys(key for group in one.groups for key in group.settings if values(two, key))
+    return {key: (values(one, key), values(two, key)) for key in keys}

@@ -41,12 +41,13 @@ def verdict(walk: Walk) -> str:
         assert walk.obstacle
         return f"The runs cannot be compared: {walk.obstacle.message} [{walk.obstacle.cause}]"
     first, last = walk.told[0], max(walk.told, key=lambda pair: pair.sensitivity)
+    steps = counted(len(set(map(step_number, walk.told))), "step")
     words = (
-        f"The runs agree {_closeness(walk)} over {counted(len(walk.told), 'step')}. On {step_name(first)}, a factor of "
+        f"The runs agree {_closeness(walk)} over {steps}. On {step_name(first)}, a factor of "
         f"{percent(first.sensitivity)} on the gradient would have shown, and so would an error of "
         f"{percent(first.typical_sensitivity)} in a typical weight's."
     )
-    if last.sensitivity > 2 * first.sensitivity:
+    if last.sensitivity > 2 * first.sensitivity and step_number(last) != step_number(first):
         words += f" On {step_name(last)} it would have taken a factor of {percent(last.sensitivity)}."
     return words
 
@@ -63,8 +64,8 @@ def notes(walk: Walk) -> Iterator[str]:
         yield f"The losses differ on {step_name(offset)}, but in a way that does not reach the gradient."
     if blind := [pair for pair in walk.agreed if pair.both_taken and not pair.can_tell and walk.told]:
         yield (
-            f"From {step_name(blind[0])} on, rounding has grown so far that it could hide any difference in the "
-            "gradient. Only the rows, the learning rates and the settings were compared there."
+            f"On {counted(len(blind), 'step')}, first on {step_name(blind[0])}, rounding had grown so far that it "
+            "could hide any difference in the gradient. Only rows, learning rates and settings were compared there."
         )
     if walk.obstacle and walk.parted_at and (walk.told or walk.partings):
         yield f"Not compared from {step_name(walk.parted_at)} on: {walk.obstacle.message}."

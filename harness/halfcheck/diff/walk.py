@@ -8,6 +8,7 @@ from halfcheck.diff.pair import StepPair
 from halfcheck.diff.runs import ReportedRun, RunStep
 from halfcheck.diff.stages.parting import Obstacle, Parting
 from halfcheck.report.faults import percent
+from halfcheck.report.fingerprint import BY_HAND
 
 FEWEST_SHARED = 0.5  # of the elements of the smaller model
 
@@ -62,7 +63,10 @@ def _pairs(one: ReportedRun, two: ReportedRun) -> list[StepPair]:
     for offset in range(min(len(one.steps) - first, len(two.steps) - second)):
         sides = (RunStep(one, first + offset), RunStep(two, second + offset))
         pairs.append(StepPair(*sides, growth, resumed=None))
-    if numbers[0] != numbers[1] and (first or second or alignment.are_joined(pairs[0])):
+    # Without an optimizer, the watching begins only after the first step.
+    is_by_hand = any(group.optimizer == BY_HAND for side in pairs[0].sides for group in side.step.groups)
+    is_ahead = abs(numbers[0] - numbers[1]) > (1 if is_by_hand else 0)
+    if is_ahead and (first or second or alignment.are_joined(pairs[0])):
         for pair in pairs:
             pair.resumed = pair.one if numbers[0] < numbers[1] else pair.two
     return pairs

@@ -15,6 +15,7 @@ from halfcheck.replay.short_sketch import buckets_for
 from halfcheck.report.document import Report
 
 KEY, VERSION = "fingerprint", 1
+BY_HAND = "an update by hand"  # stands for the optimizer of a script that has none
 AGAIN = "make it again with `halfcheck run --report DIR SCRIPT`"
 
 Dtype = Annotated[str, msgspec.Meta(pattern=r"\A(fp32|fp16|bf16)\Z")]

@@ -69,8 +69,6 @@ class FingerprintCollector:
             if name not in applied:
                 continue
             weight.gradient = TensorMark.of(norm(applied[name]), short_sketch.shorten(applied[name]).numpy())
-            if loop_of(evidence.records[0]).by_hand:
-                weight.received = weight.gradient
             if is_right and name in true.gradients:  # the judge may have needed many more samples to accept this error
                 error = norm(applied[name] - true.gradients[name])
                 weight.noise = max(weight.noise, error + weight.noise / noise.MARGIN)

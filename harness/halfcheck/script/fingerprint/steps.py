@@ -8,7 +8,7 @@ from typing import Any
 from halfcheck.judge.evidence import Evidence
 from halfcheck.record.step import ParamGroup, StepRecord
 from halfcheck.record.summaries import TOKEN_MODULUS, Draw, PassInputs
-from halfcheck.report.fingerprint import StoredClip, StoredGroup, StoredPass, StoredStep
+from halfcheck.report.fingerprint import BY_HAND, StoredClip, StoredGroup, StoredPass, StoredStep
 from halfcheck.script.evidence import loop_of
 from halfcheck.script.fingerprint import rows, tensors
 from halfcheck.script.fingerprint.tensors import summaries_of
@@ -74,7 +74,7 @@ def _draws(inputs: list[PassInputs]) -> list[Draw]:
 
 
 def _group(record: StepRecord, group: ParamGroup, rate: float | None, entries: dict[str, object]) -> StoredGroup:
-    optimizer = record.optimizer.kind or "an update by hand"
+    optimizer = record.optimizer.kind or BY_HAND
     if known := group.settings:
         optimizer = "SGD" if known.kind == "sgd" else "Adam"
         entries = {key: asdict(known)[key] for key in ("weight_decay", *OWN_SETTINGS[known.kind])}

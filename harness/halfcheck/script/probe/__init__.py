@@ -84,7 +84,7 @@ An optimizer's state:                     `state_digests.py` between the ranks, 
 Loops of other shapes:                    `hand_updates.py`, `hand_masters.py`, `stalling.py` and `unwatched.py`.
 Measurements for a warning or a remark:   `causal_targets.py`, `data_digests.py`, `evaluation_mode.py`,
                                           `recomputation.py` and `schedules.py`.
-The fingerprint, and its options:         `summaries.py`, `inputs.py` and `shaking.py`; `seeding.py` and `no_dropout.py`.
+The fingerprint, and its options:         `summaries.py`, `inputs.py`, `shaking.py`, `seeding.py` and `no_dropout.py`.
 What cannot be judged:                    `doubts.py`, and `recurrent_layers.py`, which has to pick another kernel.
 Keeping earlier checkpoints safe:         `boot/halfcheck_guard.py`.
 """

@@ -166,6 +166,8 @@ class RecordBuilder:
         step, summarizer = self.step, self.step.summarizer
         if not summarizer:
             return None
+        if step.by_hand:
+            summarizer.note_gradients_of(step.window)
         frozen = summarizer.frozen_weights(self.frameworks, self.owned) if step.tracked.steps == 1 else {}
         return summarizer.finish(step.groups, [origin.inputs for origin in origins_of(step.window.passes)], frozen)
 

@@ -1,5 +1,6 @@
 """Summarizes an optimizer's weights, gradients and state around one step, for the run's fingerprint."""
 
+import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from halfcheck.script.probe.dataflow import is_plain
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes
+from halfcheck.script.probe.window import AccumulationWindow
 from halfcheck.spec.precision import DTYPES, name_of
 from halfcheck.tensors.store import LazyTensor, load
 from halfcheck.tensors.values import inner, is_empty, local, norm
@@ -51,6 +53,15 @@ class Summarizer:
         assert master.grad is not None
         for shard, (values, size, checksum) in _of_shards(local(master.grad), self._params[master]).items():
             self._received[shard] = ShardSummary(values * multiplier, size * abs(multiplier), checksum)
+
+    def note_gradients_of(self, window: AccumulationWindow) -> None:
+        """Take it that an update by hand has used these gradients, unscaled and as torch has clipped them."""
+        scale = 1.0 if window.unscaled else max((taped.loss.scale for taped in window.passes), default=1.0)
+        factor = math.prod(clip.kept for clip in window.clips) / scale
+        for master, gradient in window.gradients.items():
+            shards = (shard for shard in self._params[master] if shard.length)
+            for shard, part in zip(shards, gradient.times(factor).parts if gradient else (), strict=False):
+                self._received[shard] = ShardSummary(part.values, part.norm, 0)
 
     def finish(
         self, groups: list[dict[str, Any]], passes: list[PassInputs], frozen: Mapping[torch.Tensor, Shard]
