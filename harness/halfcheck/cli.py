@@ -1,4 +1,4 @@
-"""The `halfcheck` command: pytest on the installed suite, and four commands of its own."""
+"""The `halfcheck` command: pytest on the installed suite, and five commands of its own."""
 
 import argparse
 import importlib.util
@@ -22,6 +22,7 @@ PACKAGE = Path(__file__).parent
 USAGE = """\
 halfcheck [options]        run the suite; it takes pytest's options and those under "halfcheck" below
 halfcheck run SCRIPT       judge a training script as it is
+halfcheck profile SCRIPT   tell what half precision costs it, line by line
 halfcheck diff ONE TWO     find where two runs of a script part ways
 halfcheck list             show the strategies and scenarios
 halfcheck compare OLD NEW  tell which verdicts changed between two reports
@@ -32,11 +33,11 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         match arguments:
-            case ["run", *rest]:
-                return command.main(rest, [])
+            case ["run" | "profile" as name, *rest]:
+                return command.main(rest, [], profile=name == "profile")
             # DeepSpeed's launcher puts this option in front of the arguments, and means it for the script.
-            case [option, "run", *rest] if option.startswith("--local_rank="):
-                return command.main(rest, [option])
+            case [option, "run" | "profile" as name, *rest] if option.startswith("--local_rank="):
+                return command.main(rest, [option], profile=name == "profile")
             case ["diff", *rest]:
                 return diff_command.main(rest)
             case ["list", *rest]:

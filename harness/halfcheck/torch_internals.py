@@ -57,6 +57,7 @@ next_node_number = _find("torch:_C._autograd._get_sequence_nr")  # autograd numb
 FunctionBase = _find("torch.autograd.function:_SingleLevelFunction")
 ConvolutionBase = _find("torch.nn.modules.conv:_ConvNd")
 
+MODULE_CALL = getattr(_find("torch.nn:Module._call_impl"), "__code__", None)  # every module's call runs this code
 ITEM = _find("torch:ops.aten._local_scalar_dense.default")  # the operator behind `Tensor.item`
 TO_COPY = _find("torch:ops.aten._to_copy.default")
 LOG_SOFTMAX = _find("torch:ops.aten._log_softmax.default")

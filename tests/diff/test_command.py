@@ -68,6 +68,7 @@ def test_a_fingerprint_has_far_fewer_numbers_than_the_weights():
             "has fingerprint format 2, and this halfcheck reads up to 1",
         ),
         (lambda fingerprint: fingerprint.pop("version"), "damaged"),
+        (lambda fingerprint: fingerprint["steps"][1].update(number=3), "do not fit together"),
         (lambda fingerprint: fingerprint.pop("shapes"), "damaged"),
         (lambda fingerprint: fingerprint["shapes"].popitem(), "do not fit together"),
         (lambda fingerprint: fingerprint["steps"][0].update(groups=[]), "do not fit together"),

@@ -51,6 +51,18 @@ def test_an_update_by_hand_agrees_with_an_optimizers(tmp_path):
     assert result.verdict == "agree", result.text
 
 
+def test_a_decay_by_hand_agrees_with_the_optimizers(tmp_path):
+    by_hand = [f"{IN_FP32}.backward()", "for weight in weights: weight.data.mul_(1 - 0.01 * 0.1)", STEP]
+    one, two = (f"optimizer = torch.optim.AdamW(weights, 0.01, weight_decay={decay})" for decay in (0.1, 0))
+    result = diff_of_loops(tmp_path, ([by_hand[0], STEP], one), (by_hand, two))
+    assert result.verdict == "agree", result.text
+
+
+def test_a_warning_that_only_one_run_has_is_shown(tmp_path):
+    result = diff_of_loops(tmp_path, PLAIN, [*PLAIN, "model.eval()"])
+    assert outcome(result) == ("differ", 2, "loss", "other_dropout") and "Only `two` has this warning" in result.text
+
+
 def test_a_constant_on_the_loss_is_only_noted(tmp_path):
     result = diff_of_loops(tmp_path, PLAIN, ["(loss_of(model, batch) + 3).backward()", STEP])
     assert result.bit_for_bit and "does not reach the gradient" in " ".join(result.text.split())

@@ -14,6 +14,7 @@ from halfcheck.judge.evidence import Evidence
 from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Verdict
 from halfcheck.optimizers.deviations import Deviation
+from halfcheck.optimizers.half_state import LostUpdate
 from halfcheck.optimizers.rounding import Bias
 from halfcheck.record.kernels import BackwardTrial, Fp8Cast, Fp8Use, LayerPass
 from halfcheck.record.loop import Clip, Edit, Loop, Setup, WeightUsage
@@ -417,7 +418,7 @@ def gradients_are_used(wrong):
 
 @case("swallowed")
 def updates_survive_rounding(wrong):
-    return [step(record(update=update(lost_to_rounding={"w": (1.0, 0.9 if wrong else 0.1)}), loop=loop()))]
+    return [step(record(update=update(lost_to_rounding={"w": LostUpdate(1.0, 0.9 if wrong else 0.1)}), loop=loop()))]
 
 
 @case("drifted")

@@ -5,6 +5,7 @@ needs real processes instead: `launch.run_script`, or `check_script` itself.
 """
 
 import atexit
+import contextlib
 import functools
 import json
 import os
@@ -18,7 +19,8 @@ from unittest import mock
 
 import halfcheck
 from halfcheck.processes.devices import NO_CUDA_INIT
-from halfcheck.script import processes
+from halfcheck.script import command as run_command
+from halfcheck.script import processes, supervisor
 from tests.support.launch import EMULATED, Result
 from tests.support.paths import SCRIPTS
 
@@ -93,9 +95,8 @@ def check_warm(folder, *command, emulated=False, **options):
     """Return what `check_script` returns in this folder, and the script's own output."""
     template = template_with(ON_GPUS, emulated=True) if emulated else template_for(folder / command[0])
     options.setdefault("env", {"PYTHONPATH": str(SCRIPTS)})
-    with tempfile.TemporaryFile("a+", errors="replace") as output:
-        with mock.patch.object(processes, "start_reaper", functools.partial(template.start_reaper, output=output)):
-            result = halfcheck.check_script(command, cwd=folder, **options)
+    with _forked_from(template) as output:
+        result = halfcheck.check_script(command, cwd=folder, **options)
         output.seek(0)
         return result, output.read()
 
@@ -105,3 +106,22 @@ def judge_script(folder, *command, **options):
     result, output = check_warm(folder, *command, report=folder / "report", **options)
     (case,) = json.loads((folder / "report" / "report.json").read_text())["cases"]
     return Result(result.exit_code, " ".join(f"{output} {result.text}".split()), {"script": case})
+
+
+def profile_warm(folder, *arguments, emulated=False):
+    """Return the result of `halfcheck profile ARGUMENTS` in this folder, and the profile from its report."""
+    parsed = run_command.parser(profile=True).parse_args(["--report", "report", *map(str, arguments)])
+    template = template_with(ON_GPUS, emulated=True) if emulated else template_for(folder / parsed.command[0])
+    with contextlib.chdir(folder), mock.patch.dict(os.environ, PYTHONPATH=str(SCRIPTS)), _forked_from(template):
+        result = supervisor.supervise(run_command.options_of(parsed.command, parsed))
+    return result, json.loads((folder / "report" / "report.json").read_text()).get("profile")
+
+
+@contextlib.contextmanager
+def _forked_from(template):
+    """Have this template start the scripts, and yield the file that gets their output."""
+    with (
+        tempfile.TemporaryFile("a+", errors="replace") as output,
+        mock.patch.object(processes, "start_reaper", functools.partial(template.start_reaper, output=output)),
+    ):
+        yield output

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 import numpy
 import torch
 
-from halfcheck.script.probe import no_dropout, seeding
+from halfcheck.script.probe import patches, seeding
 from halfcheck.script.reaper import Reaper
 
 FORK = multiprocessing.get_context("fork")
@@ -43,8 +43,7 @@ class ForkingReaper(Reaper):
         seed = int(environment[seeding.SEED]) if environment[seeding.SEED] else None
         random.seed(seed)
         numpy.random.seed(seed)
-        seeding.apply()
-        no_dropout.apply()
+        patches.apply_options()
         _boot, *python_path = environment["PYTHONPATH"].split(os.pathsep)
         if arguments[0] == "-m":
             sys.argv = arguments[1:]

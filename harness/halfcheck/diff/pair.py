@@ -1,6 +1,7 @@
 """The same step of two runs, with all that the stages measure of it."""
 
 import math
+import operator
 import statistics
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,11 +13,14 @@ from halfcheck.diff import allowance, gaps
 from halfcheck.diff.allowance import Growth
 from halfcheck.diff.gaps import Gap, norm_of
 from halfcheck.diff.runs import RunStep
-from halfcheck.replay import noise
+from halfcheck.replay import noise, sketch
 from halfcheck.report.fingerprint import WeightStep
 from halfcheck.spec.objective import is_same_factor
+from halfcheck.spec.precision import DTYPES, roundoff
 
 BLIND = 0.5  # beyond this share of every gradient, rounding could hide even a factor of two
+# An update is the difference of two sketches of the weights, each a sum in fp32 of up to this many blocks at a time.
+SUMMED_ROUNDINGS, PLAIN_BLOCKS = 16, 16
 UNFELT = 30  # a gradient that is this many times smaller than its allowance is nothing but rounding
 
 
@@ -68,6 +72,33 @@ class StepPair:
             allowed = gaps.storage_error((side.step.weights_in for side in self.sides), one.before.norm, size)
             found.append(gaps.between(name, size, one.before, two.before, allowed))
         return found
+
+    def update_rounding(self, name: str) -> float:
+        """Return how far apart two updates can seem through the rounding of the weights, and of their sketches."""
+        summed = SUMMED_ROUNDINGS * math.sqrt(max(1, self.sizes[name] / (PLAIN_BLOCKS * sketch.BLOCK)))
+        stored = sum(noise.SCALAR_ROUNDINGS * roundoff(DTYPES[side.step.masters_in]) for side in self.sides)
+        return (stored + summed * roundoff(DTYPES["fp32"])) * self.one.weights[name].before.norm
+
+    @cached_property
+    def drifts(self) -> dict[str, float]:
+        """The distance between the runs' weights after the step."""
+        found = {}
+        for name in self.sizes:
+            one, two = self.weights(name)
+            apart = one.before.sketch + one.update.sketch - two.before.sketch - two.update.sketch
+            found[name] = 0.0 if one.update.checksum == two.update.checksum else float(np.linalg.norm(apart))
+        return found
+
+    @property
+    def ends_alike(self) -> bool:
+        """The step has left the runs' fp32 masters as near as those can be, however it got there."""
+        if not (self.both_taken and all(side.step.masters_in == "fp32" for side in self.sides)):
+            return False
+        moves = (max(weight.update.norm for weight in self.weights(name)) for name in self.sizes)
+        allowed = (
+            self.update_rounding(name) + gaps.unit("fp32") * move for name, move in zip(self.sizes, moves, strict=True)
+        )
+        return all(map(operator.le, self.drifts.values(), allowed))
 
     @cached_property
     def hand_factors(self) -> tuple[float, float]:
@@ -191,10 +222,8 @@ class StepPair:
             # Half weights lose a part of the update, which shows in the descent and not in the gradient.
             lost = abs(descents[0] - descents[1]) / (max(map(abs, descents)) or 1.0)
             growth.summed_share += max(gaps.total_share(self.received_gaps), lost)
-        for name in self.sizes:
-            one, two = growth.last[name] = self.weights(name)
-            apart = one.before.sketch + one.update.sketch - two.before.sketch - two.update.sketch
-            growth.drifts[name] = 0.0 if one.update.checksum == two.update.checksum else float(np.linalg.norm(apart))
+        growth.last |= {name: self.weights(name) for name in self.sizes}
+        growth.drifts |= self.drifts
         growth.steps += 1
 
 

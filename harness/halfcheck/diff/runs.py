@@ -50,7 +50,7 @@ def load(one: Path, two: Path) -> tuple[ReportedRun, ReportedRun]:
     """Read two reports, each given by its file or its folder."""
     labels = [_label(one), _label(two)]
     if labels[0] == labels[1]:
-        labels = ["the first run", "the second run"]
+        labels = [f"`{one}`", f"`{two}`"] if one != two else ["the first run", "the second run"]
     return _read(one, labels[0]), _read(two, labels[1])
 
 

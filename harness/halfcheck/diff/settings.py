@@ -41,6 +41,8 @@ def _of_run(run: ReportedRun) -> dict[str, str]:
 
 def _of_step(step: StoredStep) -> dict[str, str]:
     found = {"clipping": describe_clip(step), "optimizer": some(dict.fromkeys(each.optimizer for each in step.groups))}
+    if step.edited_at:
+        found["gradients changed by hand"] = "yes"
     if step.loss_scale:
         found["loss scale"] = f"{step.loss_scale:g}"
     return found

@@ -9,6 +9,8 @@ from halfcheck.diff.walk import Walk
 from halfcheck.report.faults import counted, percent
 from halfcheck.report.terminal import wrap
 
+SMALLEST_SHOWN = 1e-5
+
 
 def lines(walk: Walk, width: int) -> Iterator[str]:
     for run in (walk.one, walk.two):
@@ -43,12 +45,14 @@ def verdict(walk: Walk) -> str:
     first, last = walk.told[0], max(walk.told, key=lambda pair: pair.sensitivity)
     steps = counted(len(set(map(step_number, walk.told))), "step")
     words = (
-        f"The runs agree {_closeness(walk)} over {steps}. On {step_name(first)}, a factor of "
-        f"{percent(first.sensitivity)} on the gradient would have shown, and so would an error of "
-        f"{percent(first.typical_sensitivity)} in a typical weight's."
+        f"The runs agree {_closeness(walk)} over {steps}. On {step_name(first)}, it would have shown if one gradient "
+        f"were {percent(first.sensitivity)} larger than the other, or if a typical tensor of it were "
+        f"{percent(first.typical_sensitivity)} off."
     )
     if last.sensitivity > 2 * first.sensitivity and step_number(last) != step_number(first):
-        words += f" On {step_name(last)} it would have taken a factor of {percent(last.sensitivity)}."
+        words += f" By {step_name(last)}, the first figure has grown to {percent(last.sensitivity)}."
+    if any(side.step.computed_in != "fp32" for side in first.sides) and not is_bit_for_bit(walk):
+        words += " Two runs in fp32 show far smaller differences."
     return words
 
 
@@ -56,10 +60,19 @@ def notes(walk: Walk) -> Iterator[str]:
     for run in (walk.one, walk.two):
         if findings := run.report["cases"][0]["findings"]:
             yield f"{run.label} has a fault of its own: {findings[0]['text'].splitlines()[0]}"
+    for run, other in ((walk.one, walk.two), (walk.two, walk.one)):
+        others = [each["signature"] for each in other.report["cases"][0].get("warnings", ())]
+        for warning in run.report["cases"][0].get("warnings", ()) if walk.partings else ():
+            if warning["signature"] not in others:
+                yield f"Only {run.label} has this warning: {warning['text']}"
+    if not (walk.one.fingerprint.has_dropout or walk.two.fingerprint.has_dropout):
+        yield "Dropout was switched off in both runs, so its rates were not compared."
+    if walk.partings and walk.parted_at and walk.parted_at.ends_alike:
+        yield f"The difference has not reached the weights yet, which are the same after {step_name(walk.parted_at)}."
     if walk.pairs and (resumed := walk.pairs[0].resumed):
-        other = walk.pairs[0].other(resumed)
-        reached = other.step.number - 1
-        yield f"{resumed.label} begins where {other.label} is after step {reached}, and is compared from there."
+        whole = walk.pairs[0].other(resumed)
+        reached = whole.step.number - 1
+        yield f"{resumed.label} begins where {whole.label} is after step {reached}, and is compared from there."
     if offset := next((pair for pair in walk.told if pair.loss_differs(is_strict=True)), None):
         yield f"The losses differ on {step_name(offset)}, but in a way that does not reach the gradient."
     if blind := [pair for pair in walk.agreed if pair.both_taken and not pair.can_tell and walk.told]:
@@ -73,7 +86,9 @@ def notes(walk: Walk) -> Iterator[str]:
 
 def step_name(pair: StepPair) -> str:
     """Name a step by its number in the run that has come further."""
-    return f"step {step_number(pair)}"
+    steps = pair.one.run.steps
+    has_several_optimizers = len({step.number for step in steps}) < len(steps)
+    return f"step {step_number(pair)}" + (f" (at {pair.one.step.place})" if has_several_optimizers else "")
 
 
 def step_number(pair: StepPair) -> int:
@@ -88,4 +103,5 @@ def _closeness(walk: Walk) -> str:
     if is_bit_for_bit(walk):
         return "bit for bit"
     apart = max(gaps.total_share(pair.gradient_gaps) for pair in walk.told)
-    return f"within rounding, with gradients up to {percent(apart)} apart,".removesuffix("," if walk.partings else "")
+    distance = f"up to {percent(apart)}" if apart >= SMALLEST_SHOWN else f"less than {percent(SMALLEST_SHOWN)}"
+    return f"within rounding (the gradients are {distance} apart)"

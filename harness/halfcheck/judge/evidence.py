@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from halfcheck.judge.cost.places import PlaceCosts
 from halfcheck.record.step import StepRecord
 from halfcheck.replay.interface import Reference, Result
 from halfcheck.spec.expectations import Expectations
@@ -54,3 +55,5 @@ class Evidence:
     expected: Expectations
     fp32: Fp32Step | None = None
     """None where no gradient is to be judged: at the start, after loading a checkpoint, and in a free run."""
+    costs: PlaceCosts | None = None
+    """One step of each of a script's optimizers has these, to tell what its rounding costs."""

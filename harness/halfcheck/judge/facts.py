@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from halfcheck.judge.cost.assessment import Assessment, assess
+from halfcheck.judge.cost.places import CostUnknown
 from halfcheck.judge.evidence import Evidence, Fp32Step
 from halfcheck.judge.gradient.analysis import GradientAnalysis
 from halfcheck.judge.gradient.products import StepNoise
@@ -199,6 +201,18 @@ class Facts:
     @cached_property
     def gradient(self) -> GradientAnalysis:
         return GradientAnalysis(self.records, self.expected, self.fp32, self.progress, self.doubted, self.earlier_noise)
+
+    @cached_property
+    def rounding(self) -> Assessment | None:
+        """How far rounding has put a right gradient from that of the same script wholly in fp32, on one step."""
+        if not (self.evidence.costs and self.has_gradient) or self.found_in("gradient"):
+            return None
+        applied = {name: x for name, x in self.gradient.unclipped.items() if name not in self.gradient.unseen}
+        try:
+            return assess(self.evidence.costs, applied, self.first.weights.shapes)
+        except CostUnknown as error:
+            self.gaps.append(f"what rounding costs: {error}")
+            return None
 
     def finding(self, signature: str, message: str, parameter: str | None = None, **more: Any) -> Finding:
         """Return a finding about this step. The judge fills in the column of the check that yields it."""

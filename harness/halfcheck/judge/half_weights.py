@@ -1,6 +1,8 @@
 """What rounding does, over several steps, to the updates of weights that have no fp32 masters."""
 
+from halfcheck.optimizers.half_state import LostUpdate
 from halfcheck.optimizers.rounding import Bias
+from halfcheck.record.rounding import HalfAverage
 from halfcheck.record.step import StepRecord
 
 Steps = list[list[StepRecord]]  # of one optimizer, by step and rank
@@ -8,14 +10,30 @@ Steps = list[list[StepRecord]]  # of one optimizer, by step and rank
 
 def swallowed(steps: Steps) -> float | None:
     """Return the share of the update, by its summed size, that is too small to change a half weight."""
+    sizes = lost_by_weight(steps).values()
+    due = sum(each.due for each in sizes)
+    return sum(each.lost for each in sizes) / due if due else None
+
+
+def lost_by_weight(steps: Steps) -> dict[str, LostUpdate]:
+    """Return the sums over the steps and ranks. The shares at lower rates are those of the last step."""
     # On the first step it does not show yet whether the learning rate is rising.
     later = [record for records in steps[1:] or steps for record in records]
     # A weight that starts at zero, as LoRA's second matrix does, takes every update until it has grown.
     taken = (record for records in steps for record in records if not record.update.skipped)
     grown = next((set(record.update.lost_to_rounding) for record in taken), set())
-    sizes = [size for record in later for name, size in record.update.lost_to_rounding.items() if name in grown]
-    due = sum(total for total, _ in sizes)
-    return sum(lost for _, lost in sizes) / due if due else None
+    sums: dict[str, LostUpdate] = {}
+    for name, own in (each for record in later for each in record.update.lost_to_rounding.items()):
+        if name in grown:
+            earlier = sums.get(name, LostUpdate(0.0, 0.0))
+            sums[name] = own._replace(due=earlier.due + own.due, lost=earlier.lost + own.lost)
+    return sums
+
+
+def averages(steps: Steps) -> list[HalfAverage]:
+    """Return the latest updates of rank 0's moving averages in half precision."""
+    updates = (records[0].loop.half_averages for records in reversed(steps) if records[0].loop)
+    return next(filter(None, updates), [])
 
 
 def peak_lr(steps: Steps) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from halfcheck.judge import half_weights
 from halfcheck.judge.facts import Facts, PastStep
 from halfcheck.judge.sensitivity import Sensitivity
-from halfcheck.judge.verdict import Point, Verdict
+from halfcheck.judge.verdict import Point, RoundingCost, Verdict
 
 REROUTED = (
     "the model makes discrete choices and this stack's forward pass rounds unlike plain PyTorch's, "
@@ -70,8 +70,16 @@ class Measurements:
         diagnosis, true = facts.gradient.diagnosis, facts.fp32.result
         self.sensitivity.add(diagnosis, true.gradients.keys() - facts.gradient.unseen)
         self.saw_gradient |= bool(diagnosis.settled.judged.any())
+        self._add_rounding(facts)
         if true.rerouted and REROUTED not in self._verdict.notes:
             self._verdict.notes.append(REROUTED)
+
+    def _add_rounding(self, facts: Facts) -> None:
+        costs, earlier = facts.evidence.costs, self._verdict.rounding
+        distance = facts.rounding.distance if facts.rounding else None
+        if costs and distance and distance.errors and not (earlier and earlier.worst > distance.worst):
+            cost = RoundingCost(distance.whole, distance.worst, distance.worst_tensor, costs.survey.has_pins)
+            self._verdict.rounding = cost
 
 
 def _loss(facts: Facts) -> float | None:

@@ -69,6 +69,17 @@ class WorstTensor:
 
 
 @dataclass
+class RoundingCost:
+    """How far a script's rounding has put the gradient of one step from that of the same script wholly in fp32."""
+
+    whole: float
+    worst: float
+    worst_tensor: str
+    is_pinned: bool
+    """The figures leave out the ReLUs and their like that fp32 would have met on their other side."""
+
+
+@dataclass
 class Verdict:
     """All that the judge has to say about one case or script."""
 
@@ -80,6 +91,7 @@ class Verdict:
     sensitivity: float | None = None
     """The smallest wrong factor on the applied gradient, less 1, that a typical step would have shown."""
     worst_tensor: WorstTensor | None = None
+    rounding: RoundingCost | None = None
     not_judged: list[str] = field(default_factory=list)
     """Tensors whose budget was as large as their gradient on every step."""
     not_tested: list[str] = field(default_factory=list)

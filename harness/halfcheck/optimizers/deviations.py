@@ -75,10 +75,3 @@ def from_twin(weight: str, before: torch.Tensor, after: torch.Tensor, twin: Twin
     due = norm(twin.value - before)
     ratio = norm(after.float() - before) / due if due else None
     return [Deviation(weight=weight, method="twin", error=error, allowed=twin.allowed, ratio=ratio)]
-
-
-def lost_to_rounding(before: torch.Tensor, after_in_fp32: torch.Tensor) -> tuple[float, float]:
-    """Return the summed size of a half weight's fp32 update, and of the part that rounds back to the old weight."""
-    sizes = (after_in_fp32 - before).abs()
-    lost = after_in_fp32.to(before.dtype) == before
-    return sizes.sum().item(), sizes[lost].sum().item()

@@ -48,6 +48,7 @@ class Fp8Casts:
             error=float((result.float().nan_to_num() - true).norm() / true.norm()),
             allowed=format_of(result.dtype).roundoff,
             reach=float(true.abs().max()) / format_of(result.dtype).largest,
+            flushed=1 - int(result.float().count_nonzero()) / int(true.count_nonzero()),
         )
         earlier = self._worst.get((cast.place, cast.in_backward))
         if not earlier or cast.error / cast.allowed > earlier.error / earlier.allowed:

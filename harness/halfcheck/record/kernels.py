@@ -54,6 +54,8 @@ class Fp8Cast:
     """The most that rounding can lose of a tensor within the format's range."""
     reach: float
     """The tensor's largest magnitude, over the format's."""
+    flushed: float = 0.0
+    """The share of its elements other than zeros that became zero."""
 
 
 class LayerPass(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from halfcheck.record.kernels import BackwardTrial, CompiledGraph, Fp8Cast
+from halfcheck.record.rounding import HalfAverage
 from halfcheck.record.scaling import DroppedOverflow, Repetition, ScaleEffect, ScalerUpdate
 
 Provocation = Literal["growth", "overflow", "nan", "repeat_unscaled", "repeat_scaled"]
@@ -78,6 +79,8 @@ class Setup:
     """The half dtypes in which ranks exchanged tensors."""
     tf32: set[str] = field(default_factory=set)
     """The kinds of operator that computed in fp32 while they were allowed to use TF32."""
+    is_autocast_forced: bool = False
+    """`profile --as` has run an fp32 model under autocast."""
     idle_clips: dict[str, float] = field(default_factory=dict)
     """By its place, the limit of each clipping call that has never had a gradient which a step went on to use."""
 
@@ -174,11 +177,14 @@ class Loop:
     """Only a repetition of this step can show whether the loss scale changes its gradient."""
     repetition: Repetition | None = None
 
-    # Custom kernels, compiled code and fp8
+    # Custom kernels, compiled code and rounding
     fp8_casts: list[Fp8Cast] = field(default_factory=list)
     graphs: list[CompiledGraph] = field(default_factory=list)
     backward_trials: list[BackwardTrial] = field(default_factory=list)
     """Only rank 0 has them, for the kernels that no earlier step has used."""
+
+    half_averages: list[HalfAverage] = field(default_factory=list)
+    """The updates since the last step of any optimizer."""
 
     # The set-up of the training
     idle_layers: list[str] = field(default_factory=list)

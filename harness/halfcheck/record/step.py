@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from halfcheck.optimizers.deviations import Deviation
+from halfcheck.optimizers.half_state import LostUpdate
 from halfcheck.optimizers.resuming import ResumeTrial
 from halfcheck.optimizers.rounding import Bias
 from halfcheck.record.kernels import BackwardTrial, Fp8Use
@@ -176,8 +177,10 @@ class Update:
     """Only one step of a script has it."""
     biases: dict[str, Bias] = field(default_factory=dict)
     """Under stochastic rounding, how far each weight fell short of its fp32 update."""
-    lost_to_rounding: dict[str, tuple[float, float]] = field(default_factory=dict)
+    lost_to_rounding: dict[str, LostUpdate] = field(default_factory=dict)
     """For half weights, the summed size of the fp32 update at the peak rate, and the part that rounding loses."""
+    half_moments: dict[tuple[str, str], tuple[str, float]] = field(default_factory=dict)
+    """For a profile, the dtype of each half moment and the share of its update that it will lose, by key and weight."""
     orthogonalized: dict[ShardKey, LazyTensor | None] = field(default_factory=dict)
     """For groups that orthogonalize, the update over the learning rate and without weight decay."""
 

@@ -37,6 +37,11 @@ def run(operator: Operator, args: list[Any], kwargs: dict[str, Any], stretch: fl
     return results
 
 
+def has_no_fp32_form(function: Any) -> bool:
+    """Tell whether an earlier replay has had to run this kernel in its taped dtypes."""
+    return _kernel_of(function) in _half_only
+
+
 def not_judged() -> Iterator[str]:
     """Yield a line of the verdict for each kernel that the replays so far had to run in half precision."""
     for name in _half_only.values():

@@ -4,7 +4,6 @@ The logits of a language model can be larger than all its other activations toge
 another, so a replay in segments then never holds them whole.
 """
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 
 from halfcheck import torch_internals
 from halfcheck.replay.segments import size_of
-from halfcheck.tape.tape import Operator, Tape, Value, flat
+from halfcheck.tape.tape import Operator, Tape, Value, flat, new_value
 
 aten = torch.ops.aten
 
@@ -22,8 +21,6 @@ MOST_CHUNKS = 32  # each of them adds to the whole gradient of the last layer's 
 MEAN, SUM = 1, 2  # the reductions of `nll_loss_forward`
 PRODUCTS = (aten.mm.default, aten.addmm.default)
 RESHAPES = (aten.view.default, aten.alias.default, torch_internals.UNSAFE_VIEW)
-
-_memories = itertools.count(-1, -1)  # no recorder gives a negative number
 
 
 def in_chunks(tape: Tape) -> Tape:
@@ -89,23 +86,19 @@ def _chunked(chain: list[Operator], loss: Operator) -> Iterator[Operator]:
     shapes = [(len(chunk), *hidden.shape[1:]) for chunk in labels.split(rows)]
     pieces = [Value(hidden.dtype, hidden.memory, shape) for shape in shapes]
     yield _call(aten.split.Tensor, [hidden, rows], pieces)
-    sums = [_new_value(torch.float32) for _ in pieces]
+    sums = [new_value(torch.float32) for _ in pieces]
     for piece, targets, total in zip(pieces, labels.split(rows), sums, strict=True):
         value = piece
         for operator in (each for each in chain if each.function not in RESHAPES):
             assert operator.outputs[0]
             args = [*bias, piece, weight] if operator is product else [value, *operator.args[1:]]
-            value = _new_value(operator.outputs[0].dtype, (len(targets), width))
-            yield _call(operator.function, args, [value], operator.kwargs)
+            value = new_value(operator.outputs[0].dtype, (len(targets), width))
+            yield replace(_call(operator.function, args, [value], operator.kwargs), site=operator.site)
         yield _call(loss.function, [value, targets, None, SUM, ignored], [total, None])
-    stacked, total = _new_value(torch.float32, (len(sums),)), _new_value(torch.float32)
+    stacked, total = new_value(torch.float32, (len(sums),)), new_value(torch.float32)
     yield _call(aten.stack.default, [sums], [stacked])
     yield _call(aten.sum.default, [stacked], [total])
     yield _call(aten.div.Tensor, [total, (labels != ignored).sum() if reduction == MEAN else 1], loss.outputs[:1])
-
-
-def _new_value(dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Value:
-    return Value(dtype, next(_memories), shape)
 
 
 def _call(function: Any, args: list[Any], outputs: list[Any], kwargs: dict[str, Any] | None = None) -> Operator:

@@ -43,6 +43,8 @@ class Noise:
     """Kernels that keep intermediate results in half run for real, as they were taped."""
     sketched: bool = False
     """Each gradient is wanted only as its sketch."""
+    on_true_grid: bool = False
+    """The sample is no sample: it rounds as the formats themselves do."""
 
     def named(self, part: object) -> "Noise":
         """Return the noise for one part of this sample."""
@@ -61,11 +63,18 @@ class Rounding:
         self.real_kernels = noise.real_kernels
         self._random = random.Random(noise.seed)
         self._amplitude = noise.amplitude
+        self._on_true_grid = noise.on_true_grid
         self._grids: dict[object, float] = {}
 
     def stretch(self) -> float:
         # One octave holds every alignment of the grid. Below 1, underflow comes no later than it really does.
-        return 2 ** -self._random.random()
+        return 1.0 if self._on_true_grid else 2 ** -self._random.random()
+
+    def grid_of(self, role: object) -> float:
+        """Return a stretch that is the same for each call with this role."""
+        if role not in self._grids:
+            self._grids[role] = self.stretch()
+        return self._grids[role]
 
     def round(self, x: torch.Tensor, dtype: torch.dtype, stretch: float | None = None) -> torch.Tensor:
         """Round on a new grid or, with `stretch`, on that one. Rounding twice on one grid changes nothing."""
@@ -85,10 +94,8 @@ class Rounding:
         largest = x.abs().max().item() if x.numel() else 0.0
         if not 0 < largest < math.inf:
             return x
-        if role not in self._grids:
-            self._grids[role] = self.stretch()
         coarser = format_of(dtype)
-        return _rounded(x / largest, coarser, coarser.largest * self._grids[role], self._amplitude).mul_(largest)
+        return _rounded(x / largest, coarser, coarser.largest * self.grid_of(role), self._amplitude).mul_(largest)
 
 
 def _rounded(x: torch.Tensor, coarser: Format, stretch: float, amplitude: float) -> torch.Tensor:

@@ -162,6 +162,7 @@ def _aten(*names: str, **traits: Any) -> None:
 _aten(
     *("_to_copy", "_unsafe_view", "abs", "cat", "clamp", "clamp_max", "clamp_min", "clone", "constant_pad_nd"),
     *("copy", "fill", "flip", "masked_fill", "neg", "relu", "roll", "sort", "stack", "topk", "tril", "triu"),
+    *("as_strided_scatter", "new_zeros"),
     *("scatter", "unsafe_split", "unsafe_split_with_sizes", "where", "zero"),
     rounds=False,
     rounds_gradient=False,

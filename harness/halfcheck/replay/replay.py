@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -45,7 +45,7 @@ class Replay:
         self._grids: dict[Value, float] = {}
         self._kernel_grid = noise.stretch() if noise else None
         self._tensor_cores = TensorCores(tape, noise)
-        self._without_fp8 = WithoutFp8(noise) if tape.fp8 else nullcontext()
+        self._without_fp8 = _fp8_context(tape, noise)
         with torch.enable_grad(), self._without_fp8:
             for value, tensor in tape.data.items():
                 self._keep(value, self._constant(tensor))
@@ -84,7 +84,7 @@ class Replay:
         fork._tensors, fork._uses, fork._noise = {}, self._uses.copy(), copy.deepcopy(self._noise)
         fork._watch = fork._before_call = None
         fork._tensor_cores = TensorCores(self._tape, fork._noise)
-        fork._without_fp8 = WithoutFp8(fork._noise) if self._tape.fp8 else nullcontext()
+        fork._without_fp8 = _fp8_context(self._tape, fork._noise)
         return fork
 
     def _run_again(
@@ -218,6 +218,10 @@ class Replay:
         assert noise
         alias.register_hook(lambda g: None if g is None or g.is_sparse else noise.round(g, dtype, grid))
         return alias
+
+
+def _fp8_context(tape: Tape, noise: Rounding | None) -> AbstractContextManager[Any]:
+    return WithoutFp8(noise if tape.rounds_fp8 else None) if tape.fp8 else nullcontext()
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:

@@ -34,7 +34,11 @@ class Totals:
         return self._sums
 
     def _accumulate(self, name: str, share: torch.Tensor) -> None:
-        self._sums.overwrite(name, self._rounded(self._sums[name] + share.cpu()) if name in self._sums else share)
+        if name in self._sums:
+            share = self._sums[name] + share.cpu()
+            if self._rounding:  # on one grid, a large sum swallows small shares again and again, as it really does
+                share = self._rounding.round(share, self._precision, self._rounding.grid_of(name))
+        self._sums.overwrite(name, share)
 
     def _rounded(self, x: torch.Tensor) -> torch.Tensor:
         return self._rounding.round(x, self._precision) if self._rounding else x

@@ -6,10 +6,13 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import msgspec
+
 from halfcheck import user_files
 from halfcheck.errors import BadInput
-from halfcheck.report import page, shape
+from halfcheck.report import page, profile, profile_page, shape
 from halfcheck.report.document import KIND, VERSION, Report
+from halfcheck.report.profile import Profile
 
 JSON, HTML = "report.json", "report.html"
 MOST_MIB = 256  # some 200,000 cases
@@ -30,6 +33,16 @@ def write(folder: str | Path, report: Report) -> Path:
     texts = {JSON: json.dumps(report, allow_nan=False, separators=(",", ":")), HTML: page.render(report)}
     write_whole(Path(folder), texts)
     return Path(folder) / HTML
+
+
+def write_of_script(folder: Path, report: Report, found: Profile | None) -> list[Path]:
+    """Write a script's report and its profile, if it has one, and return the paths of the pages."""
+    if found is None:
+        return [write(folder, report)]
+    # JSON has no infinity, and msgspec writes null in its place.
+    pages = [write(folder, report | {profile.KEY: json.loads(msgspec.json.encode(found))}), folder / profile.PAGE]
+    write_whole(folder, {profile.PAGE: profile_page.render(found, report["cases"][0]["command"])})
+    return pages
 
 
 def write_whole(folder: Path, texts: dict[str, str]) -> None:

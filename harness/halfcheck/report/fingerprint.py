@@ -82,8 +82,9 @@ class StoredGroup:
     has_rule: bool
     """The optimizer is an SGD or an Adam, and its settings have the meanings that they have in torch."""
     rate: float | None
-    decay_in_gradient: Magnitude
-    """The weight decay, if it is added to the gradient."""
+    weight_decay: Magnitude
+    is_decoupled: bool
+    """The decay is not added to the gradient."""
     settings: dict[str, str]
 
 
@@ -163,6 +164,8 @@ class Fingerprint:
     seed: int | None
     unwatched: Count
     """The number of steps that `--skip` let go by."""
+    has_dropout: bool
+    """False under `--no-dropout`."""
     shapes: dict[str, list[Count]]
     frozen: dict[str, TensorMark]
     frozen_in: Dtype
@@ -180,7 +183,7 @@ def read(report: Report, path: str) -> Fingerprint:
     if [case["scenario"] for case in report["cases"]] != ["script"]:
         raise BadInput(f"{path} is a report of the suite; `halfcheck compare` compares those")
     if KEY not in report:
-        raise BadInput(f"{path} has no fingerprint, as no report of an earlier halfcheck has; {AGAIN}")
+        raise BadInput(f"{path} has no fingerprint, since an earlier halfcheck wrote it; {AGAIN}")
     version = report[KEY].get("version") if isinstance(report[KEY], dict) else None
     if type(version) is int and version > VERSION:
         raise BadInput(
@@ -197,8 +200,12 @@ def read(report: Report, path: str) -> Fingerprint:
 
 def _is_consistent(fingerprint: Fingerprint) -> bool:
     marks = list(fingerprint.frozen.items())
+    numbers: dict[frozenset[str], int] = {}
     for step in fingerprint.steps:
-        if not (step.weights and _rows_are_consistent(step.rows)):
+        follows_on = numbers.get(frozenset(step.weights), step.number - 1) == step.number - 1
+        numbers = {names: number for names, number in numbers.items() if names.isdisjoint(step.weights)}
+        numbers[frozenset(step.weights)] = step.number
+        if not (step.weights and follows_on and _rows_are_consistent(step.rows)):
             return False
         for name, weight in step.weights.items():
             if weight.group >= len(step.groups):

@@ -40,6 +40,13 @@ class StoredTensor(TypedDict):
     sensitivity: float
 
 
+class StoredRounding(TypedDict):
+    whole: float
+    worst: float
+    worst_tensor: str
+    is_pinned: bool
+
+
 class Outcome(TypedDict):
     """One case of a report. docs/reports.md gives the meaning of each key."""
 
@@ -58,6 +65,7 @@ class Outcome(TypedDict):
     looks_fixed: list[str]
     sensitivity: float | None
     worst_tensor: NotRequired[StoredTensor | None]
+    rounding: NotRequired[StoredRounding]
     swallowed: NotRequired[float | None]
     not_judged: list[str]
     not_tested: NotRequired[list[str]]
@@ -130,6 +138,8 @@ def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -
         "layers": [asdict(layer) for layer in verdict.layers],
         "series": {key: [column[key] for column in columns] for key in (columns[0] if columns else ())},
     }
+    if verdict.rounding:
+        figures["rounding"] = asdict(verdict.rounding)
     return outcome | _plain(figures)
 
 

@@ -8,7 +8,7 @@ import json
 from importlib import resources
 from string import Template
 
-from halfcheck.report import effects, fingerprint, gaps, overview
+from halfcheck.report import effects, fingerprint, gaps, overview, profile
 from halfcheck.report.document import Report
 
 SCRIPTS = ("elements.js", "plots.js", "case.js", "setup.js", "page.js")
@@ -22,7 +22,7 @@ def render(report: Report) -> str:
         "swallowed": overview.lost_to_rounding(report),
         "gaps": gaps.of(report),
     }
-    shown = {key: part for key, part in report.items() if key != fingerprint.KEY}
+    shown = {key: part for key, part in report.items() if key not in (fingerprint.KEY, profile.KEY)}
     data = json.dumps(shown | {"cases": cases} | digest, allow_nan=False, separators=(",", ":"))
     state, headline = overview.headline(report)
     style, script = asset("page.css"), "\n".join(map(asset, SCRIPTS))

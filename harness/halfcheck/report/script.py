@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from halfcheck.report import profile_text
 from halfcheck.report.document import Report
 from halfcheck.report.faults import counted, line, percent
 from halfcheck.report.outcome import Outcome, StoredFinding
+from halfcheck.report.profile import Profile
 from halfcheck.report.terminal import TerminalSummary
 from halfcheck.words import some
 
@@ -12,7 +14,9 @@ from halfcheck.words import some
 SAME_CAUSE = {"backoff": "growth", "advanced_on_skip": "unreported"}
 
 
-def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ()) -> Iterator[str]:
+def lines(
+    report: Report, width: int, ending: str, warnings: Sequence[str] = (), profile: Profile | None = None
+) -> Iterator[str]:
     """Yield all that is printed about a script. `ending` is a sentence on how the script ended."""
     summary = TerminalSummary(report, width, False)
     (case,) = report["cases"]
@@ -22,6 +26,8 @@ def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ())
         yield from summary.wrap(text, f"  {label:14}")
     yield from summary.listed("Stated, and no fault", case["notes"])
     yield from summary.listed("Not judged", not_judged(case))
+    if profile:
+        yield from profile_text.lines(profile, width)
     for warning in case.get("warnings", ()):
         yield from ("", *summary.wrap(warning["text"], "ACCEPTED " if warning.get("accepted") else "WARNING "))
     kinds = _by_cause(case["findings"])
@@ -32,7 +38,7 @@ def lines(report: Report, width: int, ending: str, warnings: Sequence[str] = ())
         yield from ("", *summary.wrap(paragraph))
     accepted = sum(bool(sightings[0].get("accepted")) for sightings in kinds.values())
     verdict, _, details = _verdict(case, len(kinds) - accepted, accepted).partition("\n")
-    if case["status"] in ("passed", "known") and case["precision"] == "fp32":
+    if case["status"] in ("passed", "known") and case["precision"] == "fp32" and "rounding" not in case:
         verdict += " No half precision was seen: the script computed in fp32."
     if (
         (open_warnings := _open_warnings(case))
@@ -92,4 +98,19 @@ def _verdict(case: Outcome, faults: int, accepted: int) -> str:
         return f"Affected: {counted(accepted, 'fault')} in {steps}, which your known issues accept."
     if case["sensitivity"] is None:
         return f"Passed: {steps} judged."
-    return f"Passed: {steps} judged. A gradient that is off by {percent(case['sensitivity'])} would have shown."
+    return f"Passed: {steps} judged. {_closeness(case)}"
+
+
+def _closeness(case: Outcome) -> str:
+    """The gradient check excuses the script's own rounding, so what that costs is said beside its sensitivity."""
+    smallest = percent(case["sensitivity"])
+    if rounding := case.get("rounding"):
+        apart = ", apart from ReLUs and their like that tip the other way" if rounding["is_pinned"] else ""
+        return (
+            f"Rounding puts the gradient {percent(rounding['whole'])} from that of fp32, and "
+            f"{percent(rounding['worst'])} in {rounding['worst_tensor']}{apart}. "
+            f"A further error of {smallest} would have shown."
+        )
+    if case["precision"] == "fp32":
+        return f"A gradient that is off by {smallest} would have shown."
+    return f"An error of {smallest} on top of the script's own rounding would have shown."

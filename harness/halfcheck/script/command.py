@@ -1,15 +1,15 @@
-"""The command line of `halfcheck run`."""
+"""The command lines of `halfcheck run` and `halfcheck profile`."""
 
 import argparse
 import os
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 from halfcheck.errors import BadInput
 from halfcheck.script import launchers, supervisor
-from halfcheck.script.api import check_script
 from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.nodes import joining, roles
 from halfcheck.script.options import DEFAULT_STEPS, DEFAULT_TIMEOUT, ScriptOptions
@@ -17,14 +17,22 @@ from halfcheck.script.result import ScriptResult
 
 INTERRUPTED = 2
 INTERNAL_ERROR = 3
-USAGE = "halfcheck run [options] (SCRIPT | -m MODULE) [ARGS...]"
+USAGE = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]"
 ABOUT = """Run a training script unchanged, judge its first optimizer steps against fp32, and stop it.
 What the script does until then, such as writing files, does happen, but earlier weights and checkpoints are kept.
 The exit code is 0 if it is right, 1 for a fault, and any other if there is no verdict."""
+ABOUT_PROFILE = """Do what `halfcheck run` does, and tell what half precision costs the script: how far its gradient is
+from that of fp32, the lines that are to blame, the state that loses its updates, and how it fits the range of fp16."""
 
 
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="halfcheck run", usage=USAGE, description=ABOUT, allow_abbrev=False)
+def parser(profile: bool = False) -> argparse.ArgumentParser:
+    name, about = ("halfcheck profile", ABOUT_PROFILE) if profile else ("halfcheck run", ABOUT)
+    parser = argparse.ArgumentParser(prog=name, usage=USAGE, description=about, allow_abbrev=False)
+    parser.set_defaults(profile=profile, as_format=None)
+    if profile:
+        parser.add_argument(
+            "--as", dest="as_format", choices=("fp16", "bf16"), help="tell what this format would cost the script"
+        )
     parser.add_argument(
         "--world-size", type=int, metavar="N", help="start N ranks, as torchrun would (default: one plain process)"
     )
@@ -78,9 +86,9 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: list[str], launcher_arguments: list[str]) -> int:
+def main(arguments: list[str], launcher_arguments: list[str], profile: bool = False) -> int:
     """Return the exit code. `launcher_arguments` are those that a launcher wants in front of the script's own."""
-    parsed = _parse(arguments)
+    parsed = _parse(arguments, profile)
     command = _script_command(parsed, launcher_arguments)
     launcher = launchers.find_rank()
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -89,7 +97,10 @@ def main(arguments: list[str], launcher_arguments: list[str]) -> int:
     try:
         if launcher and launcher.spans_nodes:
             return _run_across_nodes(command, parsed, launcher)
-        result = _run_under_launcher(command, parsed, launcher) if launcher else _run(command, parsed)
+        if launcher:
+            result = _run_under_launcher(command, parsed, launcher)
+        else:
+            result = supervisor.supervise(options_of(command, parsed))
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # an impatient second Ctrl-C would give a traceback
         print(f"\nNo verdict: interrupted. The script was stopped. {supervisor.SIDE_EFFECTS}", file=sys.stderr)
@@ -105,9 +116,9 @@ def main(arguments: list[str], launcher_arguments: list[str]) -> int:
     return result.exit_code
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def _parse(arguments: list[str], profile: bool) -> argparse.Namespace:
     try:
-        return parser().parse_args(arguments)
+        return parser(profile).parse_args(arguments)
     except SystemExit as ending:
         if ending.code and (launcher := launchers.find_rank()) and launcher.spans_nodes:
             joining.refuse(launcher, "it does not understand its options; see that node's output")
@@ -122,24 +133,6 @@ def _script_command(parsed: argparse.Namespace, launcher_arguments: list[str]) -
     if words:
         words = [words[0], *launcher_arguments, *words[1:]]
     return ["-m", *words] if parsed.module else words
-
-
-def _run(command: list[str], parsed: argparse.Namespace) -> ScriptResult:
-    return check_script(
-        command,
-        world_size=parsed.world_size,
-        steps=parsed.steps,
-        skip=parsed.skip,
-        strict=parsed.strict,
-        eager=parsed.eager,
-        provoke=parsed.provoke,
-        seed=parsed.seed,
-        dropout=parsed.dropout,
-        timeout=parsed.timeout,
-        known_issues=parsed.known_issues,
-        report=parsed.report,
-        env=os.environ,  # a launcher with a single rank means its variables for the script
-    )
 
 
 def _run_under_launcher(command: list[str], parsed: argparse.Namespace, launcher: LauncherRank) -> ScriptResult | None:
@@ -163,9 +156,13 @@ def _run_across_nodes(command: list[str], parsed: argparse.Namespace, launcher: 
 def _options_of_rank(command: list[str], parsed: argparse.Namespace, launcher: LauncherRank) -> ScriptOptions:
     if parsed.world_size not in (None, launcher.world_size):
         raise BadInput(f"the launcher has started {launcher.world_size} ranks; leave out --world-size")
+    return replace(options_of(command, parsed), world_size=None)
+
+
+def options_of(command: list[str], parsed: argparse.Namespace) -> ScriptOptions:
     return ScriptOptions(
         command=command,
-        world_size=None,
+        world_size=parsed.world_size,
         steps=parsed.steps,
         skip=parsed.skip,
         strict=parsed.strict,
@@ -177,5 +174,7 @@ def _options_of_rank(command: list[str], parsed: argparse.Namespace, launcher: L
         known_issues=parsed.known_issues,
         report=parsed.report,
         cwd=Path.cwd(),
-        environment=os.environ,
+        environment=os.environ,  # a launcher with a single rank means its variables for the script
+        profile=parsed.profile,
+        as_format=parsed.as_format,
     )

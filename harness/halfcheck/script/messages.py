@@ -13,6 +13,8 @@ class Continue:
     provoke: Provocation | None = None
     trace: bool = False
     """Record the gradient of every value from now on."""
+    keeps_sites: bool = False
+    """The judge may yet ask where a later step rounds."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,10 @@ class ScriptOptions:
     cwd: Path
     environment: Mapping[str, str]
     """The whole environment of the script."""
+    profile: bool = False
+    """The command is `halfcheck profile`."""
+    as_format: str | None = None
+    """The half precision that a profile is to be of, whichever the script uses."""
 
     def __post_init__(self) -> None:
         if not self.cwd.is_dir():
@@ -63,7 +67,9 @@ class ScriptOptions:
     @property
     def command_line(self) -> str:
         """The shell command that repeats this run."""
-        words = ["halfcheck", "run"]
+        words = ["halfcheck", "profile" if self.profile else "run"]
+        if self.as_format:
+            words += ["--as", self.as_format]
         if self.world_size:
             words += ["--world-size", str(self.world_size)]
         if self.steps != DEFAULT_STEPS:

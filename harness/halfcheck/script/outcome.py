@@ -80,7 +80,7 @@ def _conclude(judge: Judge, options: ScriptOptions, reason: str | None) -> str |
         beyond = f", beyond the {options.skip} of --skip" if options.skip else ""
         return reason or f"the script took no optimizer step after a backward pass{beyond}"
     judge.conclude()
-    verdict, optimizers, last = judge.verdict, _by_optimizer(judge), judge.history[-1].records
+    verdict, optimizers, last = judge.verdict, by_optimizer(judge), judge.history[-1].records
     if judge.stopped and not judge.failed:
         verdict.leave_open("the steps after an accepted fault had left nothing sound to go on from")
     # A run that could not be judged fails a case of the suite. It is no fault of a script.
@@ -104,7 +104,7 @@ def _why_unprovoked(judge: Judge, options: ScriptOptions) -> str:
     return "judging ended at a fault" if judge.stopped else "the run had none"
 
 
-def _by_optimizer(judge: Judge) -> list[Steps]:
+def by_optimizer(judge: Judge) -> list[Steps]:
     steps = defaultdict(list)
     for past in judge.history:
         steps[past.first.optimizer.number].append(past.records)
@@ -118,7 +118,7 @@ def _raised(crash: Crashed) -> Finding:
 
 def _environment(judge: Judge, run: RunTraits, device: str) -> dict[str, object]:
     hardware = loop_of(judge.history[-1].first).hardware if judge.history else devices.describe(device)
-    saw = setup.lines(_by_optimizer(judge), judge.history[-1].first) if judge.history else {}
+    saw = setup.lines(by_optimizer(judge), judge.history[-1].first) if judge.history else {}
     if device == "cuda":
         saw["hardware"] = hardware
     return {

@@ -16,9 +16,11 @@ from halfcheck.errors import NoReference
 from halfcheck.script import probe, reaper, sockets
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.probe.compiled import EAGER
+from halfcheck.script.probe.forced_autocast import AS
 from halfcheck.script.probe.frameworks import GROUP
 from halfcheck.script.probe.link import ADDRESS
 from halfcheck.script.probe.no_dropout import NO_DROPOUT
+from halfcheck.script.probe.rounding_watch import PROFILE
 from halfcheck.script.probe.seeding import SEED
 from halfcheck.script.probe.summaries import FINGERPRINT
 from halfcheck.script.probe.unwatched import SKIP
@@ -42,6 +44,8 @@ class ScriptProcesses:
                 SEED: "" if options.seed is None else str(options.seed),
                 NO_DROPOUT: "" if options.dropout else "1",
                 FINGERPRINT: "1" if options.report else "",
+                PROFILE: "1" if options.profile else "",
+                AS: options.as_format or "",
                 "HALFCHECK_RUN_SCRATCH": str(scratch),
                 "HALFCHECK_RUN_START": str(time.time_ns()),
             }

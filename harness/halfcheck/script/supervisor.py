@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import closing
+from dataclasses import replace
 
 from halfcheck.errors import NoReference
 from halfcheck.issues import files as issue_files
@@ -20,6 +21,8 @@ from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.nodes.followers import Followers
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.outcome import Ending
+from halfcheck.script.profile.conclusion import conclude
+from halfcheck.script.profile.profiler import Profiler
 from halfcheck.script.progress import Progress
 from halfcheck.script.ranks import ScriptRanks, WouldDoHarm
 from halfcheck.script.result import ScriptFinding, ScriptResult, ScriptVerdict
@@ -48,11 +51,12 @@ def supervise(
 
     progress = Progress()
     judge = Judge(Verdict(), progress.show, is_accepted)
-    collector = FingerprintCollector(options.skip)
+    collector = FingerprintCollector(options)
+    profiler = Profiler(options)
     stop_rule = StopRule(options.steps, options.provoke)
     with closing(ScriptRanks(options, launcher, followers)) as ranks:
         try:
-            ending = Ending(sentence=_judge_steps(ranks, judge, collector, stop_rule, progress))
+            ending = Ending(sentence=_judge_steps(ranks, judge, collector, profiler, stop_rule, progress))
         except WouldDoHarm as harm:
             judge.verdict.leave_open(f"the steps that were to follow, since {harm}")
             sentence = f"The script was stopped early: {harm}. {SIDE_EFFECTS}"
@@ -64,35 +68,46 @@ def supervise(
             ending = Ending(sentence=sentence, reason=str(error), crash=ranks.crash)
 
     run = traits.of_script(options.target, world_size, judge.history, ending.crash)
+    for gap in profiler.gaps:
+        judge.verdict.leave_open(gap)
     report = outcome.report(judge, options, run, accepted, ending)
     matched = {
         *report["known_issues"],
         *(name for each in report["cases"][0].get("warnings", ()) for name in each["known"]),
     }
     warnings = matching.warnings(accepted, matched, run.versions, [run.strategy])
-    lines = list(printed.lines(report, terminal_width(), " ".join([ending.sentence, *_kept(ranks.kept)]), warnings))
+    is_profiled = options.profile and judge.history
+    profile = conclude(profiler, outcome.by_optimizer(judge), options.as_format) if is_profiled else None
+    last_words = " ".join([ending.sentence, *_kept(ranks.kept)])
+    lines = list(printed.lines(report, terminal_width(), last_words, warnings, profile))
     if options.report:
         report[fingerprint.KEY] = collector.fingerprint.stored()
-        lines.append(f"report: {report_files.write(options.report, report)}")
+        lines += (f"report: {page}" for page in report_files.write_of_script(options.report, report, profile))
     return _result(report, "\n".join(lines))
 
 
 def _judge_steps(
-    ranks: ScriptRanks, judge: Judge, collector: FingerprintCollector, stop_rule: StopRule, progress: Progress
+    ranks: ScriptRanks,
+    judge: Judge,
+    collector: FingerprintCollector,
+    profiler: Profiler,
+    stop_rule: StopRule,
+    progress: Progress,
 ) -> str:
     """Judge steps until there are enough, and return a sentence on how the script ended."""
     while records := ranks.next_step():
         progress.step(len(judge.history), stop_rule.left)
-        step = evidence.of_step(records, ranks.ask)
+        step = profiler.before_judging(evidence.of_step(records, ranks.ask))
         findings = judge.see(step)
         collector.add(step, is_right=not findings)
+        profiler.after_judging(step, is_right=not findings)
         order = None if judge.stopped else stop_rule.after(records)
         if order is None:
             if judge.failed:
                 locating.name_the_place(judge.verdict.findings, ranks, records[0].optimizer.number)
             place = evidence.loop_of(records[0]).place
             return f"The script was stopped there, in the loop at {place}; --skip reaches a later one. {SIDE_EFFECTS}"
-        ranks.resume(order)
+        ranks.resume(replace(order, keeps_sites=profiler.needs_sites))
     return "The script ran to its own end, so all that it does has happened."
 
 

@@ -4,6 +4,7 @@ Everything else is a constant on the tape: data, masks, rotary angles, random dr
 """
 
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from halfcheck.errors import NoReference
+from halfcheck.tape.sites import Site
 from halfcheck.tensors import store
 from halfcheck.tensors.store import LazyTensor
 
@@ -25,6 +27,14 @@ class Value:
     memory: int
     """Values with the same number here are views of one another."""
     shape: tuple[int, ...] = ()
+
+
+_memories = itertools.count(-1, -1)  # no recorder gives a negative number
+
+
+def new_value(dtype: torch.dtype, shape: tuple[int, ...] = ()) -> Value:
+    """Return a value with memory of its own, for an operator that is added to a tape afterwards."""
+    return Value(dtype, next(_memories), shape)
 
 
 class Layout(NamedTuple):
@@ -85,6 +95,8 @@ class Operator:
     """
     random_state: dict[str, Any] | None = None
     """The state of torch's generators before the call, if the kernel drew numbers that it did not return."""
+    site: Site | None = None
+    """A script's operators have it until the judge has asked where they round."""
 
     def kept_at(self, position: int) -> torch.Tensor:
         return store.load(self.kept[position])
@@ -118,6 +130,8 @@ class Tape:
     """The kinds of operator that were allowed to read fp32 operands as TF32."""
     fp8: Collection[torch.dtype] = ()
     """The fp8 dtypes that the pass may have cast to, inside custom functions and in its backward pass too."""
+    rounds_fp8: bool = True
+    """A replay that rounds also does so at the casts to fp8."""
     in_fp8_layers: dict[Operator, str] = field(default_factory=dict)
     """The operators of the layers that a stack multiplies in fp8, although this pass did not, each with its layer."""
 

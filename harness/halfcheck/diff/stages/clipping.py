@@ -28,7 +28,12 @@ def same_received_gradient(pair: StepPair) -> Parting | None:
     if any(side.step.edited_at for side in pair.sides):
         is_on_all = len(gaps.beyond(found)) > len(found) / 2
         return of_gaps("clipping" if is_on_all else "gradient", "edited_by_hand", words, found)
-    return of_gaps("clipping", "other_norm", f"{words}. One may clip only some weights, or by another norm", found)
+    return of_gaps(
+        "clipping",
+        "other_norm",
+        f"{words}. One may clip only some weights, each weight by itself, or by another norm",
+        found,
+    )
 
 
 def describe_clip(step: StoredStep) -> str:

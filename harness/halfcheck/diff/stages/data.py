@@ -5,6 +5,7 @@ from halfcheck.diff.pair import StepPair
 from halfcheck.diff.runs import RunStep
 from halfcheck.diff.stages import draws
 from halfcheck.diff.stages.parting import Obstacle, Parting
+from halfcheck.report.faults import counted
 
 
 def same_rows(pair: StepPair) -> Parting | Obstacle | None:
@@ -79,7 +80,7 @@ def _other_count(pair: StepPair) -> Parting | None:
 def dealing(side: RunStep) -> str:
     """Return words such as "2 ranks, 4 micro-batches"."""
     ranks, passes = side.step.ranks, side.micro_batches
-    return f"{ranks} rank{'s' if ranks > 1 else ''}, {passes} micro-batch{'es' if passes > 1 else ''}"
+    return f"{counted(ranks, 'rank')}, {passes} micro-batch{'es' if passes > 1 else ''}"
 
 
 def _seen_on_another_step(pair: StepPair) -> tuple[str, str] | None:
@@ -87,7 +88,9 @@ def _seen_on_another_step(pair: StepPair) -> tuple[str, str] | None:
         other = pair.other(side)
         for step in other.run.steps:
             if rows.are_same(side.step, step):
-                return "other_order", f"{side.label} reads the rows that {other.label} reads on its step {step.number}"
+                apart = step.number - other.step.number
+                when = f"{counted(abs(apart), 'step')} {'later' if apart > 0 else 'earlier'}"
+                return "other_order", f"{side.label} reads the rows that {other.label} reads {when}"
     return None
 
 

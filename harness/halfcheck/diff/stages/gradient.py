@@ -56,7 +56,7 @@ def same_gradient(pair: StepPair) -> Parting | Obstacle | None:
         return _loss_alone(pair)
     found = pair.gradient_gaps
     stage: DiffStage = "loss" if pair.loss_differs(is_strict=False) else "gradient"
-    losses = _losses(pair) if stage == "loss" else "The losses agree"
+    losses = _losses(pair) if stage == "loss" else f"{_losses(pair)}, which rounding can explain"
     if factor := pair.gradient_factor:
         cause, words = factors.explain(pair, factor, "the gradient")
         return of_gaps(stage, cause, f"{words}. {losses}", found)
@@ -111,8 +111,11 @@ def _hint(pair: StepPair, stage: DiffStage) -> tuple[str, str]:
         if not any(gaps.norm_of(side.weights[gap.name].gradient) for gap in wrong):
             return "no_gradient", f". Those weights get no gradient at all in {side.label}"
     if not pair.is_dealt_alike and any(side.step.has_batch_norm for side in pair.sides):
-        return "batch_norm", ". Batch norm takes its statistics from each micro-batch, and those differ in size"
-    if rows.are_same(pair.one.step, pair.two.step) is None:
+        return "batch_norm", (
+            ". Batch norm takes its statistics from each rank's micro-batch, and those differ between the runs. "
+            "SyncBatchNorm joins the ranks, and GroupNorm needs no batch"
+        )
+    if rows.are_same(pair.one.step, pair.two.step) is None and not pair.growth.has_same_rows:
         return "unexplained", ". The rows of data could not be seen, so they may be what differs"
     if not pair.is_dealt_alike:
         return "dealing", (
@@ -121,5 +124,5 @@ def _hint(pair: StepPair, stage: DiffStage) -> tuple[str, str]:
             "meet, as a contrastive or a balancing loss does"
         )
     if stage == "loss":
-        return "unexplained", ". The weights and the rows are the same, so the model or the loss function differs"
+        return "unexplained", ". Nothing before it differs, so the model, its mode or the loss function does"
     return "unexplained", ""

@@ -8,7 +8,7 @@ from halfcheck.replay import noise
 from halfcheck.report.fingerprint import StoredGroup
 from halfcheck.words import some
 
-SHAPE_THE_STATE = ("betas", "momentum", "dampening", "amsgrad")
+SHAPE_THE_STATE = ("betas", "momentum", "dampening", "amsgrad", "alpha", "rho", "centered")
 SQUARE = 2  # a second moment doubles the relative error of its gradient
 
 
@@ -87,7 +87,16 @@ def _changed_settings(pair: StepPair, name: str) -> dict[str, tuple[str, str]]:
     if one.optimizer != two.optimizer:  # two classes without a rule may yet make the same update
         return {"kind": (one.optimizer, two.optimizer)} if one.has_rule and two.has_rule else {}
     keys = (key for key in one.settings if key in two.settings and one.settings[key] != two.settings[key])
-    return {key: (one.settings[key], two.settings[key]) for key in keys}
+    return {key: (one.settings[key], two.settings[key]) for key in keys if not _is_made_up_for(pair, name, key)}
+
+
+def _is_made_up_for(pair: StepPair, name: str, key: str) -> bool:
+    """Tell whether a weight decay differs by so much that it would have shown, and has not: it is made by hand."""
+    one, two = groups_of(pair, name)
+    if key != "weight_decay" or not pair.ends_alike:
+        return False
+    effect = abs(one.weight_decay - two.weight_decay) * (one.rate or 0.0) * pair.one.weights[name].before.norm
+    return not effect or effect > noise.MARGIN * pair.update_rounding(name)
 
 
 def _state_gaps(pair: StepPair, received: Gap) -> dict[str, Gap]:
@@ -96,7 +105,7 @@ def _state_gaps(pair: StepPair, received: Gap) -> dict[str, Gap]:
     Any other state may magnify an error without bound, and is compared only while there is none.
     """
     name, growth, groups = received.name, pair.growth, groups_of(pair, received.name)
-    decay = max(group.decay_in_gradient for group in groups) * growth.drifts.get(name, 0.0)
+    decay = max(0.0 if group.is_decoupled else group.weight_decay for group in groups) * growth.drifts.get(name, 0.0)
     error = growth.largest_with(name, "error", received.allowed + noise.MARGIN * decay)
     gradient = growth.largest_with(name, "gradient", received.norm)
     if not (gradient and is_same_optimizer(pair, name) and (groups[0].has_rule or pair.has_same_inputs)):

@@ -41,9 +41,9 @@ def of_gaps(stage: DiffStage, cause: str, message: str, found: list[Gap]) -> Par
 
 
 def describe(found: list[Gap]) -> str:
-    """Return words such as "by 12% in a, b and 3 more, where rounding explains 0.5%"."""
+    """Return words such as "by 12% in a, b and 3 more, where up to 0.5% could be rounding"."""
     wrong = gaps.beyond(found)
     names = some(gap.name for gap in wrong)
     where = f"all {len(found)} weights, most plainly {wrong[0].name}" if len(wrong) == len(found) > 3 else names
     explained = sum(gap.allowed**2 for gap in wrong) ** 0.5 / sum(gap.norm**2 for gap in wrong) ** 0.5
-    return f"by {percent(gaps.total_share(wrong))} in {where}, where rounding explains {percent(explained)}"
+    return f"by {percent(gaps.total_share(wrong))} in {where}, where up to {percent(explained)} could be rounding"

@@ -21,9 +21,8 @@ def same_rates(pair: StepPair) -> Parting | None:
     one, two = (rate or 0.0 for rate in rates[names[0]])
     whose = "" if len(names) == len(rates) else f" of {some(names)}"
     words = f"the learning rate{whose} is {one:.6g} in {pair.one.label} and {two:.6g} in {pair.two.label}"
-    cause, why = (
-        _restarted(pair) or _other_pace(pair, names[0]) or _shifted(pair, names[0]) or _multiple(pair, names[0])
-    )
+    causes = (explain(pair, names[0]) for explain in (_after_a_resume, _other_pace, _shifted, _multiple))
+    cause, why = next(filter(None, causes))
     return Parting("learning rate", cause, words + why, tuple(names), abs(one - two) / max(abs(one), abs(two)))
 
 
@@ -45,11 +44,13 @@ def _course(side: RunStep, name: str) -> list[float]:
     return [_rate(each, name) or 0.0 for each in _steps_of(side, name)]
 
 
-def _restarted(pair: StepPair) -> tuple[str, str] | None:
+def _after_a_resume(pair: StepPair, _: str) -> tuple[str, str] | None:
     if not pair.resumed:
         return None
     own, other = pair.resumed.step.scheduler_position, pair.other(pair.resumed).step.scheduler_position
-    where = f": its scheduler is at {own}, and not at {other}" if None not in (own, other) and own != other else ""
+    if own is not None and own == other:
+        return "other_schedule", ". The place in the schedule is kept, so its length or its settings differ"
+    where = "" if own is None or other is None else f": its scheduler is at {own}, and not at {other}"
     return "lost_schedule", f". The checkpoint of {pair.resumed.label} loses the place in the schedule{where}"
 
 

@@ -11,7 +11,7 @@ from halfcheck.diff.stages.parting import Obstacle, Parting, describe, of_gaps
 from halfcheck.words import some
 
 RELATED = 0.5  # weights that were drawn independently are the root of 2 apart
-HOW_TO_REACH = "run it with a --skip or --steps that takes in the step after the checkpoint"
+HOW_TO_REACH = "give that run a --skip or --steps with which it covers the other's first step"
 
 
 def same_weights_train(pair: StepPair) -> Parting | Obstacle | None:
@@ -36,7 +36,7 @@ def same_weights_train(pair: StepPair) -> Parting | Obstacle | None:
 def same_start(pair: StepPair) -> Parting | Obstacle | None:
     found = [gap for gap in pair.weight_gaps if gap.name not in pair.growth.last]
     wrong = gaps.beyond(found)
-    if not wrong:
+    if not wrong or pair.ends_alike:  # a script may make a part of the update itself, just before the step
         return None
     words = f"the weights at the start differ {describe(found)}"
     if pair.resumed:

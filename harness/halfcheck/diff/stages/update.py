@@ -14,10 +14,6 @@ from halfcheck.diff.stages.optimizer_state import groups_of
 from halfcheck.diff.stages.parting import Parting, describe, of_gaps
 from halfcheck.replay import noise, sketch
 from halfcheck.report.fingerprint import TensorMark
-from halfcheck.spec.precision import DTYPES, roundoff
-
-# An update is the difference of two sketches of the weights, each a sum in fp32 of up to this many blocks at a time.
-SUMMED_ROUNDINGS, PLAIN_BLOCKS = 16, 16
 
 
 def same_update(pair: StepPair) -> Parting | None:
@@ -26,7 +22,7 @@ def same_update(pair: StepPair) -> Parting | None:
     found = [_by_descent(pair, received) for received in pair.received_gaps]
     if pair.has_same_inputs:
         found = [_by_elements(pair, name) for name in pair.sizes]
-    if not (wrong := gaps.beyond(found)):
+    if not (wrong := gaps.beyond(found)) or pair.ends_alike:
         return None
     norms = [math.hypot(*(side.weights[gap.name].update.norm for gap in wrong)) for side in pair.sides]
     sizes = " and ".join(f"{norm:.4g} in {side.label}" for side, norm in zip(pair.sides, norms, strict=True))
@@ -59,7 +55,7 @@ def nothing_between_steps(pair: StepPair) -> Parting | None:
             left = TensorMark.of(now.norm, last.before.sketch + last.update.sketch)
             found[side.label].append(gaps.between(name, pair.sizes[name], left, now, stored.allowed))
     for label, own in found.items():
-        if gaps.beyond(own):
+        if gaps.beyond(own) and not pair.ends_alike:
             message = f"since the last step, only {label} has changed weights outside its optimizer: {describe(own)}"
             return of_gaps("update", "changed_between_steps", message, own)
     return None
@@ -67,7 +63,7 @@ def nothing_between_steps(pair: StepPair) -> Parting | None:
 
 def _by_elements(pair: StepPair, name: str) -> Gap:
     one, two = (weight.update for weight in pair.weights(name))
-    allowed = _own_rounding(pair, name) * max(one.norm, two.norm) + _rounding_of_weights(pair, name)
+    allowed = _own_rounding(pair, name) * max(one.norm, two.norm) + pair.update_rounding(name)
     return gaps.between(name, pair.sizes[name], one, two, allowed)
 
 
@@ -77,9 +73,7 @@ def _by_descent(pair: StepPair, received: Gap) -> Gap:
     update = growth.largest_with(name, "update", max(one.update.norm, two.update.norm))
     error = growth.largest_with(name, "error", received.allowed)
     # An error in the gradient counts once by itself, and once through the update that it brings about.
-    allowed = (
-        2 * update * error + (_own_rounding(pair, name) * update + _rounding_of_weights(pair, name)) * received.norm
-    )
+    allowed = 2 * update * error + (_own_rounding(pair, name) * update + pair.update_rounding(name)) * received.norm
     if sketch.is_sketched(pair.sizes[name]):
         apart = gaps.between(name, pair.sizes[name], one.update, two.update, 0.0).distance
         allowed += sketch.ERROR * apart * received.norm
@@ -95,9 +89,3 @@ def _own_rounding(pair: StepPair, name: str) -> float:
     if not (is_same_code or (one.has_rule and two.has_rule)):
         dtypes.append("bf16")  # it may compute in that, as Muon does
     return noise.MARGIN * noise.SCALAR_ROUNDINGS * max(map(gaps.unit, dtypes))
-
-
-def _rounding_of_weights(pair: StepPair, name: str) -> float:
-    summed = SUMMED_ROUNDINGS * math.sqrt(max(1, pair.sizes[name] / (PLAIN_BLOCKS * sketch.BLOCK)))
-    stored = sum(noise.SCALAR_ROUNDINGS * roundoff(DTYPES[side.step.masters_in]) for side in pair.sides)
-    return (stored + summed * roundoff(DTYPES["fp32"])) * pair.one.weights[name].before.norm

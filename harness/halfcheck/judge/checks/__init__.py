@@ -17,6 +17,7 @@ from halfcheck.judge.checks import (
     precision,
     ranks,
     resume,
+    rounding,
     run,
     scale_law,
     scaler,
@@ -134,6 +135,9 @@ TABLE = (
     Warns("ranks", optimizer_state.replicas_keep_the_same_state, ["state_differs"]),
     Warns("update", optimizer_state.state_dict_holds_all_state, ["lost_on_resume"]),
     Warns("update", warnings.optimizer_keeps_its_state, ["new_optimizer"]),
+    Warns("update", rounding.each_weight_keeps_its_update, ["lost_updates"]),
+    Warns("update", rounding.averages_keep_their_update, ["lost_updates"]),
+    Warns("precision", rounding.no_place_costs_far_more_than_the_others, ["costly_rounding"], at=("step",)),
     Warns("precision", warnings.amp_is_not_switched_off, ["needs_gpu"]),
 )
 # fmt: on

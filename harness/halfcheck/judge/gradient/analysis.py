@@ -18,6 +18,7 @@ from halfcheck.record.step import Gradients, StepRecord
 from halfcheck.replay.interface import Reference
 from halfcheck.spec.expectations import Expectations
 from halfcheck.tensors.store import TensorStore, is_zero
+from halfcheck.tensors.values import norm
 
 SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
 
@@ -49,6 +50,15 @@ class GradientAnalysis:
             return shards.join([each.shards for each in ranks], first.weights.shapes)
         unscaled_by_hand = (loop.edit or loop.by_hand) and not (loop.unscaled or loop.has_engine)
         return sketches.join([each.sketches for each in ranks], first.loss_scale if unscaled_by_hand else 1.0)
+
+    @cached_property
+    def unclipped(self) -> dict[str, torch.Tensor]:
+        """The same from before any clipping. An engine shows only the clipped gradient, which is scaled back here."""
+        applied, limit, true_norm = dict(self.applied), self.expected.clip_norm, self.fp32.result.norm
+        applied_norm = math.hypot(*map(norm, applied.values()))
+        if limit is None or not (true_norm > limit and applied_norm):
+            return applied
+        return {name: gradient * (true_norm / applied_norm) for name, gradient in applied.items()}
 
     @cached_property
     def unseen(self) -> set[str]:

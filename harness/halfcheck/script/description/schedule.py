@@ -16,7 +16,8 @@ def describe(records: list[StepRecord]) -> str | None:
     course, start = loop_of(records[0]).rate_course, loop_of(records[0]).scheduler_position
     positions = [position for record in taken if (position := loop_of(record).scheduler_position) is not None]
     if course and start is not None and len(positions) == len(taken) and _predicts(course, start, positions, taken):
-        strides = {later - earlier for earlier, later in zip(positions, positions[1:], strict=False)}
+        in_a_row = (index for index in range(1, len(taken)) if taken[index].number == taken[index - 1].number + 1)
+        strides = {positions[index] - positions[index - 1] for index in in_a_row}
         if len(strides) == 1 and (stride := strides.pop()) > 0:
             return _course(course, positions[0] - stride * (taken[0].number - 1), stride)
         return f"the scheduler does not move on each step. Counted in its own steps, {_course(course, 0, 1)}"

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import torch
-
 from halfcheck.judge.evidence import Evidence
 from halfcheck.judge.facts import Facts
 from halfcheck.record.step import StepRecord
@@ -12,6 +10,7 @@ from halfcheck.replay import noise, short_sketch
 from halfcheck.report.fingerprint import Fingerprint, StoredStep, TensorMark
 from halfcheck.script.evidence import loop_of
 from halfcheck.script.fingerprint import spread, steps, tensors
+from halfcheck.script.options import ScriptOptions
 from halfcheck.spec.precision import DTYPES, coarsest
 from halfcheck.tensors.values import norm
 
@@ -19,8 +18,16 @@ from halfcheck.tensors.values import norm
 class FingerprintCollector:
     """Takes steps until one is provoked, or is not finite: no other run is bound to agree with what follows."""
 
-    def __init__(self, unwatched: int) -> None:
-        self.fingerprint = Fingerprint(seed=None, unwatched=unwatched, shapes={}, frozen={}, frozen_in="fp32", steps=[])
+    def __init__(self, options: ScriptOptions) -> None:
+        self.fingerprint = Fingerprint(
+            seed=None,
+            unwatched=options.skip,
+            has_dropout=options.dropout,
+            shapes={},
+            frozen={},
+            frozen_in="fp32",
+            steps=[],
+        )
         self._has_ended = False
         self._largest_updates: dict[str, float] = {}
         self._shakes: dict[str, float] = {}
@@ -60,7 +67,7 @@ class FingerprintCollector:
 
     def _add_gradients(self, step: StoredStep, evidence: Evidence, is_right: bool) -> None:
         assert evidence.fp32
-        true, applied = evidence.fp32.result, _unclipped_gradients(evidence)
+        true, applied = evidence.fp32.result, Facts(evidence).gradient.unclipped
         rounding, drift = spread.of_rounding(evidence, step.is_kinked), spread.of_drift(evidence, self._shakes)
         step.loss_noise = rounding.loss
         step.noise_samples, step.drift_samples = rounding.samples, drift.samples
@@ -92,17 +99,6 @@ class FingerprintCollector:
         for name, weight in step.weights.items():
             last.weights[name] = replace(weight, group=weight.group + len(last.groups))
         last.groups += step.groups
-
-
-def _unclipped_gradients(evidence: Evidence) -> dict[str, torch.Tensor]:
-    """Return the sketch of each applied gradient. An engine shows only the clipped one, which is scaled back here."""
-    assert evidence.fp32
-    applied = dict(Facts(evidence).gradient.applied)
-    limit, true_norm = evidence.expected.clip_norm, evidence.fp32.result.norm
-    applied_norm = math.hypot(*map(norm, applied.values()))
-    if limit is None or not (true_norm > limit and applied_norm):
-        return applied
-    return {name: gradient * (true_norm / applied_norm) for name, gradient in applied.items()}
 
 
 def _hand_factor(step: StoredStep, record: StepRecord) -> float:

@@ -73,7 +73,7 @@ def _draws(inputs: list[PassInputs]) -> list[Draw]:
     return [replace(draw, checksum=checksum % 2**32) for draw, checksum in sums.items()]
 
 
-def _group(record: StepRecord, group: ParamGroup, rate: float | None, entries: dict[str, object]) -> StoredGroup:
+def _group(record: StepRecord, group: ParamGroup, rate: float | None, entries: dict[str, Any]) -> StoredGroup:
     optimizer = record.optimizer.kind or BY_HAND
     if known := group.settings:
         optimizer = "SGD" if known.kind == "sgd" else "Adam"
@@ -82,8 +82,14 @@ def _group(record: StepRecord, group: ParamGroup, rate: float | None, entries: d
             entries["decoupled_weight_decay"] = known.kind == "adamw"
     settings = {key: _text(x) for key, x in entries.items() if key in SETTINGS}
     rate = rate if rate is not None and math.isfinite(rate) else None
-    decay = abs(known.weight_decay) if known and known.kind != "adamw" else 0.0
-    return StoredGroup(optimizer=optimizer, has_rule=bool(known), rate=rate, decay_in_gradient=decay, settings=settings)
+    return StoredGroup(
+        optimizer=optimizer,
+        has_rule=bool(known),
+        rate=rate,
+        weight_decay=abs(float(entries.get("weight_decay", 0))),
+        is_decoupled=not known or known.kind == "adamw",
+        settings=settings,
+    )
 
 
 def _text(setting: Any) -> str:

@@ -59,6 +59,8 @@ def _facts(options: ScriptOptions) -> dict[str, str]:
         "halfcheck": f"{own_versions()['halfcheck']} (source {_source_digest()})",
         "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "torch": str(torch.__version__),
+        "the command": "profile" if options.profile else "run",
+        "--as": options.as_format or "none",
         "--steps": str(options.steps),
         "--skip": str(options.skip),
         "--timeout": f"{options.timeout:g}",

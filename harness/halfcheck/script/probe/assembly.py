@@ -9,6 +9,7 @@ from halfcheck.script.probe.clipping import ClippingWrappers
 from halfcheck.script.probe.compiled import CompileWrappers
 from halfcheck.script.probe.custom_gradients import CustomGradients
 from halfcheck.script.probe.doubts import Doubts
+from halfcheck.script.probe.forced_autocast import ForcedAutocast
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gradient_trace import GradientTrace
 from halfcheck.script.probe.gradients import GradientTracker
@@ -61,12 +62,15 @@ class Probe:
         self.patcher = patcher
         self.frameworks = frameworks
         self.optimizers = optimizers
+        self.recorder = recorder
+        self.unwatched = unwatched
 
         # The wrappers, which the script's calls pass through and which tell those parts what happens.
         self.setup_wrappers = SetupWrappers(setup=setup, frameworks=frameworks)
         self.compile_wrappers = CompileWrappers(setup=setup, patcher=patcher, recorder=recorder)
         self.custom_gradients = CustomGradients(patcher=patcher, recorder=recorder, frameworks=frameworks)
         self.checkpoint_wrappers = CheckpointWrappers(patcher=patcher, recorder=recorder, frameworks=frameworks)
+        self.forced_autocast = ForcedAutocast(link=link, setup=setup, frameworks=frameworks)
         self.recurrent_wrappers = RecurrentWrappers(setup=setup)
         self.hook_wrappers = HookWrappers(
             patcher=patcher,

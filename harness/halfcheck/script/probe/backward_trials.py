@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from halfcheck.record.kernels import BackwardTrial
 from halfcheck.replay.kernel_trials import place_of_backward, try_kernels
 from halfcheck.script.probe.passes import TapedPass
-from halfcheck.script.probe.replays import in_true_fp32
+from halfcheck.script.probe.true_fp32 import in_true_fp32
 from halfcheck.tape.functions import name_of_kernel
 
 

@@ -12,8 +12,8 @@ import torch
 from halfcheck.replay import logits
 from halfcheck.replay.replay import Replay
 from halfcheck.script.probe.passes import TapedPass
-from halfcheck.script.probe.replays import in_true_fp32
 from halfcheck.script.probe.terms import arguments_of
+from halfcheck.script.probe.true_fp32 import in_true_fp32
 from halfcheck.tape.schemas import name_of_operator
 from halfcheck.tape.tape import Operator, Value, needed
 

@@ -9,7 +9,7 @@ import math
 from halfcheck.record.scaling import ScaleEffect
 from halfcheck.replay.noise import MARGIN
 from halfcheck.script.probe.passes import TapedPass
-from halfcheck.script.probe.replays import in_true_fp32
+from halfcheck.script.probe.true_fp32 import in_true_fp32
 from halfcheck.spec.objective import SAME_FACTOR
 
 

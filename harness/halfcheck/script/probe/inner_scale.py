@@ -9,7 +9,7 @@ import torch
 from halfcheck.record.scaling import ScaleEffect
 from halfcheck.replay.replay import Replay
 from halfcheck.script.probe.passes import TapedPass
-from halfcheck.script.probe.replays import in_true_fp32
+from halfcheck.script.probe.true_fp32 import in_true_fp32
 from halfcheck.spec.objective import is_same_factor
 from halfcheck.tape.schemas import name_of_operator
 from halfcheck.tape.tape import Constant, Operator

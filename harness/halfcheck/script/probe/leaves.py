@@ -15,6 +15,7 @@ from halfcheck.script.probe.contents import BorrowedContents, Contents
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gathered import GatheredContents, Slices
 from halfcheck.script.probe.provenance import Leaf
+from halfcheck.script.probe.rounding_watch import is_profiling
 from halfcheck.script.probe.shards import Weight
 from halfcheck.tape.recorder import aten
 from halfcheck.tape.tape import Operator, Value, flat, needed
@@ -69,7 +70,7 @@ class LeafKeeper:
         """Copy the leaves of weights that an optimizer is about to change, perhaps with a kernel that is not seen."""
         for leaf in self._large:
             if leaf.tensor in weights:
-                leaf.contents.secure()
+                leaf.contents.secure(whole=is_profiling())  # a profile asks what the casts cost
 
     def before_replay(self) -> None:
         for leaf in self._large:

@@ -74,6 +74,7 @@ class LoopObserver:
             idle_layers=evaluation_mode.idle_layers(step.shapes.keys() & reached, names),
             recomputations=self.checkpoints.take_findings(names),
             fp8_casts=self.recorder.fp8_casts.take(),
+            half_averages=self.recorder.rounding.averages.take(),
             graphs=[graph for taped in window.passes for graph in taped.graphs],
             backward_trials=[] if distributed.rank() else list(self.backward_trials.of(window.passes)),
         )

@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from halfcheck import torch_internals
 from halfcheck.script.probe import callers
+from halfcheck.script.probe.dataflow import is_plain
 from halfcheck.script.probe.shards import Weight
 
 # Wrappers keep the user's module under these attributes, which are left out of names.
@@ -65,6 +67,19 @@ class WeightNames:
                     return f"{'.'.join([name, *_parts_of(prefix)])} ({type(module).__name__})"
         return type(module).__name__
 
+    def of_models(self) -> dict[nn.Module, str]:
+        """Return the name of each model of the process, also of those that do not train."""
+        variables = _variable_names()
+        return {model: self._model_names.get(model) or _model_name(model, variables) for model in _models()}
+
+    def of_modules(self) -> dict[int, str]:
+        """Return a name such as `model.layers.0.norm` for each module, by its id."""
+        names: dict[int, str] = {}
+        for model, name in self.of_models().items():
+            for prefix, layer in model.named_modules():
+                names.setdefault(id(layer), ".".join([name, *_parts_of(prefix)]))
+        return names
+
     def _make_unique(self, name: str) -> str:
         unique = name
         number = 1
@@ -73,6 +88,16 @@ class WeightNames:
             unique = f"{name} ({number})"
         self._taken.add(unique)
         return unique
+
+
+def names_by_storage() -> dict[int, str]:
+    """Return a name for the weights and buffers of all models, by the id of their storage."""
+    names = {}
+    for model, name in WeightNames().of_models().items():
+        for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if is_plain(tensor) and tensor.layout == torch.strided:
+                names[id(tensor.untyped_storage())] = ".".join([name, *_parts_of(path)])
+    return names
 
 
 def _models() -> list[nn.Module]:

@@ -100,6 +100,8 @@ class PassTaper:
             taped.data = data_digests.of_pass(taped.tape, list(taped.leaves.values()), self.recorder.provenance)
         if self.recorder.inputs:
             taped.inputs = self.recorder.inputs.take(taped.tape)
+        gradients = (leaf.tensor.grad for leaf in taped.leaves.values() if leaf.tensor.grad is not None)
+        taped.accumulates_in = next((each.dtype for each in gradients if each.dtype in HALF), None)
         self._note_limits(taped)
         self._note_kernels(taped.tape)
 

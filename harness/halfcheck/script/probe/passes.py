@@ -42,6 +42,18 @@ class ScriptHook:
         return self.call(self, gradient)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """How a replay departs from the pass that the script made."""
+
+    rewrite: Callable[[Tape], Tape] = lambda tape: tape
+    read: Callable[[Leaf], torch.Tensor] | None = None
+    """Returns the values of a leaf, in place of those that it had."""
+    watch: ValueHook | None = None
+    has_other_scale: bool = False
+    """Even the script's own hooks and functions are not to be handed gradients under its loss scale."""
+
+
 @dataclass(eq=False, kw_only=True)
 class TapedPass:
     """A backward pass that the script has made, and all that is needed to compute its gradient again in fp32."""
@@ -73,6 +85,8 @@ class TapedPass:
     inputs: PassInputs = field(default_factory=PassInputs)
     accesses: list[Access] = field(default_factory=list)
     """What the script has done to each gradient that the pass added to."""
+    accumulates_in: torch.dtype | None = None
+    """The half dtype of the gradients that the pass added to, if it found any."""
     overflowed: bool = False
     """The gradient was not finite when the script cleared it."""
     first_used_in: int | None = None
@@ -131,18 +145,18 @@ class TapedPass:
         factor: float,
         errors: noise.Noise | None,
         add: Callable[[Shard, torch.Tensor], None],
-        shake: Callable[[Leaf], torch.Tensor] | None = None,
+        variant: Variant | None = None,
     ) -> float:
         """Compute the gradient of the script's loss times `factor` in fp32, and call `add` with each weight's.
 
         The tape also holds the loss scale and the factors of frameworks. Their product, `loss.factor`, is divided out.
-        With `errors`, the replay simulates the rounding of half precision. With `shake`, it stands for another run: it
-        reads each leaf through that function, and meets each kink anew. Return the loss without those factors.
+        With `errors`, the replay simulates the rounding of half precision. Return the loss without those factors.
         """
+        changes = variant or Variant()
         # The script's own code has to be handed gradients of the size that they had, since it need not be linear.
-        at_root, afterwards = (
-            (1.0, factor / self.loss.factor) if self.calls_script else (factor / self.loss.factor, 1.0)
-        )
+        at_root, afterwards = factor / self.loss.factor, 1.0
+        if self.calls_script and not changes.has_other_scale:
+            at_root, afterwards = afterwards, at_root
         leaves_by_name = {self.tape.weights[value]: leaf for value, leaf in self.leaves.items()}
 
         def add_shards(name: str, gradient: torch.Tensor) -> None:
@@ -151,10 +165,11 @@ class TapedPass:
                 if shard.weight in weights:
                     add(shard, shard.of(whole))
 
-        tape = logits.in_chunks(replace(self._tape_to_replay, confirmed=self.tape.confirmed and not shake))
-        replay = Replay(tape, self.replay_weights(weights, add_shards, shake), self._rounding(errors))
+        tape = logits.in_chunks(changes.rewrite(self.tape_to_replay))
+        read = self.replay_weights(weights, add_shards, changes.read)
+        replay = Replay(tape, read, self._rounding(errors), changes.watch)
         loss = replay.loss.item()
-        if not shake:
+        if variant is None:
             (self._exact_losses if errors is None else self._noisy_losses).append(loss)
         with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
             replay.backward(at_root)
@@ -167,7 +182,7 @@ class TapedPass:
         values = {name: value for value, name in self.tape.weights.items()}
         weights = self.replay_weights(self.reached, lambda name, gradient: note(values[name], gradient))
         with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
-            Replay(self._tape_to_replay, weights, self._rounding(errors), watch).backward(1.0)
+            Replay(self.tape_to_replay, weights, self._rounding(errors), watch).backward(1.0)
 
     def gradient_norms(self, at_root: float) -> list[float]:
         """Return the norm of each weight's gradient, without hooks, if the backward pass starts from this number."""
@@ -179,7 +194,7 @@ class TapedPass:
     def peaks(self) -> Peaks:
         """Return the largest magnitudes in the forward and the backward pass of the unscaled loss."""
         weights = partial(self.replay_weights, self.reached)
-        return ranges.peaks([self._tape_to_replay], weights, 1 / self.loss.factor)
+        return ranges.peaks([self.tape_to_replay], weights, 1 / self.loss.factor)
 
     @property
     def is_faithful(self) -> bool:
@@ -202,7 +217,7 @@ class TapedPass:
         return self.dtypes & set(HALF)
 
     @property
-    def _tape_to_replay(self) -> Tape:
+    def tape_to_replay(self) -> Tape:
         """The tape without the hooks that only look at gradients, which must not log or count a second time."""
         hooks = {
             value: [hook.function for hook in hooks if isinstance(hook, ScriptHook) and hook.changes_gradient]
@@ -211,11 +226,11 @@ class TapedPass:
         return replace(self.tape, hooks=hooks)
 
     def replay_weights(
-        self, weights: Collection[Weight], sink: Sink, shake: Callable[[Leaf], torch.Tensor] | None = None
+        self, weights: Collection[Weight], sink: Sink, read: Callable[[Leaf], torch.Tensor] | None = None
     ) -> ReplayWeights:
         names = self.tape.weights
         values = {
-            names[value]: partial(shake, leaf) if shake else leaf.contents.load
+            names[value]: partial(read, leaf) if read else leaf.contents.load
             for value, leaf in (self.leaves | self.constant_leaves).items()
         }
         wanted = {names[value] for value, leaf in self.leaves.items() if not leaf.weights.isdisjoint(weights)}

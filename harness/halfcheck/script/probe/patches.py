@@ -14,7 +14,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from halfcheck import torch_internals
 from halfcheck.errors import BadInput
-from halfcheck.script.probe import callers, no_dropout, seeding
+from halfcheck.script.probe import callers, forced_autocast, no_dropout, rounding_watch, seeding
 from halfcheck.script.probe.assembly import Probe
 from halfcheck.script.probe.link import Link
 from halfcheck.script.probe.patcher import Call
@@ -34,13 +34,24 @@ def install(_: object) -> None:
     try:
         torch_internals.check()
         _wrap_torch(_probe())
-        seeding.apply()
-        no_dropout.apply()
+        apply_options()
     except BadInput as error:
         _link.cannot_follow(str(error))
     except Exception:
         _link.cannot_follow(f"halfcheck cannot wrap torch {torch.__version__}\n{traceback.format_exc()}")
     _hide_probe_in_tracebacks()
+
+
+def apply_options() -> None:
+    """Do what the command's options ask of a process before its script begins."""
+    probe = _probe()
+    seeding.apply()
+    no_dropout.apply()
+    if forced_autocast.is_wanted():
+        for kind in (nn.Module, nn.RNNBase):  # the second has a wrapper of its own already
+            probe.patcher.wrap(kind, "__call__", probe.forced_autocast.call, compilable=True)
+    if rounding_watch.is_profiling() and not probe.unwatched.to_skip:
+        probe.recorder.enter_early()
 
 
 def attach(module: ModuleType) -> None:
@@ -64,6 +75,8 @@ def _wrap_torch(probe: Probe) -> None:
     wrap(DistributedDataParallel, "__init__", probe.setup_wrappers.ddp)
     wrap(torch.autocast, "__init__", probe.setup_wrappers.autocast, compilable=True)
     wrap(torch, "compile", probe.compile_wrappers.compile)
+    for name in ("to", "half", "bfloat16"):
+        wrap(nn.Module, name, probe.recorder.convert_module)
     for scheduler in (lr_scheduler.LRScheduler, lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
         wrap(scheduler, "__init__", probe.schedulers.create)
 

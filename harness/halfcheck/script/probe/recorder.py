@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.record.fp8_casts import Fp8Casts
 from halfcheck.record.loop import Setup
-from halfcheck.script.probe import callers, summaries
+from halfcheck.script.probe import callers, sites, summaries
 from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.dataflow import Dataflow, is_plain
 from halfcheck.script.probe.frameworks import Frameworks
@@ -20,11 +21,12 @@ from halfcheck.script.probe.inputs import InputWatcher
 from halfcheck.script.probe.leaves import LeafKeeper, values_ahead
 from halfcheck.script.probe.provenance import Leaf, Provenance
 from halfcheck.script.probe.provenance_writer import ProvenanceWriter
+from halfcheck.script.probe.rounding_watch import RoundingWatch
 from halfcheck.script.probe.scopes import Scope, ScopedRecorder
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.recorder import arguments_at, aten, is_float
 from halfcheck.tape.schemas import UNMARKED_WRITES, name_of_operator, schema_of
-from halfcheck.tape.tape import Tape, Value, flat, needed
+from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
 from halfcheck.tensors import room, store, tf32
 from halfcheck.tensors.store import LazyTensor
 
@@ -58,6 +60,8 @@ class ScriptRecorder(ScopedRecorder):
         """Is told of each taped tensor that an operator is about to read."""
         self.inputs: InputWatcher | None = None
         """It is there if the run is to have a fingerprint."""
+        self.rounding = RoundingWatch(lambda tensor: self._memory(tensor) in self._leaf_storages)
+        self._is_entered = False
         self._setup = setup
         self._constants = Constants(frameworks.is_transient)
         self._tensors: dict[int, weakref.ref[torch.Tensor]] = {}
@@ -83,8 +87,23 @@ class ScriptRecorder(ScopedRecorder):
         if not self.is_started:
             self.is_started = True
             self.inputs = InputWatcher(self.is_taped) if summaries.are_wanted() else None
-            self.__enter__()
+            self.enter_early()
+            if self.rounding.lineages:
+                self.rounding.lineages.is_in_setup = False
             torch_internals.set_torchscript_optimization(False)  # fused graphs would hide their operators
+
+    def enter_early(self) -> None:
+        """Begin to see operators. Until `start`, they only get lineages, as a model's tables do when it is made."""
+        if not self._is_entered:
+            self._is_entered = True
+            self.__enter__()
+
+    def convert_module(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Wrap a method such as `Module.half`, to see what it rounds a model's buffers from."""
+        if not self.rounding.lineages:
+            return original(*args, **kwargs)
+        with self.rounding.lineages.converting(), nullcontext() if self._is_entered else self:
+            return original(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -122,22 +141,26 @@ class ScriptRecorder(ScopedRecorder):
             self.dataflow.note_access(func, tensors, self._targets(func, args, kwargs))
         if not all(map(is_plain, tensors)):
             return func(*args, **kwargs)
+        if not self.is_started:
+            return self.rounding.run(func, args, kwargs, tensors)
         if func is aten.embedding.default and args[1].dim() == 2 and torch.is_grad_enabled():
             self.tokens.append(args[1].clone())  # a frozen embedding is not on the tape
         if len(self.operators) > self._prune_at and self._replaced is None and self.scope == Scope():
             self._drop_unneeded()  # an evaluation with autograd on would make the tape grow without end
         count = len(self.operators)
         cast = kwargs.get("dtype") if func is torch_internals.TO_COPY else None
-        if self._should_tape(func, args, kwargs):
+        should_tape = self._should_tape(func, args, kwargs)
+        if should_tape:
             for tensor in tensors:
                 self.track_input(tensor, cast)
                 if self.on_read and schema.reads_values and id(tensor) in self.values:
                     self.on_read(self.values[id(tensor)], tensor)
             if tensors and tensors[0].is_cuda:
                 self._tf32 |= tf32.allowed_on_gpus()
+        if should_tape and any(map(self.is_taped, tensors)):
             result = super().__torch_dispatch__(func, types, args, kwargs)
         else:
-            result = func(*args, **kwargs)
+            result = self.rounding.run(func, args, kwargs, tensors)
         if len(self.operators) > count and self.operators[-1].function is func:
             self._writer.note(self.operators[-1], args, result)
             if name_of_operator(func) in ("argmax", "argmin"):
@@ -283,6 +306,7 @@ class ScriptRecorder(ScopedRecorder):
             self._writer.note_graph_break(earlier, value)
         self.provenance.leaves[value] = self.leaves.keep(tensor, self.steps, self._constants.file)
         self._leaf_storages.add(value.memory)
+        self.rounding.averages.shapes.add(tensor.shape)
         return self.provenance.leaves[value]
 
     def _note_reduction_dtypes(self, args: Any) -> None:
@@ -311,7 +335,16 @@ class ScriptRecorder(ScopedRecorder):
         if not is_plain(tensor):
             return super()._copy(tensor)
         with room.needed_for("its tape"):
-            return self._constants.keep(tensor) or tensor.detach().clone()
+            constant = self._constants.keep(tensor) or tensor.detach().clone()
+        if self.rounding.lineages:
+            self.rounding.lineages.note_constant(tensor, constant)
+        return constant
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Operator:
+        operator = super().call(function, args, kwargs)
+        if self.rounding.lineages:
+            operator.site = sites.current()
+        return operator
 
     def _keep(self, result: torch.Tensor) -> LazyTensor:
         return self._constants.file.copy(result) if is_plain(result) else super()._keep(result)

@@ -1,31 +1,30 @@
 """Answers the judge's questions about a step by replaying this rank's backward passes in fp32."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.record.kernels import Culprit
 from halfcheck.replay import logits, segments
 from halfcheck.replay.interface import Peaks, Result
 from halfcheck.replay.noise import Noise
-from halfcheck.replay.step import replaying
 from halfcheck.replay.totals import Totals
 from halfcheck.script.framework import Shard
 from halfcheck.script.messages import ReplayRequest
 from halfcheck.script.probe.gathered import Slices
 from halfcheck.script.probe.gradient_trace import GradientTrace
 from halfcheck.script.probe.names import WeightNames
-from halfcheck.script.probe.passes import TapedPass
+from halfcheck.script.probe.passes import TapedPass, Variant
+from halfcheck.script.probe.placed_replays import PlacedReplays
 from halfcheck.script.probe.shaking import Shake
 from halfcheck.script.probe.shards import Weight
-from halfcheck.tape import randomness
-from halfcheck.tensors import room, store, tf32
+from halfcheck.script.probe.true_fp32 import gpu_of, in_true_fp32
+from halfcheck.tape.tape import Tape
+from halfcheck.tensors import room, store
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Replays:
     names: WeightNames
     trace: GradientTrace
     slices: Slices
+    placed: PlacedReplays | None
 
     def answer(self, request: ReplayRequest) -> Any:
         """Call the method that the judge has named. It asks all ranks at once."""
@@ -57,12 +57,13 @@ class Replays:
             totals.add_sketch(self.names[shard.weight], gradient.real.float(), shard.start, shard.shape.numel())
 
         by_origin = dict(zip(origins_of(self.passes), loss_weights, strict=True))
-        read = partial(shake.of, names=self.names) if shake else None
+        variant = Variant(rewrite=_meeting_kinks_anew, read=partial(shake.of, names=self.names)) if shake else None
         losses = {origin: origin.loss.value for origin, loss_weight in by_origin.items() if loss_weight}
         for index, (taped, weights) in enumerate(self.passes.items()):
             if loss_weight := by_origin[taped.origin]:
                 with in_true_fp32(taped):
-                    losses[taped] = taped.replay(weights, loss_weight * scale, noise and noise.named(index), add, read)
+                    errors = noise and noise.named(index)
+                    losses[taped] = taped.replay(weights, loss_weight * scale, errors, add, variant)
         loss = sum(loss_weight * losses[origin] for origin, loss_weight in by_origin.items() if loss_weight)
         is_kinked = any(taped.is_kinked for taped in self.passes)
         return Result(
@@ -76,13 +77,20 @@ class Replays:
             sketched=True,
         )
 
+    def about_rounding(self, method: str, *args: Any) -> Any:
+        """Call a method of `placed`. A failure is returned, since the verdict does not depend on it."""
+        try:
+            return getattr(self.placed, method)(*args)
+        except NoReference as error:
+            return error
+
     def require_room(self) -> None:
         """Raise NoReference, with what would fit, if the replay of a pass is sure to run out of memory."""
         for taped in self.passes:
             activations, weight = segments.least_memory(logits.in_chunks(taped.tape))
             if activations + weight <= segments.WHOLE_BYTES:
                 continue
-            free = room.free_memory_on(_gpu_of(taped) or store.CPU)
+            free = room.free_memory_on(gpu_of(taped) or store.CPU)
             if activations + weight > free:
                 share = max(free - weight, 0) / max(activations, 1)
                 remedy = f"micro-batches of at most {share:.0%} of this size" if share >= 0.01 else "a narrower model"
@@ -113,32 +121,9 @@ class Replays:
         return [taped.source_line for taped in self.passes if not taped.is_faithful]
 
 
+def _meeting_kinks_anew(tape: Tape) -> Tape:
+    return replace(tape, confirmed=False)
+
+
 def origins_of(passes: Iterable[TapedPass]) -> list[TapedPass]:
     return list(dict.fromkeys(taped.origin for taped in passes))
-
-
-@contextmanager
-def in_true_fp32(taped: TapedPass) -> Iterator[None]:
-    """Suspend the script's process-wide settings that would make a replay compute with fewer bits."""
-    default_dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.promote_types(default_dtype, torch.float32))
-    try:
-        draws = randomness.undisturbed() if taped.calls_script else nullcontext()
-        # A custom function may call compiled code, which would have to be compiled anew for fp32.
-        may_compile = taped.calls_script and torch_internals.dynamo_is_imported()
-        eagerly = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
-        with eagerly, tf32.turned_off(), replaying(taped.custom_kernels()), draws, _on_its_gpu(taped):
-            yield
-    finally:
-        torch.set_default_dtype(default_dtype)
-
-
-def _on_its_gpu(taped: TapedPass) -> AbstractContextManager[object]:
-    """Make the pass's GPU the current one. A new thread starts on the first, and Triton launches on the current."""
-    gpu = _gpu_of(taped)
-    return torch.cuda.device(gpu) if gpu else nullcontext()
-
-
-def _gpu_of(taped: TapedPass) -> torch.device | None:
-    devices = (leaf.contents.device for leaf in taped.leaves.values())
-    return next((device for device in devices if device.type == "cuda"), None)

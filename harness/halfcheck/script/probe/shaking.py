@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.tensors.values import wide
@@ -32,7 +33,8 @@ class Shake:
         for shard in shards:
             name, elements = names[shard.weight], shard.of(shaken)
             generator = torch.Generator(shaken.device).manual_seed(zlib.crc32(name.encode(), self.seed))
-            noise = torch.empty_like(elements).normal_(generator=generator)
+            with torch_internals.disable_dispatch_modes():  # or it would be taken for a draw of the script's
+                noise = torch.empty_like(elements).normal_(generator=generator)
             if self.share:
                 elements.addcmul_(elements, noise, value=self.share)
             elements.add_(noise, alpha=self.norms.get(name, 0.0) / math.sqrt(shard.shape.numel()))

@@ -10,6 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from halfcheck import torch_internals
+from halfcheck.optimizers.half_state import LostUpdate
 from halfcheck.record.scaling import ScalerState
 from halfcheck.record.step import Update
 from halfcheck.script.probe import callers, distributed, resume_trials, summaries, update_trials, updates
@@ -99,7 +100,7 @@ class OptimizerStep:
         self._received: Received = {}
         self._latest_inputs: UpdateInputs | None = None
         self._skipped_by_kernel = False
-        self._lost: dict[torch.Tensor, tuple[float, float]] = {}
+        self._lost: dict[torch.Tensor, LostUpdate] = {}
         self._has_tried = False
         self._trial: update_trials.PendingTrial | None = None
         self._handed_scaler: object = None

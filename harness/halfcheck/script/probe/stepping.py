@@ -25,6 +25,7 @@ from halfcheck.script.probe.loop_record import LoopObserver
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry, learning_rate, tensors_of, unwrapped
 from halfcheck.script.probe.patcher import Call, Patcher
+from halfcheck.script.probe.placed_replays import PlacedReplays
 from halfcheck.script.probe.promises import Promises
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.replays import Replays
@@ -245,7 +246,9 @@ class StepWrappers:
             step.tracked.number = self._optimizers_numbered
             self._optimizers_numbered += 1
         step.tracked.steps += 1
-        replays = Replays(step.window.passes, self.names, self.trace, self.recorder.leaves.slices)
+        lineages = self.recorder.rounding.lineages
+        placed = PlacedReplays(step.window.passes, self.names, lineages) if lineages else None
+        replays = Replays(step.window.passes, self.names, self.trace, self.recorder.leaves.slices, placed)
         room.return_freed_memory()
         replays.require_room()
         self.recorder.leaves.before_replay()
@@ -258,6 +261,8 @@ class StepWrappers:
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
         order = self.link.report(record, replays.answer, step.source_line)
         room.return_freed_memory()
+        if not order.keeps_sites:
+            self.recorder.rounding.lineages = None
         if order.trace:
             self.trace.start()
         step.tracked.provoke = order.provoke

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from halfcheck.optimizers import deviations
+from halfcheck.optimizers import half_state
+from halfcheck.optimizers.half_state import LostUpdate
 from halfcheck.optimizers.properties import Experiments
 from halfcheck.optimizers.twin import TwinWeight
 from halfcheck.record.step import Update, UpdateTrial
@@ -95,7 +96,7 @@ def _try_chunk(trial: PendingTrial, optimizer: Optimizer, step: Callable[..., An
 
 def lost_to_rounding(
     optimizer: Optimizer, step: Callable[..., Any], inputs: list[TensorInputs]
-) -> dict[torch.Tensor, tuple[float, float]]:
+) -> dict[torch.Tensor, LostUpdate]:
     """Measure what half weights are about to swallow at the peak rate, unless the optimizer makes up for that."""
     half = [given for given in inputs if given.master.dtype in HALF and given.peak_lr and not is_empty(given.before)]
     peaks = {given.master: given.peak_lr for given in half}
@@ -108,7 +109,7 @@ def lost_to_rounding(
             clone = experiments.clone(torch.float32).set("lr", lambda _, tensor: peaks[tensor])
             weights = clone.step(experiments.gradients).weights
             for given in chunk:
-                lost[given.master] = deviations.lost_to_rounding(local(given.master), weights[given.master].detach())
+                lost[given.master] = half_state.of_weight(local(given.master), weights[given.master].detach())
     return lost
 
 

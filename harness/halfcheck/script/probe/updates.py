@@ -14,13 +14,15 @@ import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from halfcheck import torch_internals
-from halfcheck.optimizers import deviations, rule_for
+from halfcheck.optimizers import deviations, half_state, rule_for
 from halfcheck.optimizers.deviations import Deviation
+from halfcheck.optimizers.half_state import LostUpdate
 from halfcheck.optimizers.twin import TwinWeight
 from halfcheck.record.step import Update
 from halfcheck.script.probe.dataflow import is_plain
+from halfcheck.script.probe.rounding_watch import is_profiling
 from halfcheck.script.probe.samples import Sample
-from halfcheck.spec.precision import HALF, is_finite
+from halfcheck.spec.precision import HALF, is_finite, name_of
 from halfcheck.spec.scenario import Optim
 from halfcheck.spec.state_kinds import MASTER
 from halfcheck.tensors.values import is_empty, local, wide
@@ -51,7 +53,7 @@ class TensorInputs:
     """All of the gradient is finite."""
     twin: torch.Tensor | None = None
     """The sample of the twin's result, for one of torch's optimizers that has no rule."""
-    lost_to_rounding: tuple[float, float] | None = None
+    lost_to_rounding: LostUpdate | None = None
 
     @classmethod
     def of(
@@ -124,8 +126,8 @@ def step_twin(optimizer: Optimizer, step: Callable[..., Any], given: TensorInput
         given.twin = result if is_elementwise else given.sample.of(result)
     elif master.dtype in HALF and given.peak_lr and not is_empty(before):  # zeros swallow nothing yet
         share = given.sample.share if is_elementwise else 1.0
-        whole, lost = deviations.lost_to_rounding(before, result_at(given.peak_lr))
-        given.lost_to_rounding = whole / share, lost / share
+        due, lost, at_lower_rates = half_state.of_weight(before, result_at(given.peak_lr))
+        given.lost_to_rounding = LostUpdate(due / share, lost / share, at_lower_rates)
 
 
 def check(optimizer: Optimizer, given: TensorInputs, state: Mapping[str, Any], name: str, update: Update) -> None:
@@ -136,6 +138,7 @@ def check(optimizer: Optimizer, given: TensorInputs, state: Mapping[str, Any], n
     if given.lost_to_rounding:
         update.lost_to_rounding[name] = given.lost_to_rounding
     if given.settings:
+        _add_half_moments(name, given, given.settings, state, update)
         update.deviations += _by_rule(name, given, given.settings, after, _sampled(state, given.master, given.sample))
     elif given.twin is not None:
         update.deviations += deviations.from_twin(name, given.before, after, TwinWeight.of(given.before, given.twin))
@@ -169,6 +172,15 @@ def _by_rule(
         return [Deviation(weight=name, kind=missing[0], method="missing")]
     recovered = rule.recover(settings.lr, max(int(state.get("step", 1)), 1), old, new)
     return deviations.from_rule(name, recovered) + deviations.from_received(name, recovered, given.gradient.cpu())
+
+
+def _add_half_moments(
+    name: str, given: TensorInputs, settings: Optim, state: Mapping[str, Any], update: Update
+) -> None:
+    dtypes = (state[slot].dtype for slot in rule_for(settings).slots if torch.is_tensor(state.get(slot)))
+    if is_profiling() and (dtype := next((each for each in dtypes if each in HALF), None)):
+        for key, share in half_state.of_moments(settings, given.gradient, dtype):
+            update.half_moments[key, name] = name_of(dtype), share
 
 
 def _on_cpu(tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:

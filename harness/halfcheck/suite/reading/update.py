@@ -8,8 +8,9 @@ import torch
 
 from halfcheck.judge.evidence import Fp32Step
 from halfcheck.judge.gradient.comparison import Hypothesis
-from halfcheck.optimizers import RULES, deviations, rule_for
+from halfcheck.optimizers import RULES, deviations, half_state, rule_for
 from halfcheck.optimizers.deviations import Deviation
+from halfcheck.optimizers.half_state import LostUpdate
 from halfcheck.optimizers.twin import TwinWeight
 from halfcheck.record.step import Gradients, StateChange, StepCount, Update
 from halfcheck.spec.case import Case
@@ -160,7 +161,7 @@ class Transition:
                 return clipped, unscaled
         return False, False
 
-    def _lost_to_rounding(self) -> dict[str, tuple[float, float]]:
+    def _lost_to_rounding(self) -> dict[str, LostUpdate]:
         """Take each half weight's step again in fp32, to see how much of it is too small to change the weight."""
         found, tensors = {}, self.before.tensors
         for (settings, names), lr in zip(self.groups, self.before.first.lrs, strict=True):
@@ -175,5 +176,5 @@ class Transition:
                 state = {slot: tensors[slot][name].float() for slot in rule.slots if name in tensors[slot]}
                 count = max(self.readings[name].count, 1)
                 rule.step(weight, -gradient if settings.maximize else gradient, state, count)
-                found[name] = deviations.lost_to_rounding(before, weight)
+                found[name] = half_state.of_weight(before, weight)
         return found

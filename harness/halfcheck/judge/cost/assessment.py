@@ -1,0 +1,52 @@
+"""The part of a profile that `halfcheck run` makes by itself: one replay, and a search only if that is far off."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from halfcheck.judge.cost.distances import FULL_SIZE, Distance, Sketches, Yardstick
+from halfcheck.judge.cost.places import PlaceCosts
+from halfcheck.record.rounding import FP8
+from halfcheck.spec.precision import roundoff
+from halfcheck.tape.sites import Place
+
+# A gradient is far off if its error is that of this many roundings in a row at their worst, and at least `NOTICEABLE`.
+MANY_ROUNDINGS, NOTICEABLE = 8, 0.01
+FAR_MORE = 4  # times the cost of all other places together
+MOST_PLACES = 3  # over which one harmful computation may be spread
+CONCENTRATED = 1 / (MOST_PLACES + 1)  # the share of the squared error that the dearest of those has at least
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """How far one step's gradient is from that of fp32, and any places that cost far more than the others."""
+
+    distance: Distance
+    dear: list[Place]
+    rest: Distance | None = None
+    """What all other places cost the tensors that are far off."""
+
+
+def assess(costs: PlaceCosts, applied: Sketches, shapes: Mapping[str, torch.Size]) -> Assessment:
+    yardstick = Yardstick.of(costs.exact, applied, shapes)
+    distance = yardstick.measure(applied)
+    far = max(MANY_ROUNDINGS * roundoff(costs.dtype), NOTICEABLE)
+    names = [name for name, error in distance.errors.items() if error * min(shapes[name].numel() / FULL_SIZE, 1) >= far]
+    if not names or FP8 in costs.survey.places:  # in fp8, ordinary rounding is that large
+        return Assessment(distance, [])
+    suspects = yardstick.only(names)
+    rest = costs.rest(suspects, [])
+    dear = [place for place in costs.sums if costs.alone(suspects, [place]).worst >= far / 2]
+
+    def stand_out() -> bool:
+        return math.hypot(*(costs.alone(suspects, [place]).typical for place in dear)) > FAR_MORE * rest.typical
+
+    while len(dear) < MOST_PLACES and not stand_out():
+        place = costs.dearest(suspects, dear, rest.typical, CONCENTRATED)
+        if place is None or costs.alone(suspects, [place]).worst < far / 2:
+            break
+        dear.append(place)
+        rest = costs.rest(suspects, dear)
+    return Assessment(distance, dear, rest) if stand_out() else Assessment(distance, [])
