@@ -20,6 +20,7 @@ class Model(nn.Module):
     """`half` is the dtype of the dear line. `forward` draws its own batch, and returns the loss."""
 
     passes = 1
+    has_dear_line = True
 
     def __init__(self, half):
         super().__init__()
@@ -45,8 +46,21 @@ def waves(angles):
 class Plain(Model):
     """This one has no dear line."""
 
+    has_dear_line = False
+
     def forward(self):
         return self.finish(self.first(torch.randn(64, WIDTH)))
+
+
+class Transformer(Plain):
+    """This one has none either, and leaves it to autocast which operators run in half precision."""
+
+    def __init__(self, half):
+        super().__init__(half)
+        self.block = nn.TransformerEncoderLayer(WIDTH, 4, 64, 0.0, F.gelu, batch_first=True)
+
+    def forward(self):
+        return self.finish(self.block(self.first(torch.randn(4, 48, WIDTH))))
 
 
 class Rotary(Model):

@@ -31,6 +31,16 @@ GATHER = [
 
 # The signature, the body of the loop, and what comes before it.
 EARNED = {
+    "rows that are rounded beside their offset": (
+        "costly_rounding",
+        ["x = (batch[0] + 300).bfloat16()  # here", "loss_of(model, (x - 300, batch[1])).backward()", STEP],
+        ADAM,
+    ),
+    "a norm's gains in bf16": (
+        "lost_updates",
+        ["loss_of(model, batch).backward()", STEP],
+        ["model.bfloat16()", f"{ADAM}  # here"],
+    ),
     "a used-up generator": (
         "idle_clipping",
         [BACKWARD, "clip(generator, 0.1)  # here", STEP],

@@ -129,5 +129,7 @@ class Profile:
     is_autocast_forced: bool
     is_compiled: bool
     gradients: list[GradientProfile]
+    overflow: Ranges | None
+    """The ranges of a step whose forward pass overflows fp16."""
     state: list[HalfTensor]
     fp8_casts: list[Fp8Cast]

@@ -25,6 +25,8 @@ def render(profile: Profile, command: str) -> str:
         if index:
             parts += [element("h2", escape(f"The {gradient.optimizer}")), *_paragraphs([words.headline(gradient)])]
         parts += _gradient(gradient)
+    if profile.overflow:
+        parts += _ranges(profile.overflow, is_in_fp16=False)
     if profile.fp8_casts:
         parts += [element("h2", "Casts to fp8"), *_paragraphs(words.fp8_casts(profile))]
     if profile.state:
@@ -40,10 +42,7 @@ def _gradient(gradient: GradientProfile) -> Iterator[str]:
     places = element("h2", f"The dearest places on step {gradient.step}") + "".join(map(_place, gradient.places))
     layers = element("h2", "Cost by layer") + table(["Layer", "Its gradient's error", ""], rows)
     yield element("div", element("section", places) + element("section", layers), "columns")
-    if gradient.ranges.layers:
-        yield element("h2", "Range")
-        yield from _paragraphs(words.ranges(gradient.ranges, gradient.dtype == "fp16"))
-        yield _ranges(gradient.ranges)
+    yield from _ranges(gradient.ranges, gradient.dtype == "fp16")
 
 
 def _place(place: PlaceCost) -> str:
@@ -62,11 +61,12 @@ def _place(place: PlaceCost) -> str:
     return element("p", title) + listing + element("p", escape(figures), "dim")
 
 
-def _ranges(ranges: Ranges) -> str:
+def _ranges(ranges: Ranges, is_in_fp16: bool) -> list[str]:
     rows = [[escape(layer.name), *_span(layer.activations), *_span(layer.gradients)] for layer in ranges.layers]
     head = ["Layer", "Activations", "Headroom", "Flushed", "Scaled gradients", "Headroom", "Flushed"]
     legend = "Each bar is on a log scale. The marks are where fp16 flushes to zero, turns subnormal and overflows."
-    return element("p", legend, "dim") + table(head, rows)
+    parts = [element("h2", "Range"), *_paragraphs(words.ranges(ranges, is_in_fp16))]
+    return [*parts, element("p", legend, "dim"), table(head, rows)] if rows else []
 
 
 def _span(span: Span | None) -> list[str]:

@@ -20,6 +20,8 @@ def lines(profile: Profile, width: int) -> Iterator[str]:
         yield from wrap(" ".join([words.headline(gradient), *words.proportion(gradient)]), width, "  ")
         yield from _places(gradient, width)
         yield from _section("Range", list(words.ranges(gradient.ranges, gradient.dtype == "fp16")), width)
+    if profile.overflow:
+        yield from _section("Range", list(words.ranges(profile.overflow, is_in_fp16=False)), width)
     yield from _section("Casts to fp8", list(words.fp8_casts(profile)), width)
     yield from _section("State in half precision", list(words.state(profile.state)), width)
 

@@ -20,7 +20,9 @@ def remarks(profile: Profile) -> Iterator[str]:
         yield "The script computes in fp32, so its models were run under autocast, and handed it their results in fp32."
     if profile.is_compiled:
         yield "Compiled code counts as one place, and rounds here as eager code does. Pass --eager to see its lines."
-    if not profile.gradients and profile.as_format:
+    if profile.overflow:
+        yield "In fp16 the forward pass overflows, so there is no gradient to hold against that of fp32."
+    elif not profile.gradients and profile.as_format:
         yield "No step was profiled. For a script in fp32, --as needs a model that is an nn.Module and is not sharded."
     elif not profile.gradients:
         yield "No step that was judged rounds to less than fp32. --as bf16 or --as fp16 tells what that would cost."

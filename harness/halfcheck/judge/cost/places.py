@@ -15,8 +15,9 @@ from halfcheck.tape.sites import Place
 
 ACCUMULATION = Place("", 0, "the sum of the gradients over the backward passes")
 REDUCTION = Place("", 0, "the sum of the gradients over the ranks")
-# The error of one place varies with what else rounds. A half with a share between these may yet be the dearer one.
-DOUBTFUL = (0.03, 0.2)
+# The error of one place varies with what else rounds, so what the first half leaves is only a guess at the second's.
+# Between these shares of the first, the second is measured too. Above them, the first is dear enough to follow.
+DOUBTFUL = (0.03, 0.35)
 
 
 class CostUnknown(Exception):
@@ -116,9 +117,10 @@ class PlaceCosts:
                 continue
             own = self.alone(yardstick, in_first).typical ** 2
             other = max(squares - own, 0.0)
-            if DOUBTFUL[0] * squares < own < DOUBTFUL[1] * squares:
+            is_dear_enough = own >= DOUBTFUL[1] * squares
+            if own > DOUBTFUL[0] * squares and not is_dear_enough:
                 other = self.alone(yardstick, [place for place in second if place in left]).typical ** 2
-            group, squares = (first, own) if own >= other else (second, other)
+            group, squares = (first, own) if is_dear_enough or own >= other else (second, other)
             share *= squares / (own + other or 1.0)
             if share < least:
                 return None

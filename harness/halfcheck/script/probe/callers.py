@@ -23,9 +23,9 @@ def is_within(module: str, packages: Iterable[str]) -> bool:
     return any(module == package or module.startswith(f"{package}.") for package in packages)
 
 
-def user_frames() -> Iterator[FrameType]:
-    """Yield the frames of the user's own code, innermost first."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+def user_frames(thread: int | None = None) -> Iterator[FrameType]:
+    """Yield the frames of the user's own code, innermost first: in this thread, or in the one of this id."""
+    for frame, _ in traceback.walk_stack(sys._current_frames()[thread] if thread else sys._getframe()):
         package = _module_of(frame).partition(".")[0]
         file = frame.f_code.co_filename
         is_library = package in LIBRARIES or "-packages" in file or file.startswith(STANDARD_LIBRARY)

@@ -67,15 +67,15 @@ class WeightNames:
                     return f"{'.'.join([name, *_parts_of(prefix)])} ({type(module).__name__})"
         return type(module).__name__
 
-    def of_models(self) -> dict[nn.Module, str]:
+    def of_models(self, thread: int | None = None) -> dict[nn.Module, str]:
         """Return the name of each model of the process, also of those that do not train."""
-        variables = _variable_names()
+        variables = _variable_names(thread)
         return {model: self._model_names.get(model) or _model_name(model, variables) for model in _models()}
 
-    def of_modules(self) -> dict[int, str]:
-        """Return a name such as `model.layers.0.norm` for each module, by its id."""
+    def of_modules(self, thread: int) -> dict[int, str]:
+        """Return a name such as `model.layers.0.norm` for each module, by its id. `thread` is the script's."""
         names: dict[int, str] = {}
-        for model, name in self.of_models().items():
+        for model, name in self.of_models(thread).items():
             for prefix, layer in model.named_modules():
                 names.setdefault(id(layer), ".".join([name, *_parts_of(prefix)]))
         return names
@@ -142,10 +142,10 @@ def _wrapped_by(module: nn.Module) -> nn.Module | None:
     return None
 
 
-def _variable_names() -> dict[int, str]:
+def _variable_names(thread: int | None = None) -> dict[int, str]:
     """Return a name that the user's running code has for each object, by id. The outermost call's name wins."""
     names: dict[int, str] = {}
-    for frame in reversed(list(callers.user_frames())):
+    for frame in reversed(list(callers.user_frames(thread))):
         for name, value in [*frame.f_globals.items(), *frame.f_locals.items()]:
             if name not in ("self", "_"):
                 names.setdefault(id(value), name)

@@ -1,6 +1,7 @@
 """Answers the judge's questions about where a step rounds, by replays that round at some places only."""
 
 import linecache
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -35,6 +36,7 @@ class PlacedReplays:
 
     def __init__(self, passes: dict[TapedPass, set[Weight]], names: WeightNames, lineages: Lineages) -> None:
         self._passes, self._names, self._lineages = passes, names, lineages
+        self._thread = threading.get_ident()  # replays run in another
         self._tapes: dict[TapedPass, Tape] = {}
 
     def survey(self) -> Survey:
@@ -132,11 +134,15 @@ class PlacedReplays:
 
     def _layer_of(self, operator: Operator) -> str:
         module = operator.site.module if operator.site else None
-        return "the code outside all modules" if module is None else self._module_names.get(id(module), type(module).__name__)
+        return (
+            "the code outside all modules"
+            if module is None
+            else self._module_names.get(id(module), type(module).__name__)
+        )
 
     @cached_property
     def _module_names(self) -> dict[int, str]:
-        return self._names.of_modules()
+        return self._names.of_modules(self._thread)
 
 
 def _with_source(place: Place) -> PlaceDetails:

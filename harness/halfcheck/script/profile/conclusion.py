@@ -24,6 +24,7 @@ def conclude(profiler: Profiler, optimizers: list[Steps], as_format: str | None)
         is_autocast_forced=any(loop.setup.is_autocast_forced for loop in loops),
         is_compiled=any(loop.graphs for loop in loops),
         gradients=gradients,
+        overflow=profiler.overflow,
         state=[tensor for steps in optimizers for tensor in state.describe(steps)],
         fp8_casts=list(casts.values()),
     )

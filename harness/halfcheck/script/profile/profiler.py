@@ -10,7 +10,7 @@ from halfcheck.judge.cost.places import CostUnknown, PlaceCosts
 from halfcheck.judge.evidence import Evidence
 from halfcheck.judge.facts import Facts
 from halfcheck.record.rounding import Plan
-from halfcheck.report.profile import GradientProfile
+from halfcheck.report.profile import GradientProfile, Ranges
 from halfcheck.script.evidence import RankReplays, loop_of
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.profile import gradient, ranges
@@ -29,6 +29,8 @@ class Profiler:
         self.gradients: dict[int, GradientProfile] = {}
         """By the number of the optimizer."""
         self.errors: dict[int, list[StepErrors]] = defaultdict(list)
+        self.overflow: Ranges | None = None
+        """The ranges of a step whose forward pass overflows fp16, and so has no gradient to profile."""
         self.gaps: list[str] = []
         self._options = options
         self._natural_steps: Counter[int] = Counter()
@@ -55,11 +57,12 @@ class Profiler:
 
     def after_judging(self, evidence: Evidence, is_right: bool) -> None:
         first, number = evidence.records[0], evidence.records[0].optimizer.number
-        is_wanted = self._options.profile and first.is_natural and first.passes
-        if not is_wanted or self._natural_steps[number] > self._options.steps:
+        if not (self._options.profile and first.passes) or loop_of(first).provoked or self.overflow:
             return
+        # One skipped step shows whether the forward pass overflows, which no lower loss scale would mend.
+        is_wanted = self._natural_steps[number] <= self._options.steps if first.is_natural else first.number == 1
         try:
-            if costs := evidence.costs or self._costs(evidence):
+            if is_wanted and (costs := evidence.costs or self._costs(evidence)):
                 self._profile(evidence, costs, is_right)
         except CostUnknown as error:
             self.gaps.append(f"what rounding costs on step {first.number}: {error}")
@@ -82,7 +85,12 @@ class Profiler:
         first, number = evidence.records[0], evidence.records[0].optimizer.number
         half = DTYPES[self._options.as_format] if self._options.as_format else None
         is_other_format = half is not None and half != costs.dtype
-        layers = costs.reference.magnitudes() if evidence.costs or (is_other_format and not self._scale) else {}
+        needs_layers = evidence.costs or first.update.skipped or (is_other_format and not self._scale)
+        layers = costs.reference.magnitudes() if needs_layers else {}
+        if (half or costs.dtype) == torch.float16 and ranges.overflow_in_forward(layers):
+            self.overflow = ranges.describe(layers, None)
+        if self.overflow or first.update.skipped:
+            return
         plan = replace(costs.plan, is_pinned=not costs.survey.has_pins)
         if is_other_format:
             self._scale = self._scale or (ranges.scale_of_a_scaler(layers) if half == torch.float16 else 1.0)

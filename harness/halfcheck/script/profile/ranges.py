@@ -21,6 +21,10 @@ def describe(layers: Layers, scale: float | None) -> Ranges:
     return Ranges(scale=scale, lowest_scale=_lowest_scale(layers), highest_scale=_highest_scale(layers), layers=rows)
 
 
+def overflow_in_forward(layers: Layers) -> bool:
+    return any(layer.activations.largest > FP16.largest for layer in layers.values())
+
+
 def scale_of_a_scaler(layers: Layers) -> float:
     return min(USUAL_SCALE, _highest_scale(layers))
 
