@@ -5,6 +5,7 @@ Both compute on one thread.
 """
 
 import sys
+import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,15 @@ import sampling
 
 MIB = 2**20
 SCRIPT = str(Path(__file__).with_name("llama_loop.py"))
+# The probe then still notes the lines of the first step's operators.
+WITHOUT_CHEAP_PART = """
+import sys
+from halfcheck import cli
+from halfcheck.script.profile.profiler import Profiler
+Profiler.needs_sites = False
+sys.exit(cli.main())
+"""
+Words = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,9 @@ class Loop:
         layer = 4 * self.width**2 + 3 * self.width * (self.width * 8 // 3) + 2 * self.width
         return self.layers * layer + (2 * self.vocabulary + 1) * self.width
 
-    def run(self, watched: bool, due: int = 0) -> Cost:
+    def run(self, watched: bool, due: int = 0, command: Words = ("run",), program: Words = ("-m", "halfcheck")) -> Cost:
         options = [f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if name != "flags"]
-        watch = ["-m", "halfcheck", "run", f"--steps={self.steps}"] if watched else []
+        watch = [*program, *command, f"--steps={self.steps}"] if watched else []
         start = time.monotonic()
         code, peaks = sampling.peaks([*watch, SCRIPT, *options, *self.flags], lambda *_: "memory", OMP_NUM_THREADS="1")
         if code != due:
@@ -95,6 +105,23 @@ def large() -> None:
     print(f"RESULT 3 wrong rows of one matrix are caught in {faulty.seconds:.0f} s")
 
 
-PARTS = {part.__name__: part for part in (activations, weights, speed, growth, large)}
+def commands() -> None:
+    """Hold `profile`, a fingerprint and the cheap part of a profile against a plain `run`."""
+    loop = Loop(width=384, layers=6, vocabulary=3200, tokens=256, micro_batches=2, flags=("--autocast",))
+    plain = loop.run(True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, command in {"profile": ("profile",), "run --report": ("run", f"--report={folder}")}.items():
+            cost = loop.run(True, command=command)
+            print(
+                f"RESULT {name}: {cost.seconds / plain.seconds:.2f}x the time of run's {plain.seconds:.0f} s, ", end=""
+            )
+            print(f"{cost.memory / plain.memory:.2f}x its memory", flush=True)
+        size = Path(folder, "report.json").stat().st_size / MIB
+        print(f"RESULT the report takes {size:.2f} MiB for {9 * loop.layers + 3} tensors and {loop.steps} steps")
+    without = loop.run(True, program=("-c", WITHOUT_CHEAP_PART))
+    print(f"RESULT the cheap part of a profile adds {plain.seconds / without.seconds - 1:.0%} to run")
+
+
+PARTS = {part.__name__: part for part in (activations, weights, speed, growth, large, commands)}
 for name in sys.argv[1:] or PARTS:
     PARTS[name]()

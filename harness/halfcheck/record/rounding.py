@@ -25,6 +25,8 @@ class Plan:
     half: torch.dtype | None = None
     """The format in which to round, if it is not the script's own."""
     scale: float = 1.0
+    grid: int = 0
+    """0 rounds as the formats do. Any other number names a noise sample, which has other errors of the same size."""
 
 
 @dataclass(kw_only=True)
@@ -47,6 +49,9 @@ class Survey:
 
     places: dict[Place, PlaceDetails]
     has_pins: bool
+    """Some operators, such as ReLU, can be kept on the side of their kink where the script met them."""
+    has_free_kinks: bool
+    """Others cannot."""
     accumulates_in: torch.dtype | None
     """The half dtype in which gradients were added over the passes, if they were."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +16,7 @@ from halfcheck.tape.sites import Place
 MANY_ROUNDINGS, NOTICEABLE = 8, 0.01
 FAR_MORE = 4  # times the cost of all other places together
 MOST_PLACES = 3  # over which one harmful computation may be spread
+OTHER_GRIDS = 3
 CONCENTRATED = 1 / (MOST_PLACES + 1)  # the share of the squared error that the dearest of those has at least
 
 
@@ -40,13 +41,19 @@ def assess(costs: PlaceCosts, applied: Sketches, shapes: Mapping[str, torch.Size
     rest = costs.rest(suspects, [])
     dear = [place for place in costs.sums if costs.alone(suspects, [place]).worst >= far / 2]
 
-    def stand_out() -> bool:
-        return math.hypot(*(costs.alone(suspects, [place]).typical for place in dear)) > FAR_MORE * rest.typical
-
-    while len(dear) < MOST_PLACES and not stand_out():
+    while len(dear) < MOST_PLACES and not _stand_out(costs, suspects, dear):
         place = costs.dearest(suspects, dear, rest.typical, CONCENTRATED)
         if place is None or costs.alone(suspects, [place]).worst < far / 2:
             break
         dear.append(place)
         rest = costs.rest(suspects, dear)
-    return Assessment(distance, dear, rest) if stand_out() else Assessment(distance, [])
+    # One element that tips over a kink can cost as much, but is chance, and does not do so under other errors.
+    grids = range(1 + OTHER_GRIDS * costs.survey.has_free_kinks)
+    if all(_stand_out(costs.under(replace(costs.plan, grid=grid)), suspects, dear) for grid in grids):
+        return Assessment(distance, dear, rest)
+    return Assessment(distance, [])
+
+
+def _stand_out(costs: PlaceCosts, suspects: Yardstick, dear: list[Place]) -> bool:
+    together = math.hypot(*(costs.alone(suspects, [place]).typical for place in dear))
+    return together > FAR_MORE * costs.rest(suspects, dear).typical

@@ -78,6 +78,10 @@ class PlaceCosts:
         names = {name for details in self.survey.places.values() for name in details.dtypes}
         return self.plan.half or DTYPES[coarsest(names | {name_of(self.reduced_in or torch.float32)})]
 
+    def under(self, plan: Plan) -> "PlaceCosts":
+        """Return the costs of the same step under another plan."""
+        return self if plan == self.plan else PlaceCosts(self.reference, plan, self.survey, self.reduced_in)
+
     def details(self, place: Place) -> PlaceDetails:
         details = self.sums[place][0] if place in self.sums else self.survey.places[place]
         return replace(details, dtypes={name_of(self.plan.half)}) if self.plan.half and place.file else details

@@ -27,7 +27,6 @@ from halfcheck.tape.tape import Operator, Tape, Value
 
 CONTEXT = 2  # lines before and after a place
 SAMPLE_SIZE = 2**10  # of each pass's gradient of each weight
-AS_IT_REALLY_ROUNDS = Noise("", on_true_grid=True)
 Gradients = dict[str, torch.Tensor]
 
 
@@ -41,22 +40,25 @@ class PlacedReplays:
 
     def survey(self) -> Survey:
         places: dict[Place, PlaceDetails] = {}
-        has_pins = False
         for taped in self._passes:
             tape = self._tape(taped)
             from_weights = set(tape.weights)
             for operator in tape.operators:
                 if is_from_weights := not from_weights.isdisjoint(operator.inputs):
                     from_weights.update(filter(None, operator.outputs))
-                has_pins |= bool(operators.traits_of(operator.function).pin)
                 if tensor_cores.settings_for(operator, tape):
                     places.setdefault(rounding.TF32, PlaceDetails(dtypes={"tf32"}))
                 if operator.site and retyping.makes_rounding_errors(operator):
                     self._add_operator(places, operator, is_from_weights)
             if tape.fp8:
                 places[rounding.FP8] = PlaceDetails(dtypes=set(map(name_of, tape.fp8)))
-        accumulates_in = next(filter(None, (taped.accumulates_in for taped in self._passes)), None)
-        return Survey(places=places, has_pins=has_pins, accumulates_in=accumulates_in)
+        functions = [operator.function for taped in self._passes for operator in taped.tape.operators]
+        return Survey(
+            places=places,
+            has_pins=any(operators.traits_of(function).pin for function in functions),
+            has_free_kinks=any(taped.is_kinked for taped in self._passes),
+            accumulates_in=next(filter(None, (taped.accumulates_in for taped in self._passes)), None),
+        )
 
     def run(self, loss_weights: list[float], plan: Plan) -> tuple[Gradients, list[Gradients]]:
         """Return the sketch of the step's gradient, and a sample of the elements of each pass's."""
@@ -75,7 +77,7 @@ class PlacedReplays:
             samples.append({})
             variant = Variant(rewrite=partial(self._planned, taped, plan), has_other_scale=plan.half is not None)
             with in_true_fp32(taped):
-                errors = None if is_exact else AS_IT_REALLY_ROUNDS
+                errors = None if is_exact else Noise(f"grid {plan.grid}", on_true_grid=not plan.grid)
                 taped.replay(self._passes[taped], loss_weight * plan.scale, errors, add, variant)
         return dict(totals.over(plan.scale)), samples
 

@@ -95,8 +95,7 @@ class Profiler:
         if is_other_format:
             self._scale = self._scale or (ranges.scale_of_a_scaler(layers) if half == torch.float16 else 1.0)
             plan = replace(plan, half=half, scale=self._scale)
-        if plan != costs.plan:
-            costs = PlaceCosts(costs.reference, plan, costs.survey, costs.reduced_in)
+        costs = costs.under(plan)
         # The script's own gradient has all of its rounding, but may have a fault too.
         is_real = is_right and not is_other_format and not loop_of(first).doubts
         actual: Sketches = Facts(evidence).gradient.unclipped if is_real else costs.gradient_without()

@@ -27,8 +27,12 @@ class PlacedRankReplays:
         places: dict[Place, PlaceDetails] = {}
         for survey in surveys:
             places |= {place: details for place, details in survey.places.items() if place not in places}
-        accumulates_in = next(filter(None, (survey.accumulates_in for survey in surveys)), None)
-        return Survey(places=places, has_pins=any(each.has_pins for each in surveys), accumulates_in=accumulates_in)
+        return Survey(
+            places=places,
+            has_pins=any(each.has_pins for each in surveys),
+            has_free_kinks=any(each.has_free_kinks for each in surveys),
+            accumulates_in=next(filter(None, (survey.accumulates_in for survey in surveys)), None),
+        )
 
     def run(self, plan: Plan) -> tuple[Sketches, Samples]:
         answers = self._ask([("run", weights, plan) for weights in self.replays.loss_weights])
