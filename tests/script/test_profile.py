@@ -142,6 +142,25 @@ def test_an_activation_beyond_fp16_is_named(tmp_path, options, body):
     assert layers["model.0"]["activations"]["headroom"] < 0 < layers["model.4"]["activations"]["headroom"]
 
 
+@pytest.mark.parametrize("function, survives", [("torch.tanh(cube)", True), ("1e5 / (cube.abs() + 1e5)", False)])
+def test_an_overflow_counts_only_if_it_changes_the_gradient(tmp_path, function, survives):
+    body = [
+        "with torch.autocast('cpu'):",
+        "    logits = model(batch[0])",
+        "    cube = (batch[0][:, :5].bfloat16() * 40) ** 3",
+        f"F.cross_entropy(logits.float() * {function.replace('cube', 'cube.float()')}, batch[1]).backward()",
+    ]
+    result, profile = profile_warm(tmp_path, "--as", "fp16", write_loop(tmp_path, [*body, STEP]).name)
+    assert (profile["overflow"] is None, "absorbs the infinity" in one_line(result)) == (survives, survives)
+
+
+def test_the_gradients_of_half_weights_limit_the_scale(tmp_path):
+    before = ["model = nn.Linear(1, 1, bias=False).bfloat16()", "optimizer = torch.optim.SGD(model.parameters(), 1e-3)"]
+    body = ["model(torch.full((4, 1), 500).bfloat16()).float().mean().backward()", STEP]
+    _, profile = profile_warm(tmp_path, write_loop(tmp_path, body, before).name)
+    assert profile["gradients"][0]["ranges"]["highest_scale"] == 128  # the weight's gradient is 500
+
+
 def test_the_scales_that_are_said_to_work_do(tmp_path):
     def run(scale):
         body = ["scaler.scale(half_loss(batch) * 1e-6).backward()", SCALED_STEP]

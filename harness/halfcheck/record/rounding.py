@@ -27,6 +27,8 @@ class Plan:
     scale: float = 1.0
     grid: int = 0
     """0 rounds as the formats do. Any other number names a noise sample, which has other errors of the same size."""
+    limit: float | None = None
+    """With a limit, no operator rounds, but a half value beyond it becomes infinite."""
 
 
 @dataclass(kw_only=True)

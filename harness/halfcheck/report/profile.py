@@ -51,7 +51,7 @@ class Proportion:
     gradient_repeated: float
     """The same share of the fp32 gradient itself."""
     shrinkage: float
-    """The share by which rounding makes the gradient shorter along its own direction."""
+    """The share by which rounding makes the gradient shorter along its own direction. 0 if the steps disagree."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +79,8 @@ class LayerRange:
 class Ranges:
     """How one step sits in the range of fp16."""
 
+    survives: bool
+    """No activation overflows, or none whose infinity changes the gradient."""
     scale: float
     lowest_scale: float
     highest_scale: float

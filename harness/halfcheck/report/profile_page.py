@@ -8,7 +8,7 @@ from html import escape
 from halfcheck.report import profile_words as words
 from halfcheck.report import static_page
 from halfcheck.report.faults import percent
-from halfcheck.report.profile import GradientProfile, HalfTensor, PlaceCost, Profile, Ranges, Span
+from halfcheck.report.profile import Figures, GradientProfile, HalfTensor, PlaceCost, Profile, Ranges, Span
 from halfcheck.report.static_page import element, table
 from halfcheck.spec.formats import FP16
 
@@ -39,18 +39,19 @@ def _gradient(gradient: GradientProfile) -> Iterator[str]:
     yield from _paragraphs([" ".join(words.proportion(gradient))])
     largest = max(gradient.layers.values(), default=0.0) or 1.0
     rows = [[escape(name), percent(error), _bar(error / largest)] for name, error in gradient.layers.items()]
-    places = element("h2", f"The dearest places on step {gradient.step}") + "".join(map(_place, gradient.places))
+    places = element("h2", f"The dearest places on step {gradient.step}")
+    places += "".join(_place(place, gradient.distance) for place in gradient.places)
     layers = element("h2", "Cost by layer") + table(["Layer", "Its gradient's error", ""], rows)
     yield element("div", element("section", places) + element("section", layers), "columns")
     yield from _ranges(gradient.ranges, gradient.dtype == "fp16")
 
 
-def _place(place: PlaceCost) -> str:
+def _place(place: PlaceCost, distance: Figures) -> str:
     inside = f", in {words.modules(place)}" if place.modules else ""
     title = element("b", escape(f"{place.share:.0%} {place.place}")) + escape(f", {' and '.join(place.dtypes)}{inside}")
     figures = (
         f"Alone it costs {words.both(place.alone)} (whole gradient / worst tensor). "
-        f"With it in fp32, {words.both(place.without)} would remain."
+        f"With it in fp32, {words.remainder(place, distance)}."
     )
     texts = textwrap.dedent("\n".join(place.context.values())).split("\n")
     source = [

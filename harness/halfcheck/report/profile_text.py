@@ -33,8 +33,8 @@ def _places(gradient: GradientProfile, width: int) -> Iterator[str]:
         yield from wrap(f"{place.place}, {' and '.join(place.dtypes)}{inside}", width, f"  {place.share:5.0%}  ")
         if place.source:
             yield INDENT + line(place.source, width - len(INDENT))
-        figures = f"alone it costs {words.both(place.alone)}; with it in fp32, {words.both(place.without)} would remain"
-        yield from wrap(figures, width, INDENT)
+        remainder = words.remainder(place, gradient.distance)
+        yield from wrap(f"alone it costs {words.both(place.alone)}; with it in fp32, {remainder}", width, INDENT)
     if gradient.other_places:
         yield f"  {gradient.other_share:5.0%}  {counted(gradient.other_places, 'other place')}"
 

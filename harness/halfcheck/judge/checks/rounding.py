@@ -25,12 +25,12 @@ def no_place_costs_far_more_than_the_others(facts: Facts) -> Iterator[Finding]:
     if not first.file:
         where += f" (at {facts.first.passes[-1].place})"
     if others:
-        where += f", and at {some(map(name_of_place, others))},"
+        where += f", and less so at {some(map(name_of_place, others))},"
     message = (
         f"rounding to {' and '.join(sorted(details.dtypes))} {where} puts the gradient of {name} "
-        f"{assessment.distance.worst:.1%} from that of fp32, while all other places together cost "
-        f"{assessment.rest.errors.get(name, assessment.rest.worst):.1%}. Compute that in fp32; "
-        "`halfcheck profile` says more"
+        f"{assessment.distance.worst:.1%} from that of fp32, while all other places together cost it "
+        f"{assessment.rest.errors.get(name, assessment.rest.worst):.1%}. Compute {'the first' if others else 'that'} "
+        "in fp32; `halfcheck profile` says more"
     )
     yield facts.finding("costly_rounding", message, name)
 

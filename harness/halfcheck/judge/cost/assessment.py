@@ -49,7 +49,8 @@ def assess(costs: PlaceCosts, applied: Sketches, shapes: Mapping[str, torch.Size
         rest = costs.rest(suspects, dear)
     # One element that tips over a kink can cost as much, but is chance, and does not do so under other errors.
     grids = range(1 + OTHER_GRIDS * costs.survey.has_free_kinks)
-    if all(_stand_out(costs.under(replace(costs.plan, grid=grid)), suspects, dear) for grid in grids):
+    if dear and all(_stand_out(costs.under(replace(costs.plan, grid=grid)), suspects, dear) for grid in grids):
+        dear.sort(key=lambda place: -costs.alone(suspects, [place]).typical)
         return Assessment(distance, dear, rest)
     return Assessment(distance, [])
 

@@ -106,6 +106,10 @@ class PlaceCosts:
         """Return the distance if all places of the passes rounded but these."""
         return self.alone(yardstick, [place for place in self.survey.places if place not in found])
 
+    def gradient_within(self, limit: float) -> Sketches:
+        """Return the gradient if no operator rounded, but half values overflowed at this limit."""
+        return self._run(replace(self.plan, alone=False, limit=limit))
+
     def dearest(self, yardstick: Yardstick, found: Collection[Place], total: float, least: float = 0.0) -> Place | None:
         """Follow the dearer half down to one place that is not among those `found`.
 

@@ -13,6 +13,7 @@ from halfcheck.record import rounding
 from halfcheck.record.rounding import LayerMagnitudes, PlaceDetails, Plan, Survey
 from halfcheck.replay import operators, retyping, tensor_cores
 from halfcheck.replay.noise import Noise
+from halfcheck.replay.ranges import MASK
 from halfcheck.replay.totals import Totals
 from halfcheck.script.framework import Shard
 from halfcheck.script.probe import lineage_tape
@@ -72,10 +73,12 @@ class PlacedReplays:
                     samples[-1].get(name, 0) + values[:: len(values) // SAMPLE_SIZE | 1].cpu() / plan.scale
                 )
 
-        is_exact = plan.alone and not plan.places
+        is_exact = plan.limit or (plan.alone and not plan.places)
+        watch = partial(_overflow, plan.limit) if plan.limit else None
         for taped, loss_weight in self._weighted(loss_weights):
             samples.append({})
-            variant = Variant(rewrite=partial(self._planned, taped, plan), has_other_scale=plan.half is not None)
+            rewrite = partial(self._planned, taped, plan)
+            variant = Variant(rewrite=rewrite, watch=watch, has_other_scale=plan.half is not None)
             with in_true_fp32(taped):
                 errors = None if is_exact else Noise(f"grid {plan.grid}", on_true_grid=not plan.grid)
                 taped.replay(self._passes[taped], loss_weight * plan.scale, errors, add, variant)
@@ -92,11 +95,17 @@ class PlacedReplays:
                 if tensor.requires_grad:
                     tensor.register_hook(layer.gradients.add)
 
+        def add(in_half: set[Weight], shard: Shard, gradient: torch.Tensor) -> None:
+            if shard.weight in in_half:  # under autocast, `watch` has seen this gradient at the weight's cast
+                name = self._names[shard.weight]
+                layers[name.rpartition(".")[0] or name].gradients.add(gradient)
+
         for taped, loss_weight in self._weighted(loss_weights):
+            in_half = {each for value, leaf in taped.leaves.items() if value.dtype in HALF for each in leaf.weights}
             as_it_is = Plan(alone=False, is_pinned=True)
             variant = Variant(rewrite=partial(self._planned, taped, as_it_is), watch=watch, has_other_scale=True)
             with in_true_fp32(taped):
-                taped.replay(self._passes[taped], loss_weight, None, lambda *_: None, variant)
+                taped.replay(self._passes[taped], loss_weight, None, partial(add, in_half), variant)
         return dict(layers)
 
     def _weighted(self, loss_weights: list[float]) -> Iterator[tuple[TapedPass, float]]:
@@ -145,6 +154,13 @@ class PlacedReplays:
     @cached_property
     def _module_names(self) -> dict[int, str]:
         return self._names.of_modules(self._thread)
+
+
+def _overflow(limit: float, operator: Operator, value: Value, tensor: torch.Tensor) -> None:
+    if value.dtype in HALF and retyping.makes_rounding_errors(operator):
+        sizes = tensor.detach().abs()
+        if (is_beyond := (sizes > limit) & (sizes < MASK)).any():
+            tensor.data[is_beyond] *= torch.inf
 
 
 def _with_source(place: Place) -> PlaceDetails:

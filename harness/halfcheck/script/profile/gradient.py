@@ -6,9 +6,8 @@ from collections import defaultdict
 from halfcheck.judge.cost.distances import Distance, Yardstick
 from halfcheck.judge.cost.places import PlaceCosts
 from halfcheck.judge.evidence import Evidence
-from halfcheck.record.rounding import LayerMagnitudes, name_of_place
-from halfcheck.report.profile import Figures, GradientProfile, PlaceCost
-from halfcheck.script.profile import ranges
+from halfcheck.record.rounding import name_of_place
+from halfcheck.report.profile import Figures, GradientProfile, PlaceCost, Ranges
 from halfcheck.spec.precision import name_of
 from halfcheck.tape.sites import Place
 from halfcheck.tensors.values import norm
@@ -18,7 +17,7 @@ NEGLIGIBLE = 0.02  # as a share of the squared distance
 
 
 def describe(
-    evidence: Evidence, costs: PlaceCosts, yardstick: Yardstick, distance: Distance, layers: dict[str, LayerMagnitudes]
+    evidence: Evidence, costs: PlaceCosts, yardstick: Yardstick, distance: Distance, ranges: Ranges
 ) -> GradientProfile:
     first = evidence.records[0]
     found, rest = _dearest(costs, yardstick)
@@ -37,11 +36,10 @@ def describe(
         _place_cost(costs, place, alone[place], without[place], alone[place].typical ** 2 / (total or 1.0))
         for place in sorted(listed, key=merit, reverse=True)
     ]
-    dtype = costs.dtype
     return GradientProfile(
         optimizer=f"{first.optimizer.kind} from {first.optimizer.created_at}" if first.optimizer.kind else "",
         step=first.number,
-        dtype=name_of(dtype),
+        dtype=name_of(costs.dtype),
         is_predicted=costs.plan.half is not None,
         distance=_figures(distance),
         replayed=_figures(whole),
@@ -49,7 +47,7 @@ def describe(
         other_places=max(0, len(costs.survey.places) - len(found)),
         other_share=rest.typical**2 / (total or 1.0),
         layers=_by_layer(yardstick, distance),
-        ranges=ranges.describe(layers, costs.plan.scale if name_of(dtype) == "fp16" else None),
+        ranges=ranges,
     )
 
 

@@ -87,8 +87,9 @@ class Profiler:
         is_other_format = half is not None and half != costs.dtype
         needs_layers = evidence.costs or first.update.skipped or (is_other_format and not self._scale)
         layers = costs.reference.magnitudes() if needs_layers else {}
-        if (half or costs.dtype) == torch.float16 and ranges.overflow_in_forward(layers):
-            self.overflow = ranges.describe(layers, None)
+        survives = ranges.forward_survives(layers, costs, first.weights.shapes)
+        if (half or costs.dtype) == torch.float16 and not survives:
+            self.overflow = ranges.describe(layers, None, survives)
         if self.overflow or first.update.skipped:
             return
         plan = replace(costs.plan, is_pinned=not costs.survey.has_pins)
@@ -105,7 +106,8 @@ class Profiler:
         self.errors[number].append(StepErrors.of(yardstick, actual))
         if evidence.costs:
             distance = yardstick.measure(actual) if is_real else costs.without(yardstick)
-            self.gradients[number] = gradient.describe(evidence, costs, yardstick, distance, layers)
+            in_fp16 = ranges.describe(layers, plan.scale if costs.dtype == torch.float16 else None, survives)
+            self.gradients[number] = gradient.describe(evidence, costs, yardstick, distance, in_fp16)
 
 
 def _has_all_gradients(evidence: Evidence) -> bool:

@@ -11,6 +11,8 @@ from halfcheck.judge.cost.distances import Sketches, Yardstick
 from halfcheck.report.profile import Proportion
 from halfcheck.tensors.values import inner, norm
 
+STANDARD_ERRORS = 4  # by chance, the mean of four steps is that far from zero in 3% of the runs
+
 
 @dataclass(frozen=True)
 class StepErrors:
@@ -36,7 +38,7 @@ def describe(steps: list[StepErrors], tensor: str) -> Proportion | None:
         worst_between_batches=_between_batches(steps, [tensor]),
         repeated=_repeated([step.errors[tensor] for step in steps]),
         gradient_repeated=_repeated([step.exact[tensor] for step in steps]),
-        shrinkage=statistics.fmean(_shrinkage(step, tensor) for step in steps),
+        shrinkage=_steady_mean([_shrinkage(step, tensor) for step in steps]),
     )
 
 
@@ -52,6 +54,12 @@ def _repeated(tensors: list[torch.Tensor]) -> float:
     """Return the share of the squared norm that all these tensors have in common. Independent ones have none."""
     common = statistics.fmean(inner(*pair) for pair in combinations(tensors, 2))
     return max(common, 0.0) / (statistics.fmean(norm(each) ** 2 for each in tensors) or 1.0)
+
+
+def _steady_mean(values: list[float]) -> float:
+    """Return the mean, or 0 if it could well be chance."""
+    mean = statistics.fmean(values)
+    return mean if abs(mean) > STANDARD_ERRORS * statistics.stdev(values) / math.sqrt(len(values)) else 0.0
 
 
 def _shrinkage(step: StepErrors, name: str) -> float:

@@ -1,7 +1,12 @@
 """Says where each layer's activations and gradients lie in the range of fp16, and which loss scales would work."""
 
 import math
+from collections.abc import Mapping
 
+import torch
+
+from halfcheck.judge.cost.distances import Yardstick
+from halfcheck.judge.cost.places import PlaceCosts
 from halfcheck.record.rounding import LayerMagnitudes
 from halfcheck.replay.magnitudes import Magnitudes
 from halfcheck.report.profile import LayerRange, Ranges, Span
@@ -14,15 +19,22 @@ TAIL = 0.01  # of the elements, which the picture of a span leaves out at its lo
 Layers = dict[str, LayerMagnitudes]
 
 
-def describe(layers: Layers, scale: float | None) -> Ranges:
+def describe(layers: Layers, scale: float | None, survives: bool) -> Ranges:
     """`scale` is the loss scale under which fp16 runs. For a script in another format, a scaler's is taken."""
     scale = scale or scale_of_a_scaler(layers)
     rows = [LayerRange(name, _span(own.activations, 1.0), _span(own.gradients, scale)) for name, own in layers.items()]
-    return Ranges(scale=scale, lowest_scale=_lowest_scale(layers), highest_scale=_highest_scale(layers), layers=rows)
+    lowest, highest = _lowest_scale(layers), _highest_scale(layers)
+    return Ranges(survives=survives, scale=scale, lowest_scale=lowest, highest_scale=highest, layers=rows)
 
 
-def overflow_in_forward(layers: Layers) -> bool:
-    return any(layer.activations.largest > FP16.largest for layer in layers.values())
+def forward_survives(layers: Layers, costs: PlaceCosts, shapes: Mapping[str, torch.Size]) -> bool:
+    """Tell whether nothing overflows fp16, or what follows absorbs the infinity, as the tanh of a GELU does."""
+    if all(layer.activations.largest <= FP16.largest for layer in layers.values()):
+        return True
+    unlimited = costs.gradient_within(math.inf)
+    return (
+        Yardstick.of(unlimited, unlimited, shapes).measure(costs.gradient_within(FP16.largest)).typical <= FP16.roundoff
+    )
 
 
 def scale_of_a_scaler(layers: Layers) -> float:
