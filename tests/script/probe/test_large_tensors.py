@@ -11,17 +11,15 @@ from torch import nn
 from halfcheck import Shard
 from halfcheck.errors import NoReference
 from halfcheck.judge.gradient import sketches
-from halfcheck.record.loop import Setup
 from halfcheck.replay import sketch
 from halfcheck.script.probe import recorder as recording
-from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.provenance_writer import MOST_ITEMS
-from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.samples import SAMPLE_SIZE, Sample
 from halfcheck.script.probe.sketches import GradientSketch
 from halfcheck.tape.tape import Constant, flat
 from halfcheck.tensors import store
 from halfcheck.tensors.values import digest, norm
+from tests.support.recorders import script_recorder
 
 SHAPE = torch.Size([1100, 1000])
 
@@ -74,7 +72,7 @@ def test_a_sample_reaches_each_weight_of_a_flat_buffer_and_other_elements_on_eac
 
 @pytest.fixture
 def recorder():
-    return ScriptRecorder(Frameworks(), Setup(), give_up=pytest.fail)
+    return script_recorder()
 
 
 def read(recorder, autocast=False):
@@ -154,7 +152,7 @@ def test_a_tape_holds_the_mask_of_a_dropout_and_not_its_result(recorder):
 
 def test_an_evaluation_with_autograd_on_does_not_make_the_tape_grow(monkeypatch):
     monkeypatch.setattr(recording, "LEAST_TO_PRUNE", 16)
-    recorder, model = ScriptRecorder(Frameworks(), Setup(), give_up=pytest.fail), nn.Linear(3, 3)
+    recorder, model = script_recorder(), nn.Linear(3, 3)
     with recorder:
         losses = [model(torch.randn(3)).sum().item() for _ in range(10 * MOST_ITEMS)]
     assert len(recorder.operators) < 2 * len(losses)  # each has five

@@ -4,16 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from halfcheck.record.loop import Setup
 from halfcheck.script.probe import losses
-from halfcheck.script.probe.frameworks import Frameworks
-from halfcheck.script.probe.recorder import ScriptRecorder
+from tests.support.recorders import script_recorder
 
 TARGETS = torch.tensor([0, 1, -100, 2])
 
 
 def taken_apart(function, count=None):
-    recorder = ScriptRecorder(Frameworks(), Setup(), give_up=pytest.fail)
+    recorder = script_recorder()
 
     def scaled(x):
         with recorder.scaling_loss():

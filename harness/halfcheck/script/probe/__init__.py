@@ -85,6 +85,9 @@ Loops of other shapes:                    `hand_updates.py`, `hand_masters.py`, 
 Measurements for a warning or a remark:   `causal_targets.py`, `data_digests.py`, `evaluation_mode.py`,
                                           `recomputation.py` and `schedules.py`.
 The fingerprint, and its options:         `summaries.py`, `inputs.py`, `shaking.py`, `seeding.py` and `no_dropout.py`.
+What rounding costs:                      `rounding_watch.py` with `sites.py`, `lineages.py` and `averages.py` takes
+                                          notes. `placed_replays.py` with `lineage_tape.py` and `true_fp32.py` replays
+                                          them. `forced_autocast.py` serves `--as`.
 What cannot be judged:                    `doubts.py`, and `recurrent_layers.py`, which has to pick another kernel.
 Keeping earlier checkpoints safe:         `boot/halfcheck_guard.py`.
 """
