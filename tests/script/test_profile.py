@@ -100,6 +100,12 @@ def test_a_constant_whose_source_has_been_overwritten_stays_a_constant(tmp_path)
     assert profile["gradients"][0]["distance"]["worst"] < 0.02 and not result.warnings
 
 
+def test_a_profile_says_that_it_keeps_the_choices_of_a_max(tmp_path):
+    body = ["with torch.autocast('cpu'):", "    loss = model(batch[0]).max(1).values.float().mean()", "loss.backward()"]
+    result, _ = profile_warm(tmp_path, write_loop(tmp_path, [*body, STEP]).name)
+    assert "is held to the script's choices" in one_line(result) and "that tip the other way" in one_line(result)
+
+
 def test_a_frozen_layer_is_profiled(tmp_path):
     before = ["frozen = nn.Linear(9, 9).requires_grad_(False); frozen.bias += 200", ADAM]
     body = ["with torch.no_grad(), torch.autocast('cpu'):", "    x = frozen(batch[0])  # here"]
@@ -130,7 +136,9 @@ def test_a_bias_is_told_from_noise(tmp_path, same_batch, words):
     body = ["batch = next(batches())" if same_batch else "pass", OFFSET, STEP]
     before = ["model.eval()", "optimizer = torch.optim.SGD(weights, 1e-4)"]
     result, _ = profile_warm(tmp_path, write_loop(tmp_path, body, before).name)
-    assert words in one_line(result) or (not same_batch and "Its error is noise" in one_line(result)), result.text
+    assert words in one_line(result) or (not same_batch and "Its error looks like noise" in one_line(result)), (
+        result.text
+    )
 
 
 @pytest.mark.parametrize("options, body", [(["--as", "fp16"], [PASS, STEP]), ([], [SCALED_PASS, SCALED_STEP])])

@@ -78,8 +78,8 @@ class Measurements:
         costs, earlier = facts.evidence.costs, self._verdict.rounding
         distance = facts.rounding.distance if facts.rounding else None
         if costs and distance and distance.errors and not (earlier and earlier.worst > distance.worst):
-            cost = RoundingCost(distance.whole, distance.worst, distance.worst_tensor, costs.survey.has_pins)
-            self._verdict.rounding = cost
+            is_pinned = costs.survey.has_pins or costs.survey.has_choices
+            self._verdict.rounding = RoundingCost(distance.whole, distance.worst, distance.worst_tensor, is_pinned)
 
 
 def _loss(facts: Facts) -> float | None:

@@ -54,6 +54,8 @@ class Survey:
     """Some operators, such as ReLU, can be kept on the side of their kink where the script met them."""
     has_free_kinks: bool
     """Others cannot."""
+    has_choices: bool
+    """Some operators, such as `max` and `topk`, always choose as they did in the script."""
     accumulates_in: torch.dtype | None
     """The half dtype in which gradients were added over the passes, if they were."""
 

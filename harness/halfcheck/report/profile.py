@@ -96,6 +96,8 @@ class GradientProfile:
     dtype: str
     is_predicted: bool
     """The script ran in another format, and a replay rounded in this one."""
+    keeps_choices: bool
+    """A `max`, `topk` or `sort` chooses in every replay as it did in the script."""
     distance: Figures
     replayed: Figures
     """The distance of a replay that rounds at all places. It is less if some rounding is on no tape."""

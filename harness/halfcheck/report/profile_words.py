@@ -52,6 +52,8 @@ def proportion(gradient: GradientProfile) -> Iterator[str]:
         yield _bias_or_noise(found, gradient.distance.worst)
     else:
         yield f"It takes {FEWEST_STEPS} steps to tell a bias from noise."
+    if gradient.keeps_choices:
+        yield "Each max, top-k or sort is held to the script's choices. In fp32 some would differ, which adds to this."
     if gradient.places and gradient.places[0].is_weightless and gradient.places[0].share > 0.5:
         yield "The dearest place depends on no weight, so an input gets the same error however long training lasts."
     actual, replayed = gradient.distance, gradient.replayed
@@ -148,7 +150,9 @@ def _bias_or_noise(found: Proportion, error: float) -> str:
             f"Its error points another way on each of {found.steps} steps, but so does its gradient, so a bias would "
             "not have shown."
         )
-    return f"Its error is noise, which averages out: it points another way on each of {found.steps} steps."
+    return (
+        f"Its error looks like noise, which averages out: it points another way on each of these {found.steps} steps."
+    )
 
 
 def _weights(tensors: list[HalfTensor]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from halfcheck.record.rounding import LayerMagnitudes, PlaceDetails, Plan, Surve
 from halfcheck.replay import operators, retyping, tensor_cores
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.ranges import MASK
+from halfcheck.replay.stand_ins import choices
 from halfcheck.replay.totals import Totals
 from halfcheck.script.framework import Shard
 from halfcheck.script.probe import lineage_tape
@@ -58,6 +59,7 @@ class PlacedReplays:
             places=places,
             has_pins=any(operators.traits_of(function).pin for function in functions),
             has_free_kinks=any(taped.is_kinked for taped in self._passes),
+            has_choices=any(operators.traits_of(function).stand_in is choices.chosen for function in functions),
             accumulates_in=next(filter(None, (taped.accumulates_in for taped in self._passes)), None),
         )
 

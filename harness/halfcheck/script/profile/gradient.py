@@ -41,6 +41,7 @@ def describe(
         step=first.number,
         dtype=name_of(costs.dtype),
         is_predicted=costs.plan.half is not None,
+        keeps_choices=costs.survey.has_choices,
         distance=_figures(distance),
         replayed=_figures(whole),
         places=places,

@@ -31,6 +31,7 @@ class PlacedRankReplays:
             places=places,
             has_pins=any(each.has_pins for each in surveys),
             has_free_kinks=any(each.has_free_kinks for each in surveys),
+            has_choices=any(each.has_choices for each in surveys),
             accumulates_in=next(filter(None, (survey.accumulates_in for survey in surveys)), None),
         )
 
