@@ -46,6 +46,8 @@ class Facts:
     """The steps that have been judged, of every optimizer."""
     earlier_findings: Sequence[Finding] = ()
     """What was found before this step."""
+    warnings: Sequence[Finding] = ()
+    """The warnings so far, those of this step among them."""
     last_applied: TensorStore = field(default_factory=TensorStore)
     """The gradient of this optimizer's last step. It is kept only where an engine clears gradients out of sight."""
     earlier_noise: StepNoise | None = None

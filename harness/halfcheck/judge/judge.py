@@ -112,6 +112,7 @@ class Judge:
             evidence,
             self.history,
             earlier_findings=list(self.verdict.findings),
+            warnings=self.verdict.warnings,
             earlier_noise=self._last_noise.get(evidence.records[0].optimizer.number),
             last_applied=self._last_applied.get(evidence.records[0].optimizer.number, TensorStore()),
             progress=self._progress,

@@ -16,6 +16,8 @@ NEAR = 0.1
 
 
 def no_place_costs_far_more_than_the_others(facts: Facts) -> Iterator[Finding]:
+    if any("underflow" in each.signature for each in facts.warnings):  # a loss scale mends that, and no one line
+        return
     assessment, costs = facts.rounding, facts.evidence.costs
     if not (assessment and assessment.dear and assessment.rest and costs):
         return

@@ -12,6 +12,8 @@ from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.tensors.values import wide
 
+PERIOD = 1_000_003  # a prime, so that the noise on a large weight does not repeat along its rows
+
 
 @dataclass(frozen=True)
 class Shake:
@@ -32,12 +34,18 @@ class Shake:
         shaken = wide(contents).clone(memory_format=torch.contiguous_format)
         for shard in shards:
             name, elements = names[shard.weight], shard.of(shaken)
-            generator = torch.Generator(shaken.device).manual_seed(zlib.crc32(name.encode(), self.seed))
-            with torch_internals.disable_dispatch_modes():  # or it would be taken for a draw of the script's
-                noise = torch.empty_like(elements).normal_(generator=generator)
+            noise = _noise(elements, zlib.crc32(name.encode(), self.seed))
             if self.share:
                 elements.addcmul_(elements, noise, value=self.share)
             elements.add_(noise, alpha=self.norms.get(name, 0.0) / math.sqrt(shard.shape.numel()))
         if contents.is_contiguous():
             return shaken
         return torch.empty_like(contents, dtype=shaken.dtype).copy_(shaken)
+
+
+def _noise(elements: torch.Tensor, seed: int) -> torch.Tensor:
+    """Draw on the CPU, so that the noise is the same on every device."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch_internals.disable_dispatch_modes():  # or it would be taken for a draw of the script's
+        drawn = torch.randn(min(len(elements), PERIOD), dtype=elements.dtype, generator=generator, device="cpu")
+    return drawn.to(elements.device).repeat(math.ceil(len(elements) / PERIOD))[: len(elements)]
