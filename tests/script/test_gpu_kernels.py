@@ -30,6 +30,7 @@ def test_a_kind_of_script_passes_and_fails_with_its_fault(tmp_path, name):
     assert (right.code, case["checks"]["gradient"], case["not_judged"]) == (0, "passed", []), right.output
     assert CASES[name]["says"] in right.output and "1 on cuda" in right.output
     assert "state_dict" not in right.output, right.output
+    assert "what rounding costs" not in right.output and "WARNING" not in right.output, right.output
     wrong = judge(tmp_path, FOLDER / script, *arguments, CASES[name].get("wrong", "--halve"), steps=1, provoke=False)
     assert wrong.code == 1, wrong.output
     if "finds" in CASES[name]:

@@ -118,6 +118,7 @@ class _Rewriter:
 
         rewritten = replace(
             operator,
+            original=operator.original or operator,
             function=function,
             args=tuple(mapped(argument, operator.args)),
             kwargs=dict(zip(operator.kwargs, mapped(argument, operator.kwargs.values()), strict=True)),

@@ -97,6 +97,8 @@ class Operator:
     """The state of torch's generators before the call, if the kernel drew numbers that it did not return."""
     site: Site | None = None
     """A script's operators have it until the judge has asked where they round."""
+    original: "Operator | None" = None
+    """On a tape whose dtypes have been rewritten, the call as it was taped."""
 
     def kept_at(self, position: int) -> torch.Tensor:
         return store.load(self.kept[position])

@@ -48,8 +48,9 @@ def _run(operator: Operator, given: dict[str, Any], **settings: Any) -> torch.Te
     has_batch_of_one = attention.starts is not None and tensors[0].dim() == 4
 
     def kernel(*probes: torch.Tensor) -> torch.Tensor:
-        assert operator.outputs[0]
-        dtype = operator.outputs[0].dtype
+        output = (operator.original or operator).outputs[0]
+        assert output
+        dtype = output.dtype
         narrow = [(x[None] if has_batch_of_one else x).to(dtype) for x in probes]
         changed = dict(zip(("query", "key", "value"), narrow, strict=True))
         changed |= {name: _aligned_zeros(given[name], dtype) for name in BIASES if given.get(name) is not None}
