@@ -106,20 +106,23 @@ def large() -> None:
 
 
 def commands() -> None:
-    """Hold `profile`, a fingerprint and the cheap part of a profile against a plain `run`."""
+    """Hold `profile`, a fingerprint and the cheap part of a profile against `run`, each at its best of three."""
     loop = Loop(width=384, layers=6, vocabulary=3200, tokens=256, micro_batches=2, flags=("--autocast",))
-    plain = loop.run(True)
     with tempfile.TemporaryDirectory() as folder:
-        for name, command in {"profile": ("profile",), "run --report": ("run", f"--report={folder}")}.items():
-            cost = loop.run(True, command=command)
-            print(
-                f"RESULT {name}: {cost.seconds / plain.seconds:.2f}x the time of run's {plain.seconds:.0f} s, ", end=""
-            )
-            print(f"{cost.memory / plain.memory:.2f}x its memory", flush=True)
+        ways = {
+            "run": {},
+            "run without the cheap part of a profile": {"program": ("-c", WITHOUT_CHEAP_PART)},
+            "run --report": {"command": ("run", f"--report={folder}")},
+            "profile": {"command": ("profile",)},
+        }
+        rounds = [{name: loop.run(True, **way) for name, way in ways.items()} for _ in range(3)]
         size = Path(folder, "report.json").stat().st_size / MIB
-        print(f"RESULT the report takes {size:.2f} MiB for {9 * loop.layers + 3} tensors and {loop.steps} steps")
-    without = loop.run(True, program=("-c", WITHOUT_CHEAP_PART))
-    print(f"RESULT the cheap part of a profile adds {plain.seconds / without.seconds - 1:.0%} to run")
+    fastest = {name: min((each[name] for each in rounds), key=lambda cost: cost.seconds) for name in ways}
+    plain = fastest.pop("run")
+    for name, cost in fastest.items():
+        print(f"RESULT {name}: {cost.seconds / plain.seconds:.2f}x the time of run's {plain.seconds:.0f} s, ", end="")
+        print(f"{cost.memory / plain.memory:.2f}x its memory")
+    print(f"RESULT the report takes {size:.2f} MiB for {9 * loop.layers + 3} tensors and {loop.steps} steps")
 
 
 PARTS = {part.__name__: part for part in (activations, weights, speed, growth, large, commands)}
