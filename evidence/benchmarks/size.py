@@ -14,13 +14,25 @@ import sampling
 
 MIB = 2**20
 SCRIPT = str(Path(__file__).with_name("llama_loop.py"))
-# The probe then still notes the lines of the first step's operators.
-WITHOUT_CHEAP_PART = """
-import sys
+# Two runs differ by more than the cheap part of a profile takes, so its replays are timed within one run.
+TIMING_THE_CHEAP_PART = """
+import time
+start = time.monotonic()
 from halfcheck import cli
-from halfcheck.script.profile.profiler import Profiler
-Profiler.needs_sites = False
-sys.exit(cli.main())
+from halfcheck.script.profile.replays import PlacedRankReplays
+
+ask, spent = PlacedRankReplays._ask, []
+
+def timed(*arguments):
+    before = time.monotonic()
+    answers = ask(*arguments)
+    spent.append(time.monotonic() - before)
+    return answers
+
+PlacedRankReplays._ask = timed
+code = cli.main()
+print(f"RESULT the cheap part of a profile adds {sum(spent) / (time.monotonic() - start - sum(spent)):.0%} to run")
+raise SystemExit(code)
 """
 Words = tuple[str, ...]
 
@@ -70,6 +82,9 @@ class Loop:
         return plain, watched
 
 
+MIXED = Loop(width=384, layers=6, vocabulary=3200, tokens=256, micro_batches=2, flags=("--autocast",))
+
+
 def activations() -> None:
     Loop(width=128, layers=24, rows=4, tokens=1024, flags=("--checkpointed",)).compare("a checkpointed, narrow model")
 
@@ -105,26 +120,24 @@ def large() -> None:
     print(f"RESULT 3 wrong rows of one matrix are caught in {faulty.seconds:.0f} s")
 
 
+def cheap_part() -> None:
+    MIXED.run(True, program=("-c", TIMING_THE_CHEAP_PART))
+
+
 def commands() -> None:
-    """Hold `profile`, a fingerprint and the cheap part of a profile against `run`, each at its best of three."""
-    loop = Loop(width=384, layers=6, vocabulary=3200, tokens=256, micro_batches=2, flags=("--autocast",))
+    """Hold `profile` and a fingerprint against a plain `run`, each at its best of three."""
     with tempfile.TemporaryDirectory() as folder:
-        ways = {
-            "run": {},
-            "run without the cheap part of a profile": {"program": ("-c", WITHOUT_CHEAP_PART)},
-            "run --report": {"command": ("run", f"--report={folder}")},
-            "profile": {"command": ("profile",)},
-        }
-        rounds = [{name: loop.run(True, **way) for name, way in ways.items()} for _ in range(3)]
+        ways = {"run": ("run",), "run --report": ("run", f"--report={folder}"), "profile": ("profile",)}
+        rounds = [{name: MIXED.run(True, command=command) for name, command in ways.items()} for _ in range(3)]
         size = Path(folder, "report.json").stat().st_size / MIB
     fastest = {name: min((each[name] for each in rounds), key=lambda cost: cost.seconds) for name in ways}
     plain = fastest.pop("run")
     for name, cost in fastest.items():
         print(f"RESULT {name}: {cost.seconds / plain.seconds:.2f}x the time of run's {plain.seconds:.0f} s, ", end="")
         print(f"{cost.memory / plain.memory:.2f}x its memory")
-    print(f"RESULT the report takes {size:.2f} MiB for {9 * loop.layers + 3} tensors and {loop.steps} steps")
+    print(f"RESULT the report takes {size:.2f} MiB for {9 * MIXED.layers + 3} tensors and {MIXED.steps} steps")
 
 
-PARTS = {part.__name__: part for part in (activations, weights, speed, growth, large, commands)}
+PARTS = {part.__name__: part for part in (activations, weights, speed, growth, large, cheap_part, commands)}
 for name in sys.argv[1:] or PARTS:
     PARTS[name]()
