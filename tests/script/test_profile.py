@@ -4,6 +4,7 @@ import html
 import runpy
 
 import pytest
+import torch
 
 from halfcheck import cli
 from tests.support.browser import CHROMIUM, shown_by_browser
@@ -18,6 +19,15 @@ PASS = "loss_of(model, batch).backward()"
 SCALED_PASS = "scaler.scale(half_loss(batch)).backward()"
 HALF_PASS = "F.cross_entropy(model(batch[0].bfloat16()).float(), batch[1]).backward()"
 OFFSET = "loss_of(model, ((batch[0] + 300).bfloat16().float() - 300, batch[1])).backward()  # here"
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """The scripts run on one thread, and a CPU's layer norm rounds its sums otherwise on more."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def is_near(predicted, real, factor=2):
