@@ -18,6 +18,7 @@ from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.schemas import name_of_operator, schema_of
 
 SAMPLE_SIZE = 2**9
+TOWARDS = 0.9  # the least cosine between the move of an average and its way to the weight
 Formula = Callable[..., torch.Tensor]
 FORMULAS: dict[str, Formula] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "lerp")},
@@ -118,7 +119,9 @@ def _measured(shadow: Shadow, name: str | None) -> Iterator[HalfAverage]:
     exact, old, weight, real = (x.cpu() for x in (shadow.exact, shadow.old, shadow.weight, shadow.real))
     sizes, distance = (exact - old).abs(), (weight - old).abs().sum().item()
     due = sizes.sum().item()
-    if 0 < due <= distance:
+    # Other state is computed from the weights too, as the remainder of Kahan's summation is, and does not follow them.
+    is_towards_weight = torch.cosine_similarity(exact - old, weight - old, dim=0, eps=0) > TOWARDS
+    if 0 < due <= distance and is_towards_weight:
         lost = sizes[real.float() == old].sum().item()
         dtype = name_of(real.dtype)
         yield HalfAverage(name=name or "", place=shadow.place, dtype=dtype, due=due, lost=lost, rate=due / distance)
