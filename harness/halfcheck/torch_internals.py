@@ -68,10 +68,19 @@ _TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 _HigherOrderOperator = _find("torch._ops:HigherOrderOperator")
 _current_graph_task_id = _find("torch:_C._current_graph_task_id")
 
-COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
+_dispatch_mode = _find("torch:_C._get_dispatch_mode")
+_FAKE_MODE = _find("torch:_C._TorchDispatchModeKey.FAKE")
+
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
+# The custom functions of these modules move tensors between ranks, or in and out of a DTensor.
+LAYOUT_MODULES = ("torch.distributed.tensor", FUNCTIONAL_COLLECTIVES)
 OPERATOR_MODULE = "torch._ops"
 # A call passes through these modules on its way from the caller to a wrapper or a dispatch mode.
-DISPATCHING_MODULES = (OPERATOR_MODULE, "torch._tensor", "torch._compile", "torch._dynamo", "torch.utils._contextlib")
+DISPATCHING_MODULES = (
+    *(OPERATOR_MODULE, "torch._tensor", "torch._compile", "torch._dynamo", "torch.utils._contextlib"),
+    *("torch.distributed.tensor._api", "torch.distributed.tensor._dispatch", FUNCTIONAL_COLLECTIVES),
+)
 # FSDP, activation checkpointing and torch.compile keep the module that they wrap under these attributes.
 WRAPPED_MODULE_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 # GradScaler sets these on a fused optimizer, whose kernel then unscales and skips by itself.
@@ -147,6 +156,16 @@ def without_cudnn() -> Iterator[None]:
         _set_cudnn_enabled(was_enabled)
 
 
+def is_inferring_shapes() -> bool:
+    """Tell whether operators are running on fake tensors, as they do when DTensor works out a result's layout."""
+    return _dispatch_mode(_FAKE_MODE) is not None
+
+
+def function_of(context: Any) -> Any:
+    """Return the class of the custom function that has this `ctx`, or None for any other object."""
+    return getattr(context, "_forward_cls", None)
+
+
 def in_backward_pass() -> bool:
     return _current_graph_task_id() >= 0
 
@@ -183,6 +202,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def base_if_whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the base of a view that has all of its elements in the same order, or else the tensor itself."""
+    base = base_of(tensor)
+    return base if base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous() else tensor
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Return a counter that each in-place operator on the tensor advances."""
     return tensor._version
@@ -211,6 +236,17 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     if not hasattr(tensor, "_local_tensor"):
         raise _unsupported(["torch.distributed.tensor.DTensor._local_tensor"])
     return tensor._local_tensor
+
+
+def is_pending(value: Any) -> bool:
+    """Tell whether a value is the wrapper around a functional collective's result, which waits when it is read."""
+    return type(value).__name__ == "AsyncCollectiveTensor"
+
+
+def unwrapped(value: Any) -> Any:
+    """Return the plain tensor inside a DTensor or such a wrapper, without waiting for it."""
+    value = local_tensor(value)
+    return value.elem if is_pending(value) else value
 
 
 # Modules
@@ -362,6 +398,13 @@ def import_inductor() -> None:
 def inductor_config() -> Any:
     """Return Inductor's settings, or None if nothing has imported them."""
     return sys.modules.get("torch._inductor.config")
+
+
+def process_group(argument: Any) -> Any:
+    """Return the process group that a collective's operator is given, boxed or by its name."""
+    if isinstance(argument, str):
+        return _find_now("torch.distributed.distributed_c10d:_resolve_process_group")(argument)
+    return torch.distributed.ProcessGroup.unbox(argument) if isinstance(argument, torch.ScriptObject) else argument
 
 
 def recorded_collectives() -> list[dict[str, Any]]:

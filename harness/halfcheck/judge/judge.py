@@ -8,6 +8,7 @@ from halfcheck.judge import checks
 from halfcheck.judge.checks.check import Check, Stage
 from halfcheck.judge.evidence import Evidence
 from halfcheck.judge.facts import Facts, PastStep
+from halfcheck.judge.gradient import across_ranks
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
 from halfcheck.judge.gradient.products import StepNoise
 from halfcheck.judge.measurements import Measurements
@@ -19,7 +20,7 @@ from halfcheck.words import either
 # After these findings there is no one true gradient, so judging ends even if they are known issues.
 DEAD_ENDS = {"untied", "masters_differ", "scale_differs", "skipped_differs", "always_skipped"}
 # Proving one of these takes every noise sample, so a run that has already failed proves no more of them.
-COSTLY = (UNEXPLAINED, "no_gradient", "miscompiled")
+COSTLY = (UNEXPLAINED, "no_gradient", "miscompiled", *across_ranks.SIGNATURES)
 
 
 class Judge:

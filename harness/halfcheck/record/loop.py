@@ -23,7 +23,7 @@ class Clip:
     limit: float
     by_value: bool
     norm: float | None = None
-    """The norm that the call returned."""
+    """The norm that the call returned, or was given."""
     scale: float = 1.0
     """The loss scale that gradients still held, if the call cut any."""
     scaled_bystander: str | None = None
@@ -161,6 +161,12 @@ class Loop:
     """The places of the other passes whose gradient was cleared before anything had read it."""
     rank_divisors: dict[str, float] = field(default_factory=dict)
     """For each weight where the script has set it, what the sum over the ranks is divided by."""
+
+    # Model parallelism
+    has_exchanges: bool = False
+    """A forward pass of the step has sent or received tensors, or has read a DTensor."""
+    declared_axes: dict[tuple[int, ...], str] = field(default_factory=dict)
+    """This rank's group on each axis of the meshes that the weights lie on, with the name of the axis."""
 
     # The loss scale
     unscaled: bool = False

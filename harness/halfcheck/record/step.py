@@ -13,6 +13,7 @@ from halfcheck.optimizers.rounding import Bias
 from halfcheck.record.kernels import BackwardTrial, Fp8Use
 from halfcheck.record.loop import Loop
 from halfcheck.record.optimizer_state import StateDigests
+from halfcheck.record.parallel import Mesh
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.scaling import ScalerState
 from halfcheck.record.summaries import StepSummaries
@@ -116,6 +117,8 @@ class Gradients:
     """In the suite, this rank's shards, unscaled and clipped."""
     sketches: dict[ShardKey, ShardSketch | None] = field(default_factory=dict)
     """For a script, the sketches of those. They are from before clipping where the script itself clips."""
+    edited: dict[ShardKey, ShardSketch | None] = field(default_factory=dict)
+    """The sketches of the gradients that a script has changed by hand, after that. None where that cannot be told."""
     slack: dict[str, float] = field(default_factory=dict)
     """How far, in L2, rounding in the optimizer can have moved each gradient that was read back."""
     element_slack: dict[str, LazyTensor] = field(default_factory=dict)
@@ -269,6 +272,8 @@ class StepRecord:
     loop: Loop | None = None
     summaries: StepSummaries | None = None
     """A script's steps have this part if the run is to have a fingerprint."""
+    mesh: Mesh | None = None
+    """The supervisor adds this part where the ranks of a script share one model."""
 
     @property
     def has_injected_inf(self) -> bool:
@@ -287,6 +292,6 @@ class StepRecord:
 
     def without_tensors(self) -> "StepRecord":
         """Return a copy that is small enough to keep for the whole run."""
-        gradients = self.gradients and replace(self.gradients, shards={}, sketches={}, element_slack={})
+        gradients = self.gradients and replace(self.gradients, shards={}, sketches={}, edited={}, element_slack={})
         update = replace(self.update, orthogonalized={})
         return replace(self, gradients=gradients, update=update, buffers=None, summaries=None)

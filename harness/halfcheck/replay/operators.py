@@ -78,6 +78,12 @@ def register_stand_in(kernel: Any, stand_in: Callable[..., Any]) -> None:
     _traits.cache_clear()
 
 
+def register_equivalent(kind: type, equivalent: Callable[..., Any], **traits: Any) -> None:
+    """Register a smooth function of halfcheck's own, which goes on a tape under the name of this class."""
+    _ENTRIES.append((kind, {"equivalent": equivalent, "kinked": False, **traits}))
+    _traits.cache_clear()
+
+
 def traits_of(function: Any) -> Traits:
     return _traits(function.kind if isinstance(function, CustomFunction) else function)
 

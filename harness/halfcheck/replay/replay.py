@@ -52,8 +52,9 @@ class Replay:
             *earlier, last = segments.split(tape)
             for segment in earlier:
                 self._run_and_drop(segment)
+            fragile = segments.overwritten_later(tape) if tape.is_joint else ()
             for operator in last.operators:
-                self._run(operator)
+                self._run(operator, _save_a_copy if operator in fragile else None)
             self.loss = self._tensor(tape.loss)
 
     def backward(self, factor: float) -> None:
@@ -218,6 +219,10 @@ class Replay:
         assert noise
         alias.register_hook(lambda g: None if g is None or g.is_sparse else noise.round(g, dtype, grid))
         return alias
+
+
+def _save_a_copy(tensor: torch.Tensor, _: Recipe) -> Recipe:
+    return tensor.detach().clone().detach
 
 
 def _fp8_context(tape: Tape, noise: Rounding | None) -> AbstractContextManager[Any]:

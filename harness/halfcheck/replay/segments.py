@@ -44,7 +44,8 @@ def split(tape: Tape) -> list[Segment]:
     """Cut a tape so that the inputs of all segments together take about as much memory as one segment does."""
     created = list(_new_results(tape))
     total = sum(size_of(value) for values in created for value in values)
-    if total <= WHOLE_BYTES or any(getattr(each.function, "communicates", False) for each in tape.operators):
+    talks = tape.is_joint or any(getattr(each.function, "communicates", False) for each in tape.operators)
+    if total <= WHOLE_BYTES or talks:
         return [Segment(tape.operators, total)]
     last_writes = {value.memory: at for at, each in enumerate(tape.operators) for value in _may_write(each)}
     sizes = {value.memory: size_of(value) for values in created for value in values}
@@ -64,6 +65,17 @@ def split(tape: Tape) -> list[Segment]:
         uses.subtract(operator.inputs)
         alive = {value for value in (*alive, *operator.inputs, *operator.outputs) if value and uses[value]}
     return segments
+
+
+def overwritten_later(tape: Tape) -> set[Operator]:
+    """Return the operators of which an input or a result is written to afterwards."""
+    written: set[int] = set()
+    found = set()
+    for operator in reversed(tape.operators):
+        if any(value and value.memory in written for value in (*operator.inputs, *operator.outputs)):
+            found.add(operator)
+        written.update(value.memory for value in operator.written)
+    return found
 
 
 def least_memory(tape: Tape) -> tuple[int, int]:

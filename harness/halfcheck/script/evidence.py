@@ -12,7 +12,7 @@ from halfcheck.judge.evidence import Evidence, Fp32Step
 from halfcheck.judge.gradient import sketches
 from halfcheck.record.loop import Loop
 from halfcheck.record.step import StepRecord
-from halfcheck.replay.interface import Peaks, Result
+from halfcheck.replay.interface import Peaks, Reference, Result
 from halfcheck.replay.noise import Noise
 from halfcheck.replay.totals import Totals
 from halfcheck.script.messages import ReplayRequest
@@ -30,15 +30,27 @@ def loop_of(record: StepRecord) -> Loop:
 
 
 def of_step(records: list[StepRecord], ask: AskRanks) -> Evidence:
-    first, loop = records[0], loop_of(records[0])
-    for record in records:
-        if record.optimizer.number != first.optimizer.number or record.weights.shapes != first.weights.shapes:
-            raise NoReference("the ranks train different weights, and only data parallelism can be followed")
+    """Return the evidence for a step in which each rank has run the whole model."""
+    if any(record.weights.shapes != records[0].weights.shapes for record in records):
+        raise NoReference("the ranks train different weights, and no exchange in their forward passes joins those")
+    calibration = sketches.calibration([record.gradients.sketches for record in records if record.gradients])
+    return with_reference(records, RankReplays(ask, objective.promised(records), precision_of(records), calibration))
+
+
+def precision_of(records: list[StepRecord]) -> torch.dtype:
+    """Return the coarsest dtype in which a step has computed, or has exchanged tensors."""
     computed_in = {name for record in records for name in record.precision.computed_in}
     reduced_in = {name for record in records for name in loop_of(record).setup.reduced_in}
+    return DTYPES[coarsest(computed_in | reduced_in)]
+
+
+def with_reference(records: list[StepRecord], reference: Reference) -> Evidence:
+    first, loop = records[0], loop_of(records[0])
+    if any(record.optimizer.number != first.optimizer.number for record in records):
+        raise NoReference("the ranks step different optimizers")
     micro_batches = max(len(first.passes), 1)
     expected = Expectations(
-        dtype=DTYPES[coarsest(computed_in | reduced_in)],
+        dtype=precision_of(records),
         seed=first.optimizer.number,
         ranks=len(records),
         micro_batches=micro_batches,
@@ -49,11 +61,11 @@ def of_step(records: list[StepRecord], ask: AskRanks) -> Evidence:
         clip_norm=loop.clips[0].limit if loop.has_engine and loop.clips else None,
         skips_overflows=first.scale.state is not None,
     )
-    applied = [record.gradients.sketches for record in records if record.gradients]
+    has_fp16 = any("fp16" in record.precision.computed_in for record in records)
     fp32 = Fp32Step(
-        RankReplays(ask, expected.loss_weights, expected.dtype, sketches.calibration(applied)),
+        reference,
         scale=first.loss_scale,
-        narrowest=torch.float16 if "fp16" in computed_in else expected.dtype,
+        narrowest=torch.float16 if has_fp16 else expected.dtype,
         takes_norm=loop.has_engine or bool(loop.clips),
     )
     return Evidence(records, expected, fp32)

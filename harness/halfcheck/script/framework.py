@@ -30,6 +30,8 @@ class Shard:
     offset: int
     """The index of the first element in the tensor."""
     length: int
+    indices: tuple[torch.Tensor, ...] | None = None
+    """If the elements are not consecutive, as in a DTensor's columns, their indices along each dimension."""
 
     @classmethod
     def whole(cls, weight: Hashable, shape: torch.Size, offset: int = 0) -> "Shard":
@@ -39,6 +41,14 @@ class Shard:
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return this shard's elements of the tensor, or of another that is laid out like it."""
         return tensor.reshape(-1)[self.offset : self.offset + self.length]
+
+    def laid_out(self, elements: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """Return consecutive elements of a weight that has these here and zeros elsewhere, and the first one's index."""
+        if self.indices is None:
+            return elements, self.start
+        whole = elements.new_zeros(self.shape)
+        whole[torch.meshgrid(*self.indices, indexing="ij")] = elements.view([len(each) for each in self.indices])
+        return whole.view(-1), 0
 
 
 Piece = Shard  # both names are public

@@ -1,8 +1,12 @@
 """The messages that pass between a script's ranks and their supervisor, besides step records."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from halfcheck.record.loop import Provocation, Setup
+from halfcheck.replay.noise import Noise
 from halfcheck.spec.scenario import Optim
 
 
@@ -23,6 +27,28 @@ class ReplayRequest:
 
     method: str
     args: tuple[object, ...] = ()
+
+
+@dataclass(frozen=True)
+class Round:
+    """One rank's share in a part of a step that exchanges nothing with the rest. Indices are those of its nodes."""
+
+    routes: dict[int, tuple[int, int]]
+    """The peer and the tag of each message."""
+    losses: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JointReplay:
+    """What one rank is to do in a replay of all ranks together."""
+
+    rounds: list[Round]
+    factors: dict[int, float]
+    """The factor on each loss, as the script had it when it started the backward pass."""
+    precision: torch.dtype
+    is_shaped: bool
+    noise: Noise | None = None
+    shake: Any = None
 
 
 @dataclass(frozen=True)

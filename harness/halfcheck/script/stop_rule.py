@@ -75,7 +75,9 @@ class StopRule:
             if tally.planned is None:
                 tally.planned = list(PLAN)
         tally.note_ranks(records)
-        if self._provoking and scaler and scaler.interval:
+        # A stage that has no loss cannot tell under which scale to repeat its gradient.
+        is_pipeline = first.mesh and any(axis.role == "pipeline" for axis in first.mesh.axes)
+        if self._provoking and scaler and scaler.interval and not is_pipeline:
             self._plan_repetitions(tally, records)
         if (
             loop_of(first).is_stuck

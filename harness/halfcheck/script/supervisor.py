@@ -21,6 +21,7 @@ from halfcheck.script.launchers import LauncherRank
 from halfcheck.script.nodes.followers import Followers
 from halfcheck.script.options import ScriptOptions
 from halfcheck.script.outcome import Ending
+from halfcheck.script.parallel.evidence import EvidenceBuilder
 from halfcheck.script.profile.conclusion import conclude
 from halfcheck.script.profile.profiler import Profiler
 from halfcheck.script.progress import Progress
@@ -95,15 +96,16 @@ def _judge_steps(
     progress: Progress,
 ) -> str:
     """Judge steps until there are enough, and return a sentence on how the script ended."""
+    builder = EvidenceBuilder(ranks.ask)
     while records := ranks.next_step():
         progress.step(len(judge.history), stop_rule.left)
-        step = profiler.before_judging(evidence.of_step(records, ranks.ask))
+        step = profiler.before_judging(builder.of_step(records))
         findings = judge.see(step)
         collector.add(step, is_right=not findings)
         profiler.after_judging(step, is_right=not findings)
-        order = None if judge.stopped else stop_rule.after(records)
+        order = None if judge.stopped else stop_rule.after(step.records)
         if order is None:
-            if judge.failed:
+            if judge.failed and not step.records[0].mesh:
                 locating.name_the_place(judge.verdict.findings, ranks, records[0].optimizer.number)
             place = evidence.loop_of(records[0]).place
             return f"The script was stopped there, in the loop at {place}; --skip reaches a later one. {SIDE_EFFECTS}"

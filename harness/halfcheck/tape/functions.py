@@ -18,7 +18,7 @@ from halfcheck.spec.precision import HALF
 from halfcheck.tape import randomness
 from halfcheck.tape.modes import Deciding, Decisions
 from halfcheck.tape.recorder import Recorder
-from halfcheck.tape.tape import Constant, Operator, flat
+from halfcheck.tape.tape import Constant, Operator, Value, flat
 from halfcheck.torch_internals import FunctionBase, call_unwrapped
 
 
@@ -35,6 +35,10 @@ class CustomFunction:
     decisions: Decisions = field(default_factory=list)
     communicates: bool = False
     """Its forward pass talks to other ranks, so all ranks have to call it equally often."""
+    body: list[Operator] = field(default_factory=list)
+    """The operators of its forward pass, if the recorder keeps those."""
+    results: list[Value | None] = field(default_factory=list)
+    """The value that the body gives each result."""
 
     def call(self, args: list[Any], kwargs: dict[str, Any], pinned: bool) -> Any:
         """Call the function again. If `pinned`, its roundings to integers and its comparisons fall as they did."""
@@ -92,6 +96,7 @@ def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str
     with recorder.tentatively() as undo:
         with recorder.recomputation(gets_gradient and kind is not CheckpointFunction), Deciding() as deciding:
             result = call_unwrapped(kind, *args, **kwargs)
+            results = recorder.results_of_body(list(flat([result])))
         inner = recorder.operators[start:]
         if kind.__name__.startswith("GeneratedBackwardFor"):  # a torch.library operator, which is on the tape itself
             return result
@@ -100,6 +105,8 @@ def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str
             return result
         if not call.inputs:
             return result
+        if results is not None:
+            function.body, function.results = inner, results
         undo()
     dtypes = (value.dtype for operator in inner for value in operator.outputs if value)
     function.half = next((dtype for dtype in dtypes if dtype in HALF), None)

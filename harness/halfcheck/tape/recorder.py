@@ -136,6 +136,10 @@ class Recorder(Mode):
         self.values[id(tensor)] = value
         return value
 
+    def results_of_body(self, results: list[Any]) -> list[Value | None] | None:
+        """Return the values of a custom function's results, or None if its operators need not be kept."""
+        return None
+
     def add_hook(self, tensor: torch.Tensor, hook: Callable[..., Any]) -> None:
         if value := self.values.get(id(tensor)):
             self._hooks[value].append(hook)

@@ -99,6 +99,8 @@ class Operator:
     """A script's operators have it until the judge has asked where they round."""
     original: "Operator | None" = None
     """On a tape whose dtypes have been rewritten, the call as it was taped."""
+    number: int = field(default_factory=itertools.count().__next__)
+    """A later call has a higher number, so the operators of several tapes can be put in order."""
 
     def kept_at(self, position: int) -> torch.Tensor:
         return store.load(self.kept[position])
@@ -136,6 +138,8 @@ class Tape:
     """A replay that rounds also does so at the casts to fp8."""
     in_fp8_layers: dict[Operator, str] = field(default_factory=dict)
     """The operators of the layers that a stack multiplies in fp8, although this pass did not, each with its layer."""
+    is_joint: bool = False
+    """The tape talks to other ranks. It may write to what autograd has saved, as the code of custom functions may."""
 
     @property
     def holds_for_any_data(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from halfcheck.tensors import store
 from halfcheck.tensors.store import FileTensor, LazyTensor
-from halfcheck.torch_internals import local_tensor, tree_leaves
+from halfcheck.torch_internals import is_dtensor, is_pending, local_tensor, tree_leaves
 
 WORDS = {1: torch.int8, 2: torch.int16}  # the integers as which a checksum reads elements of fewer than 4 bytes
 ROW = 256  # elements whose squares fp32 can add up with next to no error
@@ -17,7 +17,29 @@ FOLD = 1023  # it is odd, so that the same change to a bit of every element show
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a tensor, dense and detached."""
-    return local_tensor(tensor).detach().to_dense()
+    return own_part(tensor).detach().to_dense()
+
+
+def own_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the plain tensor that this rank has, once any collective that fills it has ended."""
+    part: Any = local_tensor(tensor)
+    return part.wait() if is_pending(part) else part
+
+
+def local_gradient(weight: Any, gradient: Any = None) -> torch.Tensor:
+    """Return the part of a weight's gradient, by default its `.grad`, that belongs to this rank's part of the weight.
+
+    DTensor may leave a gradient in another layout, such as a sum that is yet to be taken. Reading that takes a
+    collective, as it does for the optimizer.
+    """
+    gradient = weight.grad if gradient is None else gradient
+    if is_laid_out_otherwise(weight, gradient):
+        gradient = gradient.detach().redistribute(placements=weight.placements)
+    return local(gradient)
+
+
+def is_laid_out_otherwise(weight: Any, gradient: Any) -> bool:
+    return is_dtensor(weight) and is_dtensor(gradient) and gradient.placements != weight.placements
 
 
 def same(one: LazyTensor | None, other: LazyTensor | None) -> bool:

@@ -43,7 +43,7 @@ def local_shards(flat: Any) -> Iterator[Shard]:
 def row_shard(tensor: DTensor, local_shape: Sequence[int], offsets: Sequence[int]) -> Shard | None:
     """Return this rank's rows of one of FSDP2's weights, or None if the weight is split by more than its rows."""
     has_partial_rows = local_shape[0] > 0 and tuple(local_shape[1:]) != tensor.shape[1:]
-    if has_partial_rows or sum(placement.is_shard() for placement in tensor.placements) > 1:
+    if has_partial_rows:
         return None
     start = offsets[0] * tensor.shape[1:].numel()
     return Shard(tensor, tensor.shape, start=start, offset=0, length=torch.Size(local_shape).numel())

@@ -52,10 +52,10 @@ class FsdpWatcher(Framework):
                     watch.wrap(owner, name, self._set_reduction)
 
     def pieces(self, tensor: torch.Tensor) -> list[Shard] | None:
-        if isinstance(tensor, DTensor):
-            return [self._local_rows(tensor)]
         if tensor in self._gathered:
             return [Shard.whole(self._gathered[tensor]().sharded_param, tensor.shape)]
+        if isinstance(tensor, DTensor):
+            return [self._local_rows(tensor) or Shard.whole(tensor, tensor.shape)]
         if self._flat_parameter_class and isinstance(tensor, self._flat_parameter_class):
             is_sharded = tensor.numel() == tensor._sharded_size.numel()
             return list(local_shards(tensor) if is_sharded else gathered_shards(tensor))
@@ -136,14 +136,14 @@ class FsdpWatcher(Framework):
             "Install an earlier release of torch, or a later one of halfcheck"
         )
 
-    def _local_rows(self, tensor: DTensor) -> Shard:
+    def _local_rows(self, tensor: DTensor) -> Shard | None:
+        """Return None for any other layout, which halfcheck reads from the DTensor itself."""
+        if sum(not placement.is_replicate() for placement in tensor.placements) > 1:
+            return None
         if not self._local_shape_and_offset:
             self._refuse(LOCAL_SHAPE)
         shape, offsets = self._local_shape_and_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-        shard = row_shard(tensor, shape, offsets)
-        if shard is None:
-            self._watch.cannot_follow("a weight is split by more than its rows; only data parallelism is followed")
-        return shard
+        return row_shard(tensor, shape, offsets)
 
 
 def _find(name: str) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from halfcheck.errors import NoReference
 from halfcheck.judge import objective
 from halfcheck.judge.facts import Facts
+from halfcheck.judge.gradient import across_ranks
 from halfcheck.judge.gradient.comparison import Hypothesis
 from halfcheck.judge.gradient.diagnosis import UNEXPLAINED
 from halfcheck.judge.verdict import Finding
@@ -23,8 +24,9 @@ SIGNATURES = [
     *("growth", "growth_in_part", "backoff", "unscaled_loss", "not_unscaled", "clipped_while_scaled", "not_clipped"),
     *("accumulation_twice", "accumulation_summed", "accumulation_lost", "ranks_twice", "ranks_summed", "sign"),
     *("zero", "wrong_norm", "left_over", "no_gradient", "wrong_mean", "added_term_summed", UNEXPLAINED),
-    *("recomputed", "miscompiled"),
+    *("recomputed", "miscompiled", *across_ranks.SIGNATURES),
 ]
+MAY_BE_ACROSS_RANKS = {UNEXPLAINED, "ranks_twice", "ranks_summed", "accumulation_twice", "accumulation_summed"}
 COUNT_IGNORED = "The loss may ignore the count of targets that it is handed"
 SAME_AGAIN = "Whatever the block reads, such as hooks, caches and flags, has to be the same in the backward pass"
 # What was seen of a checkpointed block, and the fix.
@@ -56,6 +58,7 @@ def the_gradient_is_true(facts: Facts) -> Iterator[Finding]:
             continue
         explained = _broken_promise(facts, finding) or _recomputed(facts, finding)
         explained = explained or _miscompiled(facts, finding) or _missing(facts, finding) or _left_over(facts, finding)
+        explained = explained or _across_ranks(facts, finding)
         if not explained and finding.signature == (UNEXPLAINED,):
             _require_a_faithful_tape(facts)
             finding = _applied_while_idle(facts, finding) or _unclipped(facts, finding) or _located(facts, finding)
@@ -192,6 +195,18 @@ def _miscompiled(facts: Facts, finding: Finding) -> Finding | None:
         "of the same graph run eagerly, so --eager should pass"
     )
     return replace(finding, signature=("miscompiled",), message=message, tags=("compiled",))
+
+
+def _across_ranks(facts: Facts, finding: Finding) -> Finding | None:
+    """Name the finding if ranks share the model. A factor that is a count of ranks has its cause there too."""
+    analysis, mesh = facts.gradient, facts.first.mesh
+    if not (mesh and set(finding.signature) <= MAY_BE_ACROSS_RANKS):
+        return None
+    _require_a_faithful_tape(facts)
+    true, wrong = facts.fp32.result.gradients, analysis.diagnosis.wrong_weights
+    if cause := across_ranks.CauseFinder(facts.records, mesh, analysis.unclipped, true, wrong).find():
+        return replace(finding, signature=(cause.signature,), message=cause.message, parameter=cause.weight, rank=None)
+    return None
 
 
 def _missing(facts: Facts, finding: Finding) -> Finding | None:

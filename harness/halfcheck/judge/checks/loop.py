@@ -87,6 +87,12 @@ def clipping_takes_the_whole_norm(facts: Facts) -> Iterator[Finding]:
             if not is_same_factor(clip.norm, other.norm):
                 message = (
                     f"the clipping at {clip.place} takes the norm of each rank's shard alone: {clip.norm:.3g} on rank "
-                    f"0, and {other.norm:.3g} on rank {record.rank}. Use the sharded model's own clip_grad_norm_"
+                    f"0, and {other.norm:.3g} on rank {record.rank}. {_take_the_whole_norm(facts, record.rank)}"
                 )
                 yield facts.finding("wrong_norm", message)
+
+
+def _take_the_whole_norm(facts: Facts, rank: int) -> str:
+    if axis := facts.first.mesh and facts.first.mesh.axis_of(0, rank):
+        return f"All-reduce the squared norm over {axis}, with each copy counted once"
+    return "Use the sharded model's own clip_grad_norm_"

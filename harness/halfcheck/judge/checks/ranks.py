@@ -6,6 +6,7 @@ from typing import NamedTuple
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.replicas import labels, replicas_in
 from halfcheck.judge.verdict import Finding
+from halfcheck.record.parallel import Axis
 from halfcheck.record.step import ShardKey, StepRecord
 from halfcheck.spec.state_kinds import MASTER
 from halfcheck.tensors.values import norm
@@ -72,7 +73,8 @@ def ranks_come_together_again(facts: Facts) -> Iterator[Finding]:
     ended_apart = [first_unequal_shard([record.weights.digests for record in records]) for records in steps]
     began_apart = [first_unequal_shard([record.weights.digests_before for record in records]) for records in steps]
     rejoined = any(ended and not began for ended, began in zip(ended_apart, began_apart[1:], strict=False))
-    if rejoined or not ended_apart[-1]:
+    is_explained = facts.first.mesh and any(each.check == "gradient" for each in facts.earlier_findings)
+    if rejoined or is_explained or not ended_apart[-1]:
         return
     number, (rank, name) = next((number, each) for number, each in enumerate(ended_apart, 1) if each)
     if began_apart[0]:
@@ -83,10 +85,18 @@ def ranks_come_together_again(facts: Facts) -> Iterator[Finding]:
         passes = steps[number - 1][0].passes
         place = f", at {passes[-1].place}," if passes else ""
         why = (
-            f"they step{facts.at_place} on different gradients. The last backward pass{place} has to be averaged "
-            "over the ranks: wrap the model in DDP, and call the wrapper outside no_sync()"
+            f"they step{facts.at_place} on different gradients. The last backward pass{place} has to be averaged over "
         )
+        axis = _axis_of_copies(steps[number - 1][0], name, rank)
+        why += str(axis) if axis else "the ranks: wrap the model in DDP, and call the wrapper outside no_sync()"
     yield facts.finding("masters_differ", f"the ranks drift apart: {why}", name, step=number, rank=rank)
+
+
+def _axis_of_copies(record: StepRecord, name: str, rank: int) -> Axis | None:
+    mesh = record.mesh
+    if not mesh:
+        return None
+    return next(filter(None, (mesh.axis_of(other, rank) for other in mesh.holders[name] if other < rank)), None)
 
 
 def _cause_beside_the_gradient(facts: Facts, records: list[StepRecord], rank: int, name: str) -> str | None:
@@ -122,6 +132,8 @@ def settings_differ(record: StepRecord, other: StepRecord, whose: str) -> Iterat
     if record.scale.after != other.scale.after:
         yield Difference("scale_differs", f"scale is {record.scale.after}, and {other.scale.after} on {whose}")
     own, theirs = (each.schedule.next_rates or each.schedule.rates for each in (record, other))
+    if record.mesh:  # the stages of a pipeline have other weights, and so may have other groups
+        own, theirs = ([max(filter(None, each), default=0.0)] for each in (own, theirs))  # type: ignore[assignment]
     if own != theirs:
         yield Difference("lrs_differs", f"lrs is {own}, and {theirs} on {whose}")
 
@@ -156,6 +168,8 @@ def _skips_differ(facts: Facts, record: StepRecord) -> Iterator[Difference]:
     by = f" by {scaler.name}" if scaler else ""
     rank = record.rank if record.update.skipped else 0
     message = f"the step{facts.at_place} is skipped{by} on rank {rank}, and taken on another rank"
+    if axis := facts.first.mesh and facts.first.mesh.axis_of(0, record.rank):
+        message += f". Each rank sees only its own gradients: all-reduce the flag for an overflow over {axis}"
     yield Difference("skipped_differs", message)
 
 

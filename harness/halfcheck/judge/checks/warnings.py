@@ -102,14 +102,22 @@ def mean_is_a_mean(facts: Facts) -> Iterator[Finding]:
         1 / count: f"divided twice by the {count} micro-batches",
         1 / ranks: f"divided twice by the {ranks} ranks",
     }
-    if objective.rank_weight(record) != 1:
+    if record.mesh:
+        if record.passes[-1].loss.reductions not in (["mean"], ["sum"]):
+            return  # the loss ends in an exchange, behind which its terms are not followed
+        losses = f"where the ranks have {len(record.mesh.first_losses)} different losses"
+        for size in record.mesh.counts:
+            suspects |= {1 / size: f"divided by {size} too often, {losses}", size: f"summed over {size} ranks"}
+        suspects.pop(count, None)  # a sum over the micro-batches is the script's choice
+    elif objective.rank_weight(record) != 1:
         suspects[ranks] = f"summed over the {ranks} ranks"
     for weight, cause in suspects.items():
         if all(objective.adds_up_to(weight, records) for records in steps) and not _is_mean(steps):
             message = (
                 f"the weights of all targets in the loss at {record.passes[-1].place} add up to {weight:.3g}, as if "
-                f"the mean were {cause}. DDP, FSDP and most trainers take the mean themselves"
+                f"the mean were {cause}"
             )
+            message += "" if record.mesh else ". DDP, FSDP and most trainers take the mean themselves"
             yield facts.finding("odd_weight", message, step=None, ratio=weight)
 
 
@@ -117,7 +125,8 @@ def ranks_get_different_data(facts: Facts) -> Iterator[Finding]:
     steps = [records for records in facts.steps if records[0].passes]
     if len(facts.records) < 2 or len(steps) < FEWEST_STEPS:
         return
-    for rank in range(1, len(facts.records)):
+    mesh = facts.first.mesh
+    for rank in [replica[0] for replica in mesh.replicas[1:]] if mesh else range(1, len(facts.records)):
         pairs = [(records[0], records[rank]) for records in steps]
         has_same_losses = all(_losses(one) == _losses(other) for one, other in pairs)
         data_changes = any(_data(records[0]) != _data(steps[0][0]) for records in steps)

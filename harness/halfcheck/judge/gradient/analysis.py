@@ -44,12 +44,10 @@ class GradientAnalysis:
     @cached_property
     def applied(self) -> TensorStore:
         """Each weight's flattened gradient, joined from all ranks. For a script, it is a sketch."""
-        first, loop = self.records[0], self.records[0].loop
-        ranks = [record.gradients for record in self.records if record.gradients]
-        if not loop:
-            return shards.join([each.shards for each in ranks], first.weights.shapes)
-        unscaled_by_hand = (loop.edit or loop.by_hand) and not (loop.unscaled or loop.has_engine)
-        return sketches.join([each.sketches for each in ranks], first.loss_scale if unscaled_by_hand else 1.0)
+        if self.records[0].loop:
+            return sketches.applied(self.records)
+        ranks = [record.gradients.shards for record in self.records if record.gradients]
+        return shards.join(ranks, self.records[0].weights.shapes)
 
     @cached_property
     def unclipped(self) -> dict[str, torch.Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from halfcheck.record.step import ShardKey
+from halfcheck.record.step import ShardKey, StepRecord
 from halfcheck.replay import sketch
 from halfcheck.replay.sketch import ShardSketch
 from halfcheck.tensors.store import TensorStore
@@ -19,6 +19,15 @@ def join(ranks: ByRank, divisor: float = 1.0) -> TensorStore:
     """Return each weight's calibrated sketch over `divisor`. A shard that several ranks hold is their mean."""
     sums = _sums(ranks)
     return TensorStore({name: (each.values * (_factor(each) / divisor)).float() for name, each in sums.items()})
+
+
+def applied(records: list[StepRecord]) -> TensorStore:
+    """Return the sketch of each weight's unscaled gradient in a script's step."""
+    loop = records[0].loop
+    assert loop
+    is_unscaled_by_hand = (loop.edit or loop.by_hand) and not (loop.unscaled or loop.has_engine)
+    ranks = [record.gradients.sketches for record in records if record.gradients]
+    return join(ranks, records[0].loss_scale if is_unscaled_by_hand else 1.0)
 
 
 def calibration(ranks: ByRank) -> dict[str, float]:

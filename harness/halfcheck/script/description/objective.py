@@ -1,6 +1,7 @@
 """Says which objective a script descends on."""
 
 from halfcheck.judge import objective
+from halfcheck.record.parallel import Mesh
 from halfcheck.record.passes import BackwardPass
 from halfcheck.record.step import StepRecord
 from halfcheck.spec.objective import is_same_factor
@@ -18,13 +19,17 @@ def describe(records: list[StepRecord], is_hand_weight_steady: bool) -> str:
         return text + (f", as {promise.by} promises" if promise else ": the script's own choice")
 
     weights = [weight / rank_weight for weight in objective.promised(records)[0]]
-    own_weights = [each.loss.own_weight * (hand_weight if is_hand_weight_steady else 1) for each in passes]
+    by_hand = hand_weight if is_hand_weight_steady else 1
+    over_ranks = _losses_summed(first.mesh, rank_weight * by_hand) if first.mesh else rank_weight
+    own_weights = [each.loss.own_weight * by_hand * rank_weight / over_ranks for each in passes]
     if not promise or not _is_mean(weights):  # then the script's factor is a part of how the passes add up
         weights = [weight * own for weight, own in zip(weights, own_weights, strict=True)]
         own_weights = [1.0]
     over_targets = objective.is_over_targets(records)
     text = objective.OVER_TARGETS if over_targets else _over_passes(passes, weights)
-    if len(records) > 1 and not _have_parted(records):
+    if first.mesh:
+        text += _over_mesh(first.mesh, over_ranks)
+    elif len(records) > 1 and not _have_parted(records):
         divisor = len(records) / rank_weight
         text += ", averaged over the ranks" if rank_weight == 1 else ", summed over the ranks"
         text += f" and divided by {divisor:g}" if divisor not in (1, len(records)) else ""
@@ -37,6 +42,23 @@ def describe(records: list[StepRecord], is_hand_weight_steady: bool) -> str:
             f"; but a further term, such as a router's loss, is not divided, and so counts {times:g} times its weight"
         )
     return text
+
+
+def _losses_summed(mesh: Mesh, weight: float) -> int:
+    """Return how many of the ranks' losses are summed, if a factor on their mean is just that."""
+    count = len(mesh.first_losses)
+    return next((each for each in range(1, count + 1) if not count % each and is_same_factor(each, weight)), 1)
+
+
+def _over_mesh(mesh: Mesh, summed: float) -> str:
+    count = len(mesh.first_losses)
+    if count == 1:
+        return ", which the ranks compute together"
+    if summed == 1:
+        return f", averaged over the {count} losses of the ranks"
+    return f", summed over the {count} losses of the ranks" + (
+        f" and divided by {count / summed:g}" if summed < count else ""
+    )
 
 
 def _times_counted(records: list[StepRecord]) -> float:

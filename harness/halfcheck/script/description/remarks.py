@@ -83,9 +83,16 @@ def _gaps_of_optimizer(steps: Steps) -> Iterator[str]:
     if any(group.orthogonalizes for group in records[-1].optimizer.groups):
         yield "the direction of Muon's update; its size was judged"
     if unseen := sorted({name for record in records if record.gradients for name in record.gradients.unseen}):
-        yield f"the gradient of {some(unseen)}, which the optimizer does not get from a backward pass"
+        yield f"the gradient of {some(unseen)}, which the optimizer does not get from a backward pass" + (
+            ", or which the script changes by more than a sum over ranks" if records[-1].mesh else ""
+        )
+    if undecided := sorted({name for record in records if record.mesh for name in record.mesh.undecided}):
+        yield (
+            f"whether {some(undecided)} are meant as copies: they start equal on several ranks, and each gets its own "
+            "gradient. They were judged as shards"
+        )
     edits = [loop_of(record).edit for record in records if record.is_natural]
-    if factors := [edit.factor for edit in edits if edit]:
+    if (factors := [edit.factor for edit in edits if edit]) and not records[-1].mesh:
         ends = " to ".join(dict.fromkeys(f"{factor:.3g}" for factor in (min(factors), max(factors))))
         size = "" if ends == "1" else f", which multiply their norm by {ends}"
         yield f"the script's own changes to the gradients{size}"

@@ -8,7 +8,7 @@ from halfcheck.judge.half_weights import Steps
 from halfcheck.judge.objective import hand_weight
 from halfcheck.record.loop import Clip, Loop
 from halfcheck.record.step import StepRecord
-from halfcheck.script.description import objective, schedule
+from halfcheck.script.description import mesh, objective, schedule
 from halfcheck.script.evidence import loop_of
 from halfcheck.spec.objective import is_same_factor
 from halfcheck.spec.precision import coarsest
@@ -22,6 +22,8 @@ def lines(optimizers: list[Steps], last: StepRecord) -> dict[str, str]:
         "framework": " over ".join(loop.setup.frameworks.values()) or "plain PyTorch",
         "ranks": f"{last.ranks} on {loop.device}",
     }
+    if shared := mesh.describe(last):
+        found["mesh"] = shared
     parts = [dict(_of_optimizer(steps)) for steps in optimizers]
     for label in dict.fromkeys(label for part in parts for label in part):
         texts = {number: part[label] for number, part in enumerate(parts, 1) if label in part}

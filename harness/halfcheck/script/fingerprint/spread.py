@@ -13,6 +13,7 @@ from halfcheck.replay import noise
 from halfcheck.replay.interface import Result
 from halfcheck.script.evidence import RankReplays
 from halfcheck.script.fingerprint.tensors import summaries_of
+from halfcheck.script.parallel.reference import JointReference
 from halfcheck.script.probe.shaking import Shake
 from halfcheck.tensors.values import norm
 
@@ -61,7 +62,7 @@ def _sample_counts(evidence: Evidence) -> tuple[int, int]:
 
 
 def _replay(evidence: Evidence, shake: Shake, errors: noise.Noise | None) -> Result:
-    assert evidence.fp32 and isinstance(evidence.fp32.reference, RankReplays)
+    assert evidence.fp32 and isinstance(evidence.fp32.reference, RankReplays | JointReference)
     return replace(evidence.fp32.reference, shake=shake).run(errors, evidence.fp32.scale if errors else 1.0)
 
 

@@ -20,7 +20,7 @@ from halfcheck.script.probe.stepping import StepWrappers
 from halfcheck.script.probe.usage import UsageTracker
 from halfcheck.spec.objective import SAME_FACTOR
 from halfcheck.spec.precision import HALF
-from halfcheck.tensors.values import local, norm
+from halfcheck.tensors.values import local_gradient, norm
 
 
 @dataclass(kw_only=True)
@@ -50,14 +50,20 @@ class ClippingWrappers:
 
     def clip_with_norm(self, original: Call, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         given = _as_list(parameters)
-        return self.observe(max_norm, partial(original, given, max_norm, *args, **kwargs), given)
+        norm = args[0] if args else kwargs.get("total_norm")
+        return self.observe(max_norm, partial(original, given, max_norm, *args, **kwargs), given, given_norm=norm)
 
     def clip_by_value(self, original: Call, parameters: Any, clip_value: float, *args: Any, **kwargs: Any) -> Any:
         given = _as_list(parameters)
         return self.observe(clip_value, partial(original, given, clip_value, *args, **kwargs), given, by_value=True)
 
     def observe(
-        self, limit: float, clip: Callable[[], Any], given: list[torch.Tensor] | None = None, by_value: bool = False
+        self,
+        limit: float,
+        clip: Callable[[], Any],
+        given: list[torch.Tensor] | None = None,
+        by_value: bool = False,
+        given_norm: Any = None,
     ) -> Any:
         """Call a function that clips the `given` tensors' gradients, record what it did, and return its result."""
         if self._is_clipping or not self.recorder.is_started:  # one clipping function may call another
@@ -72,12 +78,13 @@ class ClippingWrappers:
             self._is_clipping = False
         with self.patcher.unobserved():
             # The norm of DTensors is one over all ranks already, and reading it could start a collective.
-            has_plain_norm = norm is not None and not torch_internals.is_dtensor(norm)
+            used = given_norm if norm is None else norm
+            has_plain_norm = used is not None and not torch_internals.is_dtensor(used)
             record = Clip(
                 place=callers.source_line(),
                 limit=float(limit),
                 by_value=by_value,
-                norm=float(norm) if has_plain_norm else None,
+                norm=float(used) if has_plain_norm else None,
                 may_allow_for_scale=self.recorder.dataflow.scale_was_read,
             )
             found_gradient = self.gradients.after_clipping(record, None if given is None else set(given))
@@ -103,7 +110,7 @@ class ClippingWrappers:
 
     def _weigh_bystanders(self, clip: Clip, given: list[torch.Tensor]) -> None:
         """Measure how much of a norm came from gradients that no optimizer holds, and so unscales or clears."""
-        squares = {tensor: norm(local(tensor.grad)) ** 2 for tensor in given if tensor.grad is not None}
+        squares = {tensor: norm(local_gradient(tensor)) ** 2 for tensor in given if tensor.grad is not None}
         owned = self.optimizers.owned_weights()
         unheld = [tensor for tensor in squares if tensor in self.usage.reached and tensor not in owned]
         total = sum(squares.values())

@@ -42,7 +42,14 @@ class CustomGradients:
         is_taping = recorder.is_started and not self._patcher.is_unobserved and not recorder.scope.in_backward
         if not is_taping or not (torch.is_grad_enabled() or recorder.recomputing):
             return torch_internals.call_unwrapped(function_class, *args, **kwargs)
-        is_frameworks = self._frameworks.is_framework_module(function_class.__module__)
+        module = function_class.__module__
+        if callers.is_within(module, torch_internals.LAYOUT_MODULES):
+            with recorder.paused():
+                for argument in filter(torch_internals.is_dtensor, args):
+                    recorder.track_input(argument)
+            with recorder.framework_function():
+                return torch_internals.call_unwrapped(function_class, *args, **kwargs)
+        is_frameworks = self._frameworks.is_framework_module(module)
         may_run_layers = functions.is_handed_code(args)
         runs_layers = may_run_layers and (is_frameworks or functions.is_checkpoint(function_class, args))
         if functions.is_handed_code(args[:1]):

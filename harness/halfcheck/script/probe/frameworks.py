@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from halfcheck import torch_internals
 from halfcheck.script.framework import Engine, Framework, Shard, Watch
 from halfcheck.script.probe import callers, updates
+from halfcheck.script.probe.parallel import dtensors
 from halfcheck.spec.scenario import Optim
 
 GROUP = "halfcheck.frameworks"
@@ -62,7 +64,10 @@ class Frameworks:
 
     def shards(self, tensor: torch.Tensor) -> list[Shard]:
         shards = _first(framework.pieces(tensor) for framework in self._loaded)
-        return shards or [Shard.whole(tensor, tensor.shape)]
+        shards = shards or [Shard.whole(tensor, tensor.shape)]
+        if torch_internals.is_dtensor(tensor) and shards[0].length == tensor.numel():
+            return [dtensors.narrowed(shards[0], tensor)]
+        return shards
 
     def is_transient(self, weight: torch.Tensor) -> bool:
         return any(framework.is_transient(weight) for framework in self._loaded)

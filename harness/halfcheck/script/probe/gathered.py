@@ -8,6 +8,7 @@ what it needs, and all of them gather those weights together.
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -69,7 +70,7 @@ class Slices:
         weights = {}
         for key in sorted({(checksum, size) for checksum, size in wishes} - {NOTHING}):
             if (own := self._slices.get(key)) is None:
-                raise NoReference("the ranks have gathered different weights, and only data parallelism is followed")
+                raise NoReference("the ranks have gathered different large weights, which only FSDP2 may do")
             whole = self._from_all(own).view(-1)
             weights[key] = whole[: key[1]] if key == wanted else whole.new_empty(0)
         return weights
@@ -89,8 +90,11 @@ class GatheredContents(Contents):
         super().__init__(tensor, slices.keep(self._key, tensor))
 
     @staticmethod
-    def can_hold(tensor: torch.Tensor) -> bool:
+    def can_hold(tensor: torch.Tensor, weight: Any) -> bool:
+        """Tell whether all ranks gather this same tensor for a weight."""
         has_other_ranks = has_process_group() and dist.get_world_size() > 1
+        if torch_internals.is_dtensor(weight) and weight.device_mesh.size() < dist.get_world_size():
+            return False
         return has_other_ranks and not torch_internals.is_dtensor(tensor) and tensor.is_contiguous()
 
     @property

@@ -21,7 +21,7 @@ from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.sketches import GradientSketch, is_empty, same
 from halfcheck.spec.precision import HALF
 from halfcheck.tensors.store import LazyTensor, TensorFile, is_large
-from halfcheck.tensors.values import local
+from halfcheck.tensors.values import is_laid_out_otherwise, local_gradient
 
 Look = tuple[GradientSketch | None, LazyTensor | None]  # a gradient's sketch and, if it may be needed, its copy
 
@@ -103,13 +103,13 @@ class GradientTracker:
                 self.histories[tensor] = GradientHistory(
                     last_seen=self._sketch(tensor),
                     passes=[taped],
-                    after_last_pass=self.sketch_of(tensor, local(gradient)),
+                    after_last_pass=self.sketch_of(tensor, local_gradient(tensor, gradient)),
                 )
 
     def after_autograd_grad(self, taped: TapedPass, results: Iterable[tuple[Any, torch.Tensor | None]]) -> None:
         """Remember the gradient that `autograd.grad` returned for each tensor, which may turn up in `.grad` later."""
         self._returned = {
-            tensor: (taped, self.sketch_of(tensor, local(gradient)))
+            tensor: (taped, self.sketch_of(tensor, local_gradient(tensor, gradient)))
             for tensor, gradient in results
             if gradient is not None and tensor in self.histories
         }
@@ -137,6 +137,8 @@ class GradientTracker:
         ]
         changes = [change for change in self._take_changes() if change[0].has_unused_gradient]
         changed = [history for history, _, _ in changes]
+        for history, before, after in changes:
+            history.clipped_by *= math.nan if clip.by_value else after.norm / (before.norm or math.nan)
         clip.before_any_edit = any(not history.edit for history in changed)
         clip.scale = max((history.scale for history in changed), default=1.0)
         if norm_before := math.hypot(*(before.norm for _, before, _ in changes)):
@@ -189,6 +191,7 @@ class GradientTracker:
         if gradient is None:
             return None, None
         is_wanted = scale != 1 and (self.keeps_large_copies or not is_large(gradient.nbytes))
+        is_wanted &= not is_laid_out_otherwise(tensor, tensor.grad)  # it could not be put back
         return self.sketch_of(tensor, gradient), file.copy(gradient) if is_wanted else None
 
     def _sketch(self, tensor: torch.Tensor) -> GradientSketch | None:
@@ -216,7 +219,7 @@ class GradientTracker:
         return True
 
     def _gradient(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        gradients = [local(holder.grad) for holder in self.holders(tensor) if holder.grad is not None]
+        gradients = [local_gradient(holder) for holder in self.holders(tensor) if holder.grad is not None]
         if len(gradients) < len(self.holders(tensor)):
             return None
         return gradients[0] if len(gradients) == 1 else torch.cat([each.reshape(-1) for each in gradients])

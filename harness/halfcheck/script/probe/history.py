@@ -36,6 +36,8 @@ class GradientHistory:
     unscalings: dict[TapedPass, tuple[GradScaler, float]] = field(default_factory=dict)
     """For each pass that a scaler has unscaled, that scaler and the scale that it had."""
     clips: list[Clip] = field(default_factory=list)
+    clipped_by: float = 1.0
+    """The factor that those clips have put on the gradient. It is NaN after a clip by value."""
     access: Access = field(default_factory=Access)
     edit: Edit | None = None
     """How the script has changed the gradient by hand."""

@@ -25,7 +25,7 @@ from halfcheck.script.probe.passes import ScriptHook
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.tape.tape import flat
-from halfcheck.tensors.values import is_empty, local
+from halfcheck.tensors.values import is_empty, local, local_gradient
 
 
 @dataclass
@@ -95,8 +95,10 @@ class HookWrappers:
         with self.patcher.unobserved():
             self.recorder.dataflow.mark_gradient(gradient, factors)
             copies = _copies([gradient], factors.scale)
+        exchanges = self.recorder.exchanges.counts.total()
         with self.recorder.script_hook():
             result, changed = _call_and_compare(functools.partial(hook.function, gradient), [gradient])
+        hook.communicates |= self.recorder.exchanges.counts.total() > exchanges
         if changed:
             hook.changes_gradient = True
             with self.patcher.unobserved():
@@ -140,7 +142,7 @@ class HookWrappers:
                 weight.grad = own
 
         with self.patcher.unobserved():
-            before = local(gradient).clone()
+            before = local_gradient(weight).clone()
         result, changed = _call_and_compare(functools.partial(hook, weight), [gradient])
         if changed or weight.grad is not gradient:
             with self.patcher.unobserved():

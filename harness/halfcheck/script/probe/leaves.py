@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from halfcheck import torch_internals
 from halfcheck.script.probe.contents import BorrowedContents, Contents
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.gathered import GatheredContents, Slices
@@ -45,16 +46,18 @@ class LeafKeeper:
     def keep(self, tensor: torch.Tensor, steps_before: int, file: TensorFile) -> Leaf:
         """Return a leaf with the values that a tensor has now."""
         shards = self._frameworks.shards(tensor)
-        is_large = tensor.layout == torch.strided and store.is_large(tensor.nbytes)
-        is_gathered = self._frameworks.is_transient(tensor) or shards[0].weight is not tensor
+        own = torch_internals.unwrapped(tensor)
+        is_large = own.layout == torch.strided and store.is_large(own.nbytes)
+        is_whole_weight = shards[0].weight is tensor
+        is_gathered = not is_whole_weight or (own is tensor and self._frameworks.is_transient(tensor))
         contents: Contents
         if is_large and not is_gathered:
-            contents = BorrowedContents(tensor)
-            self._by_storage.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(contents)
-        elif is_large and GatheredContents.can_hold(tensor):
+            contents = BorrowedContents(own)
+            self._by_storage.setdefault(own.untyped_storage(), weakref.WeakSet()).add(contents)
+        elif is_large and GatheredContents.can_hold(tensor, shards[0].weight):
             contents = GatheredContents(tensor, self.slices)
         else:
-            contents = Contents(tensor, file.copy(tensor))
+            contents = Contents(own, file.copy(own))
         leaf = Leaf(tensor, contents, shards, steps_before)
         if is_large:
             self._large.add(leaf)

@@ -1,9 +1,11 @@
 """Describes what the script's own loop did around a step, which is the part of a record that only the probe has."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
+from halfcheck import torch_internals
 from halfcheck.processes import devices
 from halfcheck.record.loop import REPEATS, Clip, Loop, Setup
 from halfcheck.record.scaling import DroppedOverflow
@@ -16,6 +18,9 @@ from halfcheck.script.probe.gradients import GradientTracker
 from halfcheck.script.probe.hook_trials import HookTrials
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry
+from halfcheck.script.probe.parallel import dtensors
+from halfcheck.script.probe.parallel.joint_tape import needs_other_ranks, untried_kernels
+from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.recomputation import CheckpointWrappers
 from halfcheck.script.probe.recorder import ScriptRecorder
 from halfcheck.script.probe.repetition import RepeatedGradient
@@ -76,12 +81,22 @@ class LoopObserver:
             fp8_casts=self.recorder.fp8_casts.take(),
             half_averages=self.recorder.rounding.averages.take(),
             graphs=[graph for taped in window.passes for graph in taped.graphs],
-            backward_trials=[] if distributed.rank() else list(self.backward_trials.of(window.passes)),
+            backward_trials=[] if distributed.rank() else list(self.backward_trials.of(_alone(window.passes))),
         )
+        self._add_exchanges(loop, step)
         self._add_scaling(loop, step)
         self._add_schedule(loop, step)
         self._add_targets(loop, step)
         return loop
+
+    def _add_exchanges(self, loop: Loop, step: OptimizerStep) -> None:
+        for taped in (each for each in step.window.passes if each.log):
+            is_joint = needs_other_ranks(taped)
+            loop.has_exchanges |= is_joint or bool(taped.log and (taped.log.has_sent or taped.log.has_received))
+            for name in untried_kernels(taped) if is_joint else ():
+                self.setup.not_seen.add(f"whether the backward pass of {name} is right, since its pass spans ranks")
+        for weight in filter(torch_internals.is_dtensor, step.shapes):
+            loop.declared_axes.update(dtensors.axes_of(weight))
 
     def _add_scaling(self, loop: Loop, step: OptimizerStep) -> None:
         window, tracked = step.window, step.tracked
@@ -100,7 +115,7 @@ class LoopObserver:
             return
         loop.scaler_updates, tracked.scaler.updates = tracked.scaler.updates, []
         loop.scale_overrides = tracked.scaler.overrides
-        for taped in list(window.passes)[-1:] if tracked.steps == 1 or tracked.provoke == "repeat_unscaled" else ():
+        for taped in _alone(window.passes)[-1:] if tracked.steps == 1 or tracked.provoke == "repeat_unscaled" else ():
             loop.scale_effects += filter(
                 None, [self.function_trials.effect(taped, self.recorder.dataflow.scale_was_read)]
             )
@@ -129,3 +144,8 @@ class LoopObserver:
             return
         if distributed.world_size() == 1 or not last.calls_script:  # the script's code may wait for other ranks
             loop.target_offset = causal_targets.target_offset(last, list(reversed(self.recorder.tokens)))
+
+
+def _alone(passes: Iterable[TapedPass]) -> list[TapedPass]:
+    """Return the passes that this rank can replay without the others."""
+    return [taped for taped in passes if not needs_other_ranks(taped)]

@@ -10,6 +10,7 @@ from halfcheck.script.probe.distributed import rank, world_size
 from halfcheck.script.probe.optimizers import OptimizerView
 from halfcheck.script.probe.passes import TapedPass
 from halfcheck.script.probe.shards import weight_shapes
+from halfcheck.tensors.values import own_part
 
 
 def inject_if_due(taped: TapedPass, view: OptimizerView) -> RemovableHandle | None:
@@ -40,7 +41,7 @@ def inject_if_due(taped: TapedPass, view: OptimizerView) -> RemovableHandle | No
         taped.injected_into = shard.weight
         tracked.has_injected_inf = True
         overflowed = gradient.contiguous().clone()
-        overflowed.view(-1)[shard.offset] = math.nan if tracked.provoke == "nan" else math.inf
+        own_part(overflowed).view(-1)[shard.offset] = math.nan if tracked.provoke == "nan" else math.inf
         return overflowed
 
     return leaf.tensor.register_hook(make_infinite)

@@ -32,6 +32,7 @@ from halfcheck.spec.precision import HALF
 from halfcheck.tape.recorder import aten
 from halfcheck.tape.schemas import JUMPS, name_of_operator
 from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
+from halfcheck.tensors.values import own_part
 
 CHOICES = ("argmax", "argmin", "argsort", "kthvalue", "sort", "topk", *JUMPS)
 
@@ -66,7 +67,7 @@ class PassTaper:
             promise = self.promises.begin_backward_pass(started_by_framework)
             if promise is None and engines:
                 promise = engines[0].promise
-            root_value = total.sum().item()
+            root_value = own_part(total).sum().item()
             loss = losses.take_apart(
                 tape,
                 self.recorder.provenance,
@@ -97,6 +98,8 @@ class PassTaper:
         self._require_whole_history(differentiable)
         self.usage.add(taped, self._detached_leaves(taped, differentiable), self.optimizers.owned_weights())
         if world_size() > 1:
+            taped.log = self.recorder.exchanges.log
+            taped.log.passes.append(taped)
             taped.data = data_digests.of_pass(taped.tape, list(taped.leaves.values()), self.recorder.provenance)
         if self.recorder.inputs:
             taped.inputs = self.recorder.inputs.take(taped.tape)

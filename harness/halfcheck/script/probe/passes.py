@@ -19,6 +19,7 @@ from halfcheck.replay.replay import Replay, ValueHook
 from halfcheck.replay.weights import ReplayWeights, Sink
 from halfcheck.script.framework import Shard
 from halfcheck.script.probe.dataflow import Access, Carried
+from halfcheck.script.probe.parallel.log import ExchangeLog
 from halfcheck.script.probe.provenance import Leaf
 from halfcheck.script.probe.shards import Weight
 from halfcheck.spec.objective import Promise
@@ -37,6 +38,7 @@ class ScriptHook:
     call: Callable[["ScriptHook", torch.Tensor | None], Any]
     """Calls the function for the real backward pass."""
     changes_gradient: bool = False
+    communicates: bool = False
 
     def __call__(self, gradient: torch.Tensor | None) -> Any:
         return self.call(self, gradient)
@@ -93,6 +95,8 @@ class TapedPass:
     """The index of the first step that applied this pass's gradient. All optimizers' steps are counted together."""
     injected_into: Weight | None = None
     """The weight whose gradient halfcheck made infinite in this pass."""
+    log: ExchangeLog | None = None
+    """With several ranks, all that has been taped between the last step and the next."""
     _exact_losses: list[float] = field(default_factory=list)
     _noisy_losses: list[float] = field(default_factory=list)
 
@@ -170,10 +174,13 @@ class TapedPass:
         replay = Replay(tape, read, self._rounding(errors), changes.watch)
         loss = replay.loss.item()
         if variant is None:
-            (self._exact_losses if errors is None else self._noisy_losses).append(loss)
+            self.note_replayed_loss(loss, is_exact=errors is None)
         with torch_internals.other_scale(self.scaler, self.loss.scale) if self.scaler else nullcontext():
             replay.backward(at_root)
         return loss / self.loss.factor
+
+    def note_replayed_loss(self, loss: float, is_exact: bool) -> None:
+        (self._exact_losses if is_exact else self._noisy_losses).append(loss)
 
     def replay_with_all_factors(
         self, errors: noise.Noise | None, watch: ValueHook, note: Callable[[Value, torch.Tensor], None]

@@ -13,12 +13,13 @@ from halfcheck import torch_internals
 from halfcheck.errors import NoReference
 from halfcheck.record.fp8_casts import Fp8Casts
 from halfcheck.record.loop import Setup
-from halfcheck.script.probe import callers, sites, summaries
+from halfcheck.script.probe import callers, distributed, sites, summaries
 from halfcheck.script.probe.constants import Constants
 from halfcheck.script.probe.dataflow import Dataflow, is_plain
 from halfcheck.script.probe.frameworks import Frameworks
 from halfcheck.script.probe.inputs import InputWatcher
 from halfcheck.script.probe.leaves import LeafKeeper, values_ahead
+from halfcheck.script.probe.parallel.taping import ExchangeTaper
 from halfcheck.script.probe.provenance import Leaf, Provenance
 from halfcheck.script.probe.provenance_writer import ProvenanceWriter
 from halfcheck.script.probe.rounding_watch import RoundingWatch
@@ -26,7 +27,7 @@ from halfcheck.script.probe.scopes import Scope, ScopedRecorder
 from halfcheck.spec.precision import HALF, name_of
 from halfcheck.tape.recorder import arguments_at, aten, is_float
 from halfcheck.tape.schemas import UNMARKED_WRITES, name_of_operator, schema_of
-from halfcheck.tape.tape import Operator, Tape, Value, flat, needed
+from halfcheck.tape.tape import Operator, Tape, Value, flat, needed, new_value
 from halfcheck.tensors import room, store, tf32
 from halfcheck.tensors.store import LazyTensor
 
@@ -61,6 +62,7 @@ class ScriptRecorder(ScopedRecorder):
         self.inputs: InputWatcher | None = None
         """It is there if the run is to have a fingerprint."""
         self.rounding = RoundingWatch(lambda tensor: self._memory(tensor) in self._leaf_storages)
+        self.exchanges = ExchangeTaper(self)
         self._is_entered = False
         self._setup = setup
         self._constants = Constants(frameworks.is_transient)
@@ -68,6 +70,7 @@ class ScriptRecorder(ScopedRecorder):
         self._storage_numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._counter = itertools.count(1)
         self._leaf_storages: set[int] = set()
+        self._weight_storages: set[int] = set()
         self._from_earlier_steps: set[Value] = set()
         self._writer = ProvenanceWriter(self, self.provenance, self.dataflow)
         self._rounded_buffers: dict[int, str] = {}  # names, by the number of the storage
@@ -120,19 +123,17 @@ class ScriptRecorder(ScopedRecorder):
             if room.is_out_of_memory(error) and (held := self.leaves.copied_bytes / room.GIB):
                 self._give_up(f"memory ran out while halfcheck held {held:.2g} GiB of weights, {room.NO_FAULT}")
             raise
-        if self.scope.on_operator:
+        if self.scope.on_operator and result is not NotImplemented:
             self.scope.on_operator(func, [x for x in flat(args) if isinstance(x, torch.Tensor)], result)
         return result
 
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch_internals.is_inferring_shapes():
+            return func(*args, **kwargs)
         if self._constants.has_borrowed or self.leaves.has_borrowed:
             self._before_writing(func, args, kwargs)
         if func.namespace in torch_internals.COLLECTIVE_NAMESPACES:
-            if self.scope.in_backward:
-                self._note_reduction_dtypes(args)
-            elif "allgather" in name_of_operator(func) and any(id(x) in self.values for x in flat(args[1:2])):
-                self.dataflow.mark_gathered(flat(flat(args[:1])))
-            return func(*args, **kwargs)
+            return self._collective(func, args, kwargs)
         if self._paused or func.namespace == "higher_order":
             return func(*args, **kwargs)
         tensors = [x for x in flat((*args, *kwargs.values())) if isinstance(x, torch.Tensor)]
@@ -140,6 +141,8 @@ class ScriptRecorder(ScopedRecorder):
         if schema.reads_values:
             self.dataflow.note_access(func, tensors, self._targets(func, args, kwargs))
         if not all(map(is_plain, tensors)):
+            return NotImplemented if self._unwraps(func, tensors) else func(*args, **kwargs)
+        if schema.reads_values and self.exchanges.is_backends(func, tensors):
             return func(*args, **kwargs)
         if not self.is_started:
             return self.rounding.run(func, args, kwargs, tensors)
@@ -176,22 +179,48 @@ class ScriptRecorder(ScopedRecorder):
             self._note_rounded_inputs(tensors)
         return result
 
+    def _collective(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._paused and any(map(torch_internals.is_pending, flat(args))):
+            return NotImplemented
+        if self.scope.in_backward:
+            self._note_reduction_dtypes(args)
+        elif "allgather" in name_of_operator(func) and any(id(x) in self.values for x in flat(args[1:2])):
+            self.dataflow.mark_gathered(flat(flat(args[:1])))
+        return self.exchanges.run(func, args, kwargs, is_paused=self._paused or not self.is_started)
+
+    def _unwraps(self, func: Any, tensors: list[torch.Tensor]) -> bool:
+        """Tell whether to leave a call to its tensors' class, whose local operators and collectives then come here."""
+        wrappers = [x for x in tensors if torch_internals.is_dtensor(x) or torch_internals.is_pending(x)]
+        inner = [torch_internals.unwrapped(x) for x in tensors]
+        if not (self.is_started and wrappers and all(map(is_plain, inner))):
+            return False
+        is_recorded = torch.is_grad_enabled() or self.scope.in_custom_function
+        for wrapper in wrappers if is_recorded and func is not aten.detach.default else ():
+            self.track_input(wrapper)
+        return is_recorded or any(self.is_taped(x) and not self.is_weight(x) for x in inner)
+
     def track_input(self, tensor: torch.Tensor, cast: torch.dtype | None = None) -> None:
         """Bring the tape up to date on a tensor that an operator is about to read, or only to cast to a dtype."""
-        value = self.values.get(id(tensor))
+        own = torch_internals.unwrapped(tensor)
+        if tensor.requires_grad:
+            self.exchanges.land(own)
+        value = self.values.get(id(own))
         leaf = self.provenance.leaves.get(value) if value else None
-        if not tensor.requires_grad:
+        if leaf and leaf.tensor is not tensor and own is tensor:
+            leaf.contents.note_read(cast)  # the local part of a DTensor, which has been tracked as a whole
+        elif not tensor.requires_grad:
             if leaf:  # it has been frozen since
-                del self.values[id(tensor)]
-        elif value and not leaf and (torch_internals.is_view(tensor) or not tensor.is_leaf):
-            return  # a result that is on the tape; a view that was made with autograd off calls itself a leaf
+                del self.values[id(own)]
+        elif value and not leaf and not _is_true_leaf(tensor):
+            return  # a result that is on the tape
         elif tensor.is_leaf:
-            if not (leaf and leaf.contents.is_still_in(tensor)):
+            if not (leaf and leaf.contents.is_still_in(own)):
                 leaf = self._add_leaf(tensor)
-            leaf.contents.note_read(cast)
-        elif not self.is_taped(tensor):
-            contents = tensor.detach().clone()
-            value = self.new_value(tensor)
+            if own is tensor:
+                leaf.contents.note_read(cast)
+        elif not self.is_taped(own):
+            contents = own.detach().clone()
+            value = self.new_value(own)
             self._append_constant(contents, value)
             self.provenance.untaped[value] = f"{type(tensor.grad_fn).__name__} at {callers.source_line()}"
 
@@ -208,7 +237,60 @@ class ScriptRecorder(ScopedRecorder):
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         self.track_input(tensor)
-        return self._encode(tensor)
+        return self._encode(torch_internals.unwrapped(tensor))
+
+    def value_or_constant(self, tensor: torch.Tensor, past_detach: bool) -> Value:
+        """Return a value for any tensor. With `past_detach`, a detached one has the value that it was detached from."""
+        value = self.value_of(tensor)
+        if not isinstance(value, Value):
+            self._append_constant(value, value := new_value(tensor.dtype, tensor.shape))
+        return self._detached_from.get(value, value) if past_detach else value
+
+    def writable(self, tensor: torch.Tensor, past_detach: bool) -> Value:
+        value = self._writable(tensor)
+        return self._detached_from.get(value, value) if past_detach else value
+
+    def assign(self, tensor: torch.Tensor, value: Value) -> None:
+        self._append_view(aten.alias.default, value, tensor)
+
+    def replace_memory(self, tensor: torch.Tensor, value: Value) -> bool:
+        """If a tensor fills its memory, give it this flat value in place of all history, and return True."""
+        storage = tensor.untyped_storage()
+        if not (tensor.is_contiguous() and storage.nbytes() == tensor.nbytes):
+            return False
+        if earlier := self._storage_numbers.get(storage):
+            for key in [key for key, each in self.values.items() if each.memory == earlier]:
+                del self.values[key]
+        self._storage_numbers[storage] = value.memory
+        self.overwritten[value.memory] = value
+        self._append_view(aten.view.default, value, tensor, list(tensor.shape))
+        return True
+
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        """Tell whether a tensor lies in the memory of a parameter."""
+        if isinstance(torch_internals.base_of(tensor), torch.nn.Parameter):
+            return True
+        return tensor.layout == torch.strided and self._memory(tensor) in self._weight_storages
+
+    def copy_of(self, tensor: torch.Tensor) -> LazyTensor:
+        return self._keep(tensor)
+
+    def results_of_body(self, results: list[Any]) -> list[Value | None] | None:
+        if distributed.world_size() == 1:
+            return None
+        tensors = [x if is_float(x) and is_plain(x) else None for x in results]
+        for tensor in (x for x in tensors if x is not None):
+            self.exchanges.land(tensor)
+        return [self._encode(x) if x is not None and self.is_taped(x) else None for x in tensors]
+
+    def append(self, operator: Operator, result: Any, drawn: bool = False) -> None:
+        super().append(operator, result, drawn)
+        if getattr(operator.function, "communicates", False):  # another rank's loss may need it, if ours does not
+            self.exchanges.log.keep(list(filter(None, operator.outputs)))
+
+    def _append_view(self, function: Any, source: Value, tensor: torch.Tensor, *args: Any) -> None:
+        view = Operator(function, (source, *args), {}, [source], [self.new_value(tensor)], differentiable=True)
+        self.operators.append(view)
 
     def tape_of(self, loss: Value) -> Tape:
         """Return the operators that lead to a loss. The tape numbers its leaves, since they have no names yet."""
@@ -244,6 +326,8 @@ class ScriptRecorder(ScopedRecorder):
         `pending` has the leaves of the passes that a later step may have to replay.
         """
         self.steps += 1
+        self.exchanges.log.collect(self.operators, self.provenance)
+        self.exchanges.log = self.exchanges.log.next()
         for key, reference in list(self._tensors.items()):
             tensor = reference()
             if tensor is not None and not tensor.requires_grad:
@@ -260,6 +344,7 @@ class ScriptRecorder(ScopedRecorder):
         self._drop_unneeded()
 
     def _drop_unneeded(self) -> None:
+        self.exchanges.log.collect(self.operators, self.provenance)
         storages = set(self._storage_numbers.values())
         self._constants.file = store.TensorFile()  # the last file is deleted with its tapes
         self.overwritten = {storage: value for storage, value in self.overwritten.items() if storage in storages}
@@ -300,10 +385,14 @@ class ScriptRecorder(ScopedRecorder):
     def _add_leaf(self, tensor: torch.Tensor) -> Leaf:
         if tensor.is_cuda:  # it may still be on its way from other ranks, on another stream
             torch.cuda.synchronize(tensor.device)
-        earlier = self.values.get(id(tensor))
-        value = self.new_value(tensor)
+        own = torch_internals.unwrapped(tensor)
+        earlier = self._encode(own) if self.is_taped(own) else None
+        value = self.new_value(own)
         if earlier not in self.provenance.leaves:  # a result has become a leaf, as by `detach().requires_grad_()`
             self._writer.note_graph_break(earlier, value)
+            self.exchanges.note_leaf(value, earlier)
+        if isinstance(tensor, torch.nn.Parameter):
+            self._weight_storages.add(value.memory)
         self.provenance.leaves[value] = self.leaves.keep(tensor, self.steps, self._constants.file)
         self._leaf_storages.add(value.memory)
         self.rounding.averages.shapes.add(tensor.shape)
@@ -366,3 +455,8 @@ class ScriptRecorder(ScopedRecorder):
             return False
         whole = self.overwritten.get(self._memory(x))
         return whole is not None and (x.requires_grad or whole not in self._from_earlier_steps)
+
+
+def _is_true_leaf(tensor: torch.Tensor) -> bool:
+    """A view of a result that was made with autograd off calls itself a leaf too."""
+    return tensor.is_leaf and not (torch_internals.is_view(tensor) and torch_internals.base_of(tensor).requires_grad)

@@ -18,6 +18,8 @@ from halfcheck.script.messages import ReplayRequest
 from halfcheck.script.probe.gathered import Slices
 from halfcheck.script.probe.gradient_trace import GradientTrace
 from halfcheck.script.probe.names import WeightNames
+from halfcheck.script.probe.parallel.joint_tape import needs_other_ranks
+from halfcheck.script.probe.parallel.replays import JointReplays
 from halfcheck.script.probe.passes import TapedPass, Variant
 from halfcheck.script.probe.placed_replays import PlacedReplays
 from halfcheck.script.probe.shaking import Shake
@@ -36,6 +38,7 @@ class Replays:
     trace: GradientTrace
     slices: Slices
     placed: PlacedReplays | None
+    joint: JointReplays
 
     def answer(self, request: ReplayRequest) -> Any:
         """Call the method that the judge has named. It asks all ranks at once."""
@@ -77,28 +80,16 @@ class Replays:
             sketched=True,
         )
 
+    def together(self, method: str, *args: Any) -> Any:
+        """Call a method of `joint`."""
+        return getattr(self.joint, method)(*args)
+
     def about_rounding(self, method: str, *args: Any) -> Any:
         """Call a method of `placed`. A failure is returned, since the verdict does not depend on it."""
         try:
             return getattr(self.placed, method)(*args)
         except NoReference as error:
             return error
-
-    def require_room(self) -> None:
-        """Raise NoReference, with what would fit, if the replay of a pass is sure to run out of memory."""
-        for taped in self.passes:
-            activations, weight = segments.least_memory(logits.in_chunks(taped.tape))
-            if activations + weight <= segments.WHOLE_BYTES:
-                continue
-            free = room.free_memory_on(gpu_of(taped) or store.CPU)
-            if activations + weight > free:
-                share = max(free - weight, 0) / max(activations, 1)
-                remedy = f"micro-batches of at most {share:.0%} of this size" if share >= 0.01 else "a narrower model"
-                raise NoReference(
-                    f"replaying the pass at {taped.source_line} in fp32 needs at least "
-                    f"{(activations + weight) / room.GIB:.1f} GiB, and {free / room.GIB:.1f} GiB are free. That is no "
-                    f"fault of the script. What would fit: {remedy}"
-                )
 
     def peaks(self) -> Peaks:
         """Return the largest magnitudes in the passes, which tell whether an overflow was bound to happen."""
@@ -119,6 +110,24 @@ class Replays:
     def unfaithful(self) -> list[str]:
         """Return the lines of the passes whose replays do not give the loss that the script had."""
         return [taped.source_line for taped in self.passes if not taped.is_faithful]
+
+
+def require_room(passes: Iterable[TapedPass]) -> None:
+    """Raise NoReference, with what would fit, if the replay of a pass is sure to run out of memory."""
+    for taped in passes:
+        tape = replace(logits.in_chunks(taped.tape), is_joint=needs_other_ranks(taped))
+        activations, weight = segments.least_memory(tape)
+        if activations + weight <= segments.WHOLE_BYTES:
+            continue
+        free = room.free_memory_on(gpu_of(taped) or store.CPU)
+        if activations + weight > free:
+            share = max(free - weight, 0) / max(activations, 1)
+            remedy = f"micro-batches of at most {share:.0%} of this size" if share >= 0.01 else "a narrower model"
+            raise NoReference(
+                f"replaying the pass at {taped.source_line} in fp32 needs at least "
+                f"{(activations + weight) / room.GIB:.1f} GiB, and {free / room.GIB:.1f} GiB are free. That is no "
+                f"fault of the script. What would fit: {remedy}"
+            )
 
 
 def _meeting_kinks_anew(tape: Tape) -> Tape:

@@ -19,6 +19,8 @@ class Scope:
     in_custom_function: bool = False
     """Autograd is off because a custom function's forward pass is running, but its operators still count."""
     in_framework_function: bool = False
+    in_function_body: bool = False
+    """The innermost custom function has a backward pass of its own, unlike a checkpointed block."""
     in_scaler: bool = False
     compiled_at: str | None = None
     """The place of the compiled graph whose eager twin is running."""
@@ -61,12 +63,12 @@ class ScopedRecorder(Recorder):
 
     def custom_function(self) -> AbstractContextManager[None]:
         """Tape operators although autograd is off, as it is inside a custom function."""
-        return self._scoped(in_custom_function=True)
+        return self._scoped(in_custom_function=True, in_function_body=True)
 
     @contextmanager
     def checkpointed_block(self) -> Iterator[None]:
         """Tape operators as differentiable, since the backward pass will run them again with autograd on."""
-        with self.custom_function(), self.recomputation(True):
+        with self._scoped(in_custom_function=True, in_function_body=False), self.recomputation(True):
             yield
 
     @contextmanager
@@ -78,7 +80,7 @@ class ScopedRecorder(Recorder):
     @contextmanager
     def framework_function(self) -> Iterator[None]:
         """Tape the operators inside a framework's custom function, whose backward pass should be their derivative."""
-        with self._scoped(in_custom_function=True, in_framework_function=True), self.recomputation(True):
+        with self.custom_function(), self._scoped(in_framework_function=True), self.recomputation(True):
             yield
 
     @contextmanager

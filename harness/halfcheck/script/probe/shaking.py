@@ -27,7 +27,9 @@ class Shake:
 
     def of(self, leaf: Leaf, names: WeightNames) -> torch.Tensor:
         """Return the contents of a leaf, shaken."""
-        contents = leaf.contents.load()
+        return self.of_contents(leaf.contents.load(), leaf, names)
+
+    def of_contents(self, contents: torch.Tensor, leaf: Leaf, names: WeightNames) -> torch.Tensor:
         shards = [shard for shard in leaf.shards if shard.length and shard.weight in names]
         if not (shards and contents.is_floating_point()):
             return contents

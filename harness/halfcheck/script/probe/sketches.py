@@ -83,4 +83,4 @@ def is_empty(gradient: GradientSketch | None) -> bool:
 
 
 def _of_shard(elements: torch.Tensor, shard: Shard) -> ShardSketch:
-    return ShardSketch(sketch.of_shard(elements, shard.start, shard.shape.numel()).cpu(), values.norm(elements))
+    return ShardSketch(sketch.of_shard(*shard.laid_out(elements), shard.shape.numel()).cpu(), values.norm(elements))

@@ -29,7 +29,7 @@ from halfcheck.script.probe.state_digests import StateDigester, inner_optimizers
 from halfcheck.script.probe.updates import TensorInputs
 from halfcheck.script.probe.window import AccumulationWindow, collect_window
 from halfcheck.tensors.store import LazyTensor
-from halfcheck.tensors.values import local
+from halfcheck.tensors.values import local, local_gradient
 
 # What an optimizer had for each tensor as it began its update: the weight, the gradient, the state and the settings.
 UpdateInputs = list[TensorInputs]
@@ -207,7 +207,7 @@ class OptimizerStep:
     def _complete_window(self, master: torch.Tensor, multiplier: float) -> None:
         """Give the window what shows only at the optimizer's call. It multiplies its gradients by `multiplier`."""
         if master.grad is not None and (self.engine or self.tracked.scaler or distributed.world_size() > 1):
-            self._received[master] = GradientSketch.of(local(master.grad), self.params[master]).times(multiplier)
+            self._received[master] = GradientSketch.of(local_gradient(master), self.params[master]).times(multiplier)
         if self.engine:  # this is the only moment at which an engine's gradient can be seen
             self.window.gradients[master] = self._received[master]
         elif unclipped := self.window.gradients.get(master):

@@ -132,9 +132,15 @@ class RecordBuilder:
 
     def _gradients(self) -> Gradients:
         step, window = self.step, self.step.window
+        edited = {
+            tensor: step.received[tensor].times(1 / factor) if factor > 0 else None
+            for tensor, factor in window.clipped_by.items()
+            if tensor in step.received
+        }
         return Gradients(
             observed=True,
             sketches=step.snapshot.split_by_shard({tensor: window.gradients.get(tensor) for tensor in step.params}),
+            edited=step.snapshot.split_by_shard(edited) if self.loop.has_exchanges else {},
             unseen={self.names[weight] for weight in window.not_replayable},
             reported_norm=step.engine.grad_norm() if step.engine else None,
         )

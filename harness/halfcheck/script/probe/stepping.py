@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from halfcheck import torch_internals
 from halfcheck.record.loop import Setup
+from halfcheck.record.step import StepRecord
 from halfcheck.script.framework import LossScaler
 from halfcheck.script.messages import Crashed
 from halfcheck.script.probe import callers
@@ -24,11 +25,12 @@ from halfcheck.script.probe.link import Link
 from halfcheck.script.probe.loop_record import LoopObserver
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.optimizers import OptimizerRegistry, learning_rate, tensors_of, unwrapped
+from halfcheck.script.probe.parallel.replays import JointReplays
 from halfcheck.script.probe.patcher import Call, Patcher
 from halfcheck.script.probe.placed_replays import PlacedReplays
 from halfcheck.script.probe.promises import Promises
 from halfcheck.script.probe.recorder import ScriptRecorder
-from halfcheck.script.probe.replays import Replays
+from halfcheck.script.probe.replays import Replays, origins_of, require_room
 from halfcheck.script.probe.scalers import GradScalerReader, ScalerRegistry
 from halfcheck.script.probe.step import HandUpdate, OptimizerStep, UpdateInputs
 from halfcheck.script.probe.step_record import RecordBuilder
@@ -177,7 +179,10 @@ class StepWrappers:
             by_hand=by_hand,
         )
         scalers = (taped.scaler for taped in reversed(step.window.passes) if taped.scaler)
-        self._set_scaler(step, step.engine.scaler if step.engine else next(scalers, None))
+        # An earlier stage of a pipeline has no loss from which its scaler would show.
+        is_stage = any(taped.log and taped.log.has_sent for taped in step.window.passes)
+        known = step.tracked.scaler if is_stage else None
+        self._set_scaler(step, step.engine.scaler if step.engine else next(scalers, known))
         return step
 
     def _pair_masters(self, optimizer: Optimizer) -> None:
@@ -246,11 +251,8 @@ class StepWrappers:
             step.tracked.number = self._optimizers_numbered
             self._optimizers_numbered += 1
         step.tracked.steps += 1
-        lineages = self.recorder.rounding.lineages
-        placed = PlacedReplays(step.window.passes, self.names, lineages) if lineages else None
-        replays = Replays(step.window.passes, self.names, self.trace, self.recorder.leaves.slices, placed)
         room.return_freed_memory()
-        replays.require_room()
+        require_room(step.window.passes)
         self.recorder.leaves.before_replay()
         with self.recorder.leaves.slices.serving():  # some of the loop's measurements are replays
             loop = self.observer.loop_of(step)
@@ -259,7 +261,7 @@ class StepWrappers:
             step=step, setup=self.setup, names=self.names, frameworks=self.frameworks, loop=loop, owned=owned
         )
         record = builder.build(reported_skipped=bool(skipped()) if skipped else None)
-        order = self.link.report(record, replays.answer, step.source_line)
+        order = self.link.report(record, self._replays(step, record).answer, step.source_line)
         room.return_freed_memory()
         if not order.keeps_sites:
             self.recorder.rounding.lineages = None
@@ -268,6 +270,18 @@ class StepWrappers:
         step.tracked.provoke = order.provoke
         if isinstance(step.tracked.scaler, GradScalerReader):
             step.tracked.scaler.want_no_scale(step.tracked, order.provoke == "repeat_unscaled")
+
+    def _replays(self, step: OptimizerStep, record: StepRecord) -> Replays:
+        recorder, passes = self.recorder, step.window.passes
+        lineages = recorder.rounding.lineages
+        placed = PlacedReplays(passes, self.names, lineages) if lineages else None
+        recorder.exchanges.log.collect(recorder.operators, recorder.provenance)
+        log = next((taped.log for taped in reversed(passes) if taped.log), recorder.exchanges.log)
+        described = dict(zip(origins_of(passes), record.passes, strict=True))
+        counted = {taped: described[taped.origin] for taped in passes}
+        discarded = {taped for history in self.gradients.histories.values() for taped in history.discarded}
+        joint = JointReplays(log, counted, discarded, step.shapes, self.names)
+        return Replays(passes, self.names, self.trace, recorder.leaves.slices, placed, joint)
 
     def _prepare_next(self, step: OptimizerStep) -> None:
         for taped in step.window.passes:
@@ -285,4 +299,5 @@ class StepWrappers:
         if not step.engine:
             self.gradients.after_step(id(tracked), step.params, has_just_ended=not step.by_hand)
         pending = self.optimizers.pending_passes()
+        pending |= {other for taped in pending if taped.log and taped.log.has_received for other in taped.log.passes}
         self.recorder.end_step(leaf for taped in pending for leaf in (taped.leaves | taped.constant_leaves).values())

@@ -19,7 +19,7 @@ from halfcheck.script.probe.shards import OwnedParams, Weight, weight_shapes
 from halfcheck.script.probe.window import AccumulationWindow
 from halfcheck.spec.precision import DTYPES, name_of
 from halfcheck.tensors.store import LazyTensor, load
-from halfcheck.tensors.values import inner, is_empty, local, norm
+from halfcheck.tensors.values import inner, is_empty, local, local_gradient, norm
 from halfcheck.torch_internals import local_tensor
 
 FINGERPRINT = "HALFCHECK_RUN_FINGERPRINT"
@@ -51,7 +51,7 @@ class Summarizer:
     def note_gradient(self, master: torch.Tensor, multiplier: float) -> None:
         """Note the gradient that an optimizer is about to use, and to multiply by this number."""
         assert master.grad is not None
-        for shard, (values, size, checksum) in _of_shards(local(master.grad), self._params[master]).items():
+        for shard, (values, size, checksum) in _of_shards(local_gradient(master), self._params[master]).items():
             self._received[shard] = ShardSummary(values * multiplier, size * abs(multiplier), checksum)
 
     def note_gradients_of(self, window: AccumulationWindow) -> None:
@@ -127,7 +127,7 @@ def _of_shards(tensor: torch.Tensor, shards: list[Shard]) -> dict[Shard, ShardSu
     summaries = {}
     for shard in (each for each in shards if each.length):
         own = shard.of(elements)
-        long = sketch.of_shard(own, shard.start, shard.shape.numel())
+        long = sketch.of_shard(*shard.laid_out(own), shard.shape.numel())
         summaries[shard] = ShardSummary(long.to("cpu", copy=True), norm(own), _checksum(own))
     return summaries
 

@@ -25,7 +25,7 @@ from halfcheck.script.probe.samples import Sample
 from halfcheck.spec.precision import HALF, is_finite, name_of
 from halfcheck.spec.scenario import Optim
 from halfcheck.spec.state_kinds import MASTER
-from halfcheck.tensors.values import is_empty, local, wide
+from halfcheck.tensors.values import is_empty, local, local_gradient, wide
 from halfcheck.torch_internals import local_tensor
 
 BY_SHAPE = ("Adafactor", "Muon")  # their update of a shard is not a part of their update of the whole weight
@@ -67,7 +67,7 @@ class TensorInputs:
         peak_lr: float | None,
     ) -> "TensorInputs":
         assert master.grad is not None
-        whole = local(master.grad)
+        whole = local_gradient(master)
         before, gradient = sample.of(local(master)), wide(sample.of(whole)) * multiplier
         state = _sampled(state, master, sample)
         return cls(master, sample, multiplier, before, gradient, state, group, settings, peak_lr, is_finite(whole))
@@ -75,7 +75,7 @@ class TensorInputs:
     def whole_gradient(self) -> torch.Tensor:
         """Return all of the gradient. Call this before the update, which may overwrite it."""
         assert self.master.grad is not None
-        gradient = wide(local(self.master.grad))
+        gradient = wide(local_gradient(self.master))
         return gradient if self.multiplier == 1 else gradient * self.multiplier
 
 

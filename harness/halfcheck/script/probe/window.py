@@ -36,6 +36,8 @@ class AccumulationWindow:
     """The passes whose gradient was cleared before this optimizer had used it."""
     clips: list[Clip] = field(default_factory=list)
     edit: Edit | None = None
+    clipped_by: dict[torch.Tensor, float] = field(default_factory=dict)
+    """For each master whose gradient the script has changed by hand, the factor that clipping has put on it."""
     unscaled: bool = False
     unscalings: dict[TapedPass, dict[Unscaling, None]] = field(default_factory=dict)
     """What scalers have done to the gradients of each pass."""
@@ -101,6 +103,8 @@ def collect_window(
             continue
         window.gradients[tensor] = history.sum_of_passes()
         _add_fresh_history(window, history, weights)
+        if history.edit:
+            window.clipped_by[tensor] = history.clipped_by
         if tensor in tracker.half_weights_of and history.last_seen is not None and tensor.grad is not None:
             # Whatever the script did on the way from the half weight to its master counts as an edit.
             edits.append(Edit(before=history.last_seen.norm, after=norm(local(tensor.grad)), scaled=False))

@@ -69,7 +69,10 @@ class Profiler:
 
     def _costs(self, evidence: Evidence) -> PlaceCosts | None:
         """Return None if nothing in the step rounds to less than fp32."""
-        assert evidence.fp32 and isinstance(evidence.fp32.reference, RankReplays)
+        assert evidence.fp32
+        if not isinstance(evidence.fp32.reference, RankReplays):
+            self.gaps.append("what rounding costs, since the forward pass spans ranks")
+            return None
         reference = PlacedRankReplays(evidence.fp32.reference)
         try:
             survey = reference.survey()

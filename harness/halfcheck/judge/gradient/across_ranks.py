@@ -1,0 +1,193 @@
+"""Names the cause of a wrong gradient in a model that ranks share: the weight, the axis and the collective.
+
+The backward pass goes wrong just after the last weight of the forward pass whose gradient is wrong.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+
+import torch
+
+from halfcheck.judge.copies import pairs_of_copies, unequal_copies
+from halfcheck.judge.gradient.likeness import ROUGHLY, is_ratio_of, multiple
+from halfcheck.record.parallel import SEND, Axis, Exchange, Mesh
+from halfcheck.record.step import StepRecord
+from halfcheck.words import some
+
+SIGNATURES = ["not_summed", "wrong_reduction", "missing_collective", "wrong_collective", "copies_differ"]
+SUM_IT = "All-reduce its gradient over that axis before the step"
+# What the backward pass of an exchange has to do if each rank makes its own use of the result.
+ADJOINTS = {
+    "all-reduce": "all-reduce the gradient",
+    "all-gather": "reduce-scatter the gradient: sum it over the ranks, and keep this rank's part",
+    "reduce-scatter": "all-gather the gradient, in the order of the ranks",
+    "all-to-all": "send each part of the gradient back to where its tensor came from, with the split sizes swapped",
+    "broadcast": "reduce the gradient to the source",
+    "reduce": "broadcast the gradient",
+    "gather": "scatter the gradient",
+    "scatter": "gather the gradient",
+    SEND: "send back the gradient of just that tensor, once",
+}
+# The same if all ranks go on to compute one loss from the same result.
+FOR_ONE_LOSS = {
+    "all-reduce": "hand the gradient on unchanged",
+    "all-gather": "keep this rank's part of the gradient, without a sum",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    signature: str
+    weight: str
+    message: str
+
+
+@dataclass(frozen=True)
+class CauseFinder:
+    """`applied` is the mean over the ranks that hold a weight. `wrong` has the weights that are over their budget."""
+
+    records: list[StepRecord]
+    mesh: Mesh
+    applied: Mapping[str, torch.Tensor]
+    true: Mapping[str, torch.Tensor]
+    wrong: list[str]
+
+    def find(self) -> Cause | None:
+        if not any(name in self.mesh.course for name in self.wrong):
+            return None
+        return self._copies_differ() or self._not_summed() or self._wrong_factor() or self._wrong_collective()
+
+    @cached_property
+    def _last(self) -> str:
+        return next(each for each in reversed(self.mesh.course) if isinstance(each, str) and each in self.wrong)
+
+    @cached_property
+    def _before(self) -> list[str | Exchange]:
+        return self.mesh.course[: self.mesh.course.index(self._last)]
+
+    @cached_property
+    def _after(self) -> list[str | Exchange]:
+        return self.mesh.course[len(self._before) + 1 :]
+
+    @cached_property
+    def _copied(self) -> set[tuple[str, Axis]]:
+        return {(name, axis) for name, axis, _ in pairs_of_copies(self.records)}
+
+    @property
+    def _others(self) -> str:
+        others = [name for name in self.wrong if name != self._last]
+        return f". Also wrong: {some(others)}" if others else ""
+
+    def _factor(self, name: str) -> float | None:
+        return multiple(self.applied[name], self.true[name]) if name in self.applied and name in self.true else None
+
+    def _copies_differ(self) -> Cause | None:
+        """Shards never get the very same gradient. Weights that do are meant as copies."""
+        for name in (each for each in self.wrong if each in self.applied and self.applied[each].any()):
+            for twin in (each for each in self.wrong if each != name and each in self.applied):
+                ranks = self.mesh.holders[name][0], self.mesh.holders[twin][0]
+                axis = self.mesh.axis_of(*ranks)
+                if ranks[0] != ranks[1] and axis and torch.equal(self.applied[name], self.applied[twin]):
+                    if name in self.true and twin in self.true and not torch.equal(self.true[name], self.true[twin]):
+                        message = (
+                            f"it gets the same gradient as {twin}, as a copy along {axis} does, but the two hold other "
+                            "values. Seed those ranks alike, or broadcast the weight"
+                        )
+                        return Cause("copies_differ", name, message)
+        return None
+
+    def _not_summed(self) -> Cause | None:
+        name = self._last
+        axis = next((axis for each, axis in unequal_copies(self.records, self.mesh.rounding) if each == name), None)
+        if axis is None:
+            return None
+        if shard := self._shard_entered(axis):
+            message = (
+                f"its copies along {axis} get different gradients. Its result goes into {shard}, which is sharded, so "
+                "each rank hands back only its own share: the backward pass lacks an all-reduce of the gradient of that "
+                f"layer's input{self._others}"
+            )
+            return Cause("missing_collective", name, message)
+        factor = self._factor(name)
+        if factor and is_ratio_of(factor, self.mesh.counts):
+            message = (
+                f"its copies along {axis} each get only their own rank's share of the gradient, so they drift apart. "
+                f"{SUM_IT}{self._others}"
+            )
+            return Cause("not_summed", name, message)
+        return None
+
+    def _shard_entered(self, axis: Axis) -> str | None:
+        """Return the next shard, if a result that is whole on each rank goes there without an exchange."""
+
+        def first_of(events: list[str | Exchange]) -> str | Exchange | None:
+            on_axis = (each for each in events if isinstance(each, str) or self._axis_of(each) == axis)
+            return next((each for each in on_axis if (each, axis) not in self._copied), None)
+
+        following, preceding = first_of(self._after), first_of(self._before[::-1])
+        is_entry = axis.role == "tensor" and isinstance(following, str) and not isinstance(preceding, str)
+        return str(following) if is_entry else None
+
+    def _wrong_factor(self) -> Cause | None:
+        """Name a factor that is on some weights' gradients alone, and not on all that flows back past them."""
+        name, factor = self._last, self._factor(self._last)
+        if not (factor and is_ratio_of(factor, self.mesh.counts)) or math.isclose(factor, 1, rel_tol=ROUGHLY):
+            return None
+        axis = next((axis for axis in self.mesh.axes if (name, axis) in self._copied), None)
+        is_edited = any(key[0] == name for each in self.records if each.gradients for key in each.gradients.edited)
+        if not ((axis and is_edited) or any(isinstance(each, str) and each not in self.wrong for each in self._before)):
+            return None
+        head = f"applied {factor:.3g} of its true gradient, unlike the other weights"
+        if axis and factor < 1:
+            cause = f"its copies along {axis} each have a share of it, which has to be summed and not averaged"
+        elif axis:
+            cause = (
+                f"it is summed over {axis}, where each of its copies has the whole gradient, or the others are averaged"
+            )
+        else:
+            split = next((each for each in self.mesh.axes if each.role in ("expert", "tensor")), self.mesh.axes[0])
+            cause = f"it is split along {split}, and collects the gradients of all its ranks. "
+            cause += "Divide it by the same number of ranks as the rest"
+        return Cause("wrong_reduction", name, f"{head}: {cause}{self._others}")
+
+    def _wrong_collective(self) -> Cause | None:
+        between = list(takewhile(lambda each: isinstance(each, Exchange) or each not in self.true, self._after))
+        exchanges = [each for each in between if isinstance(each, Exchange)]
+        if not exchanges:  # other ranks' shards of the same layer may come first
+            exchanges = [each for each in self._after if isinstance(each, Exchange)][:1]
+        if not exchanges:
+            return None
+        exchange, factor = exchanges[0], self._factor(self._last)
+        head = (
+            f"applied {factor:.3g} of its true gradient"
+            if factor and abs(factor - 1) > ROUGHLY
+            else "its gradient is wrong"
+        )
+        places = some(dict.fromkeys(f"the {each.kind} at {each.place}" for each in exchanges))
+        message = (
+            f"{head}. The backward pass goes wrong on its way back through {places}, over {self._axis_of(exchange)}"
+        )
+        if len({each.place for each in exchanges}) == 1 or exchange.function:
+            message += f": {self._advice(exchange)}"
+        return Cause("wrong_collective", self._last, message + self._others)
+
+    def _advice(self, exchange: Exchange) -> str:
+        axis = self._axis_of(exchange)
+        later = self._after[self._after.index(exchange) + 1 :]
+        following = next((each for each in later if isinstance(each, str) or self._axis_of(each) == axis), None)
+        is_same_use = isinstance(following, Exchange) or following is None or (following, axis) in self._copied
+        has_one_loss = len(self.mesh.first_losses) == len(self.mesh.replicas)
+        due = ADJOINTS.get(exchange.kind, "be the adjoint of its forward pass")
+        if exchange.number == 0:  # the function talks to other ranks only in its backward pass
+            due = "sum the gradient where its input is whole on each rank, and gather it where that is split"
+        elif has_one_loss and is_same_use and axis and axis.role == "tensor":
+            due = FOR_ONE_LOSS.get(exchange.kind, due)
+        if not exchange.function:
+            return f"its backward pass has to {due}"
+        return f"{exchange.function} makes {some(exchange.backward) or 'no collective'}, and has to {due}"
+
+    def _axis_of(self, exchange: Exchange) -> Axis | None:
+        return self.mesh.axis_of(exchange.ranks[0], exchange.ranks[-1]) if exchange.ranks else None

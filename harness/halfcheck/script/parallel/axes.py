@@ -1,0 +1,86 @@
+"""Finds the mesh of a step: which ranks work together, and in which way."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import combinations
+
+import networkx as nx
+
+from halfcheck.record.parallel import SEND, Axis, BackwardExchange, Exchange, Group, Layer, Received, Role
+from halfcheck.script.parallel.plan import Plan
+
+
+def joined(groups: Iterable[Iterable[int]]) -> list[Group]:
+    """Return the groups that result if all which share a rank are made one."""
+    links = nx.Graph()
+    for group in groups:
+        nx.add_star(links, group)
+    return sorted(tuple(sorted(each)) for each in nx.connected_components(links))
+
+
+def model_axes(plan: Plan, names: dict[Group, str]) -> list[Axis]:
+    """Return the axes along which forward passes cross ranks. `names` has the groups that the script has named."""
+    kinds: dict[Group, set[str]] = defaultdict(set)
+    stages, rings = [], []
+    for key, node in plan.nodes(Received):
+        if node.exchange.kind != SEND:
+            kinds[node.exchange.ranks].add(node.exchange.kind)
+        elif sender := plan.senders.get(key):
+            pair = (sender[0], key[0])
+            (rings if node.exchange.function and _are_alike(plan, pair) else stages).append(pair)
+    for _, node in plan.nodes(BackwardExchange):
+        if node.exchange.kind not in (SEND, "receive"):
+            kinds[node.exchange.ranks].add(node.exchange.kind)
+    for group in (*joined(rings), *(group for graph in plan.graphs for group in graph.axes)):
+        kinds[group].add("")
+    by_role: dict[tuple[Role, str, int], list[Group]] = defaultdict(list)
+    for group in sorted(each for each in kinds if len(each) > 1):
+        by_role[_role(plan, group, kinds[group]), names.get(group, ""), len(group)].append(group)
+    for group in joined(stages):
+        by_role["pipeline", names.get(group, ""), len(group)].append(group)
+    return [Axis(role, tuple(groups), name) for (role, name, _), groups in by_role.items()]
+
+
+def replicas(axes: list[Axis], ranks: int) -> list[Group]:
+    return joined([*([rank] for rank in range(ranks)), *(group for axis in axes for group in axis.groups)])
+
+
+def data_axis(parts: list[Group], names: dict[Group, str]) -> list[Axis]:
+    """Return the axis that joins the ranks which have the same place in each replica, if there are several replicas."""
+    groups = tuple(zip(*parts, strict=False))
+    return [Axis("data", groups, names.get(groups[0], ""))] if len(parts) > 1 else []
+
+
+def course(plan: Plan) -> list[tuple[int, str] | Exchange]:
+    """Return each rank's weights and the exchanges, in the order in which the first round that has them runs."""
+    events: dict[object, tuple[int, str] | Exchange] = {}
+    for number, part in enumerate(plan.rounds):
+        is_new = number == 0
+        for key in part:
+            node = plan[key]
+            if isinstance(node, Layer):
+                is_new |= any((key[0], name) not in events for name in node.weights)
+                events |= {(key[0], name): (key[0], name) for name in node.weights}
+            elif is_new and isinstance(node, Received) and key in plan.senders:
+                sent = plan[plan.senders[key]]
+                exchange = sent.exchange if node.exchange.kind == SEND else node.exchange  # type: ignore[attr-defined]
+                events.setdefault((exchange.ranks, exchange.number, exchange.kind), exchange)
+            elif is_new and isinstance(node, BackwardExchange):
+                events.setdefault((node.exchange.ranks, key[1]), node.exchange)
+    return list(events.values())
+
+
+def _are_alike(plan: Plan, group: Group) -> bool:
+    """Tell whether these ranks have weights of the same names and shapes, and all have a loss or none has."""
+    shapes = [{name: each.shape for name, each in plan.graphs[rank].holdings.items()} for rank in group]
+    return all(each == shapes[0] for each in shapes) and len({bool(plan.losses_of(rank)) for rank in group}) == 1
+
+
+def _role(plan: Plan, group: Group, kinds: set[str]) -> Role:
+    pairs = combinations((plan.graphs[rank].holdings for rank in group), 2)
+    is_split = any(one[name] != other[name] for one, other in pairs for name in one.keys() & other.keys())
+    is_summed = bool(kinds & {"all-reduce", "reduce-scatter"})
+    losses = {str([node.backward.loss.value for node in plan.losses_of(rank).values()]) for rank in group}
+    if is_split and "all-to-all" in kinds and len(losses) > 1:
+        return "expert"
+    return "tensor" if is_split or (is_summed and len(losses) == 1) else "context"

@@ -1,0 +1,183 @@
+"""Decides which of the ranks' weights are one and the same, and gives each one name that holds on all ranks."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+
+import networkx as nx
+import torch
+
+from halfcheck.judge.gradient import sketches
+from halfcheck.judge.gradient.likeness import are_close, ratio
+from halfcheck.record.parallel import Axis, Group
+from halfcheck.record.step import ShardKey, StepRecord
+from halfcheck.replay.sketch import ShardSketch
+from halfcheck.script.parallel.edits import after_edits
+from halfcheck.script.parallel.plan import Plan
+from halfcheck.script.parallel.readings import PairReader
+from halfcheck.words import some
+
+Held = tuple[int, str]  # a rank, and its own name for a weight
+Link = tuple[Held, Held]
+Shares = list[Mapping[str, torch.Tensor]]  # for each rank, the sketch of its share in each true gradient
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: list[dict[str, str]]
+    """For each rank, the common name of each of its weights."""
+    holders: dict[str, Group]
+    undecided: set[str]
+
+
+class LayoutFinder:
+    """Remembers the copies, since a fault makes them differ from the next step on."""
+
+    def __init__(self) -> None:
+        self._copies: set[Link] = set()
+
+    def find(self, plan: Plan, axes: list[Axis], records: list[StepRecord], shares: Shares, rounding: float) -> Layout:
+        """Gradients count as equal if they differ by no more than the share `rounding`."""
+        held = [(rank, name) for rank, record in enumerate(records) for name in _names_of(record, plan)]
+        copies, undecided, unread = _links(plan, axes, records)
+        self._copies |= copies
+        known = [*self._copies, *unread]
+        by_gradient = _Gradients(_classes(held, known), records, shares, rounding).copies_among(undecided)
+        self._copies |= by_gradient
+        classes = _classes(held, [*known, *by_gradient])
+        common = _common_names(classes)
+        names: list[dict[str, str]] = [{} for _ in records]
+        for (rank, name), new in common.items():
+            names[rank][name] = new
+        holders = {common[each[0]]: tuple(sorted({rank for rank, _ in each})) for each in classes}
+        parted = (link for link in undecided if link[0] in common and common[link[0]] != common.get(link[1]))
+        is_pipeline = {link: any(_is_stage_pair(axis, link) for axis in axes) for link in parted}
+        open_names = {
+            link[0][1] for link, is_staged in is_pipeline.items() if not is_staged or _is_drawn(plan, link[0])
+        }
+        return Layout(names, holders, open_names)
+
+
+def _names_of(record: StepRecord, plan: Plan) -> list[str]:
+    return list(dict.fromkeys([*record.weights.shapes, *plan.graphs[record.rank].holdings]))
+
+
+def _links(plan: Plan, axes: list[Axis], records: list[StepRecord]) -> tuple[set[Link], set[Link], set[Link]]:
+    """Return the pairs that are copies, those that may be, and those that are equal and that no pass has read."""
+    copies: set[Link] = set()
+    undecided: set[Link] = set()
+    unread: set[Link] = set()
+    for rank, graph in enumerate(plan.graphs):
+        copies.update(((group[0], name), (rank, name)) for name, group in graph.declared.items())
+    for axis in axes:
+        for one, other in (pair for group in axis.groups for pair in combinations(group, 2)):
+            if axis.role == "pipeline":
+                for link, is_tied in _between_stages(plan, one, other):
+                    (copies if is_tied else undecided).add(link)
+                continue
+            readings = {} if axis.role == "data" else PairReader(plan, one, other).readings
+            for name in _names_of(records[one], plan):
+                link = (one, name), (other, name)
+                own, theirs = _digests(records[one], name), _digests(records[other], name)
+                is_read = name in plan.graphs[one].holdings and name in plan.graphs[other].holdings
+                is_dealt_out = name in readings and own.keys().isdisjoint(theirs) and bool(own or theirs)
+                if axis.role == "data" or is_dealt_out or readings.get(name) == "copy":
+                    copies.add(link)
+                elif readings.get(name) == "undecided" and other not in plan.graphs[one].declared.get(name, ()):
+                    undecided.add(link)
+                elif not is_read and own == theirs:
+                    (undecided if any(name in plan.graphs[rank].holdings for rank in (one, other)) else unread).add(
+                        link
+                    )
+    return copies, undecided, unread
+
+
+def _between_stages(plan: Plan, one: int, other: int) -> Iterator[tuple[Link, bool]]:
+    """Yield the equal weights of two stages, each with whether it is an embedding on one and a head on the other."""
+    by_values = defaultdict(list)
+    for name, weight in plan.graphs[other].holdings.items():
+        by_values[weight.checksum, weight.shape].append((name, weight))
+    for name, weight in plan.graphs[one].holdings.items():
+        for their_name, theirs in by_values[weight.checksum, weight.shape]:
+            yield (
+                ((one, name), (other, their_name)),
+                weight.is_looked_up != theirs.is_looked_up and not weight.is_uniform,
+            )
+
+
+def _digests(record: StepRecord, name: str) -> dict[ShardKey, int]:
+    return {key: digest for key, digest in record.weights.digests_before.items() if key[0] == name}
+
+
+def _is_stage_pair(axis: Axis, link: Link) -> bool:
+    return axis.role == "pipeline" and axis.joins(link[0][0], link[1][0])
+
+
+def _is_drawn(plan: Plan, held: Held) -> bool:
+    return not plan.graphs[held[0]].holdings[held[1]].is_uniform
+
+
+def _classes(held: list[Held], links: Iterable[Link]) -> list[list[Held]]:
+    graph = nx.Graph()
+    graph.add_nodes_from(held)
+    graph.add_edges_from(link for link in links if link[0] in graph and link[1] in graph)
+    return [sorted(each) for each in nx.connected_components(graph)]
+
+
+def _common_names(classes: list[list[Held]]) -> dict[Held, str]:
+    """A weight has the name that its first rank gives it, with its ranks if another weight has that name too."""
+    uses = Counter(each[0][1] for each in classes)
+    common = {}
+    for members in classes:
+        name, ranks = members[0][1], [str(rank) for rank, _ in members]
+        if uses[name] > 1:
+            name += f" on rank {ranks[0]}" if len(ranks) == 1 else f" on ranks {some(ranks, 2)}"
+        common |= dict.fromkeys(members, name)
+    return common
+
+
+class _Gradients:
+    """The applied and the true gradient of each class of weights that are known to be one."""
+
+    def __init__(self, classes: list[list[Held]], records: list[StepRecord], shares: Shares, rounding: float) -> None:
+        self._rounding = rounding
+        self._first = {held: members[0] for members in classes for held in members}
+        ranks: list[dict[ShardKey, ShardSketch | None]] = [
+            {(str(self._first[rank, key[0]]), *key[1:]): shard for key, shard in after_edits(record).items()}  # type: ignore[misc]
+            for rank, record in enumerate(records)
+        ]
+        joined = sketches.join(ranks)
+        self._applied = {first: joined[str(first)] for first in self._first.values() if str(first) in joined}
+        self._true: dict[Held, torch.Tensor] = {}
+        for (rank, name), first in self._first.items():
+            if name in shares[rank]:
+                self._true[first] = self._true.get(first, 0) + shares[rank][name]
+
+    def copies_among(self, undecided: set[Link]) -> set[Link]:
+        """Return the links whose two ends the script treats as one weight: it gives both the sum of their gradients."""
+        ends = {
+            link: (self._first[link[0]], self._first[link[1]]) for link in undecided if set(link) <= self._first.keys()
+        }
+        alike = {link: pair for link, pair in ends.items() if self._are_equal(self._applied, *pair)}
+        # If both ends have the same share, only the size of the gradient tells whether it is one share or their sum.
+        symmetric = {link: pair for link, pair in alike.items() if self._are_equal(self._true, *pair)}
+        sizes = {
+            held: len(each) for each in nx.connected_components(nx.Graph(list(symmetric.values()))) for held in each
+        }
+        ratios = {
+            held: ratio(self._applied[held], self._true[held]) for held in self._applied.keys() & self._true.keys()
+        }
+        ratios = {held: each for held, each in ratios.items() if 0 < each < math.inf}
+        doubted = {held for pair in ends.values() for held in pair}
+        settled = [each for held, each in ratios.items() if held not in doubted]
+        usual = statistics.median(settled) if settled else min(ratios.values(), default=1.0)
+        single = {link for link, (held, _) in symmetric.items() if ratios.get(held, 0) < usual * math.sqrt(sizes[held])}
+        return alike.keys() - single
+
+    def _are_equal(self, gradients: Mapping[Held, torch.Tensor], one: Held, other: Held) -> bool:
+        if one not in gradients or other not in gradients or not gradients[one].any():
+            return False
+        return are_close(gradients[one], gradients[other], self._rounding)
