@@ -156,6 +156,10 @@ class Mesh:
     """The weights of which two ranks of one replica hold the same part."""
     undecided: set[str] = field(default_factory=set)
     """The weights that were equal on several ranks and are treated as shards, although they may be meant as copies."""
+    has_free_factor: bool = False
+    """The gradient reaches `.grad` only after the backward passes, so a factor on all of it may be meant."""
+    overflow_target: str | None = None
+    """The last rank's own name for a weight that is no copy. An overflow in that one has to be told to the others."""
     course: list[str | Exchange] = field(default_factory=list)
     """The weights and the exchanges of one micro-batch, in the order of its forward pass."""
     norm: float = 0.0

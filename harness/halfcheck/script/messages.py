@@ -15,6 +15,8 @@ class Continue:
     """The supervisor lets a rank go on. `provoke` says what to bring on in this optimizer's next step, if anything."""
 
     provoke: Provocation | None = None
+    target: str | None = None
+    """The weight whose gradient is to overflow, if it matters which."""
     trace: bool = False
     """Record the gradient of every value from now on."""
     keeps_sites: bool = False

@@ -86,7 +86,7 @@ class StopRule:
         ):
             return None
         due = self._due(tally)
-        return Continue(due[0] if due else None)
+        return Continue(due[0] if due else None, first.mesh.overflow_target if first.mesh else None)
 
     def _plan_repetitions(self, tally: StepTally, records: list[StepRecord]) -> None:
         """Repeat the last ordinary step's gradient under a scale of 1 and, if it then differs, twice more."""

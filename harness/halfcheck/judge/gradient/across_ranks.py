@@ -4,10 +4,11 @@ The backward pass goes wrong just after the last weight of the forward pass whos
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import combinations, takewhile
 
 import torch
 
@@ -15,9 +16,11 @@ from halfcheck.judge.copies import pairs_of_copies, unequal_copies
 from halfcheck.judge.gradient.likeness import ROUGHLY, is_ratio_of, multiple
 from halfcheck.record.parallel import SEND, Axis, Exchange, Mesh
 from halfcheck.record.step import StepRecord
+from halfcheck.tensors.values import digest
 from halfcheck.words import some
 
 SIGNATURES = ["not_summed", "wrong_reduction", "missing_collective", "wrong_collective", "copies_differ"]
+MOST_SUSPECTS = 2
 SUM_IT = "All-reduce its gradient over that axis before the step"
 # What the backward pass of an exchange has to do if each rank makes its own use of the result.
 ADJOINTS = {
@@ -29,7 +32,7 @@ ADJOINTS = {
     "reduce": "broadcast the gradient",
     "gather": "scatter the gradient",
     "scatter": "gather the gradient",
-    SEND: "send back the gradient of just that tensor, once",
+    SEND: "bring the gradient of just that tensor back to its sender",
 }
 # The same if all ranks go on to compute one loss from the same result.
 FOR_ONE_LOSS = {
@@ -62,7 +65,8 @@ class CauseFinder:
 
     @cached_property
     def _last(self) -> str:
-        return next(each for each in reversed(self.mesh.course) if isinstance(each, str) and each in self.wrong)
+        """A weight that is read twice, as a tied embedding is, counts where it is read first."""
+        return [each for each in dict.fromkeys(self.mesh.course) if isinstance(each, str) and each in self.wrong][-1]
 
     @cached_property
     def _before(self) -> list[str | Exchange]:
@@ -86,17 +90,19 @@ class CauseFinder:
 
     def _copies_differ(self) -> Cause | None:
         """Shards never get the very same gradient. Weights that do are meant as copies."""
-        for name in (each for each in self.wrong if each in self.applied and self.applied[each].any()):
-            for twin in (each for each in self.wrong if each != name and each in self.applied):
-                ranks = self.mesh.holders[name][0], self.mesh.holders[twin][0]
-                axis = self.mesh.axis_of(*ranks)
-                if ranks[0] != ranks[1] and axis and torch.equal(self.applied[name], self.applied[twin]):
-                    if name in self.true and twin in self.true and not torch.equal(self.true[name], self.true[twin]):
-                        message = (
-                            f"it gets the same gradient as {twin}, as a copy along {axis} does, but the two hold other "
-                            "values. Seed those ranks alike, or broadcast the weight"
-                        )
-                        return Cause("copies_differ", name, message)
+        names = [name for name in self.wrong if name in self.applied and name in self.true and self.applied[name].any()]
+        by_gradient = defaultdict(list)
+        for name in names:
+            by_gradient[digest(self.applied[name])].append(name)
+        for name, twin in (pair for alike in by_gradient.values() for pair in combinations(alike, 2)):
+            ranks = self.mesh.holders[name][0], self.mesh.holders[twin][0]
+            axis = self.mesh.axis_of(*ranks) if ranks[0] != ranks[1] else None
+            if axis and not torch.equal(self.true[name], self.true[twin]):
+                message = (
+                    f"it gets the same gradient as {twin}, as a copy along {axis} does, but the two hold other values. "
+                    "Seed those ranks alike, or broadcast the weight"
+                )
+                return Cause("copies_differ", name, message)
         return None
 
     def _not_summed(self) -> Cause | None:
@@ -154,40 +160,41 @@ class CauseFinder:
         return Cause("wrong_reduction", name, f"{head}: {cause}{self._others}")
 
     def _wrong_collective(self) -> Cause | None:
-        between = list(takewhile(lambda each: isinstance(each, Exchange) or each not in self.true, self._after))
+        between = takewhile(lambda each: isinstance(each, Exchange) or each in self.wrong, self._after)
         exchanges = [each for each in between if isinstance(each, Exchange)]
-        if not exchanges:  # other ranks' shards of the same layer may come first
+        if not exchanges:  # right weights that run beside the wrong one may come first
             exchanges = [each for each in self._after if isinstance(each, Exchange)][:1]
-        if not exchanges:
+        suspects: dict[str, list[Exchange]] = {}
+        for exchange in exchanges:
+            suspects.setdefault(exchange.function or exchange.place, []).append(exchange)
+        if not suspects:
             return None
-        exchange, factor = exchanges[0], self._factor(self._last)
-        head = (
-            f"applied {factor:.3g} of its true gradient"
-            if factor and abs(factor - 1) > ROUGHLY
-            else "its gradient is wrong"
-        )
-        places = some(dict.fromkeys(f"the {each.kind} at {each.place}" for each in exchanges))
-        message = (
-            f"{head}. The backward pass goes wrong on its way back through {places}, over {self._axis_of(exchange)}"
-        )
-        if len({each.place for each in exchanges}) == 1 or exchange.function:
-            message += f": {self._advice(exchange)}"
-        return Cause("wrong_collective", self._last, message + self._others)
+        factor = self._factor(self._last)
+        is_multiple = factor and not math.isclose(factor, 1, rel_tol=ROUGHLY)
+        head = f"applied {factor:.3g} of its true gradient" if is_multiple else "its gradient is wrong"
+        places = ". Or it does so at ".join(map(self._describe, list(suspects.values())[:MOST_SUSPECTS]))
+        return Cause("wrong_collective", self._last, f"{head}. The backward pass goes wrong at {places}{self._others}")
 
-    def _advice(self, exchange: Exchange) -> str:
+    def _describe(self, exchanges: list[Exchange]) -> str:
+        """Describe the exchanges that one function or one line makes, and what their backward pass has to do."""
+        first = exchanges[0]
+        due = self._due(first) if len({each.place for each in exchanges}) == 1 else "be the derivative of all it does"
+        where = f"the {first.kind} over {self._axis_of(first) or 'the ranks'} at {first.place}"
+        if not first.function:
+            return f"{where}: its backward pass has to {due}"
+        return f"{where}: {first.function} makes {some(first.backward) or 'no collective'}, and has to {due}"
+
+    def _due(self, exchange: Exchange) -> str:
+        if exchange.number == 0:  # the function talks to other ranks only in its backward pass
+            return "sum the gradient once if its result is whole on each rank, and gather it if that is split"
         axis = self._axis_of(exchange)
         later = self._after[self._after.index(exchange) + 1 :]
         following = next((each for each in later if isinstance(each, str) or self._axis_of(each) == axis), None)
-        is_same_use = isinstance(following, Exchange) or following is None or (following, axis) in self._copied
+        is_same_use = not isinstance(following, str) or (following, axis) in self._copied
         has_one_loss = len(self.mesh.first_losses) == len(self.mesh.replicas)
-        due = ADJOINTS.get(exchange.kind, "be the adjoint of its forward pass")
-        if exchange.number == 0:  # the function talks to other ranks only in its backward pass
-            due = "sum the gradient where its input is whole on each rank, and gather it where that is split"
-        elif has_one_loss and is_same_use and axis and axis.role == "tensor":
-            due = FOR_ONE_LOSS.get(exchange.kind, due)
-        if not exchange.function:
-            return f"its backward pass has to {due}"
-        return f"{exchange.function} makes {some(exchange.backward) or 'no collective'}, and has to {due}"
+        if has_one_loss and is_same_use and axis and axis.role == "tensor" and exchange.kind in FOR_ONE_LOSS:
+            return FOR_ONE_LOSS[exchange.kind]
+        return ADJOINTS[exchange.kind]
 
     def _axis_of(self, exchange: Exchange) -> Axis | None:
         return self.mesh.axis_of(exchange.ranks[0], exchange.ranks[-1]) if exchange.ranks else None

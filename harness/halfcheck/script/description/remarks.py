@@ -86,6 +86,8 @@ def _gaps_of_optimizer(steps: Steps) -> Iterator[str]:
         yield f"the gradient of {some(unseen)}, which the optimizer does not get from a backward pass" + (
             ", or which the script changes by more than a sum over ranks" if records[-1].mesh else ""
         )
+    if any(record.mesh and record.mesh.has_free_factor for record in records):
+        yield "a factor on the whole gradient, which reaches .grad only after the backward passes"
     if undecided := sorted({name for record in records if record.mesh for name in record.mesh.undecided}):
         yield (
             f"whether {some(undecided)} are meant as copies: they start equal on several ranks, and each gets its own "

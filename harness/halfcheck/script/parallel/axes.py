@@ -1,13 +1,13 @@
 """Finds the mesh of a step: which ranks work together, and in which way."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 import networkx as nx
 
 from halfcheck.record.parallel import SEND, Axis, BackwardExchange, Exchange, Group, Layer, Received, Role
-from halfcheck.script.parallel.plan import Plan
+from halfcheck.script.parallel.plan import NodeId, Plan
 
 
 def joined(groups: Iterable[Iterable[int]]) -> list[Group]:
@@ -51,23 +51,30 @@ def data_axis(parts: list[Group], names: dict[Group, str]) -> list[Axis]:
     return [Axis("data", groups, names.get(groups[0], ""))] if len(parts) > 1 else []
 
 
-def course(plan: Plan) -> list[tuple[int, str] | Exchange]:
-    """Return each rank's weights and the exchanges, in the order in which the first round that has them runs."""
-    events: dict[object, tuple[int, str] | Exchange] = {}
-    for number, part in enumerate(plan.rounds):
-        is_new = number == 0
-        for key in part:
-            node = plan[key]
-            if isinstance(node, Layer):
-                is_new |= any((key[0], name) not in events for name in node.weights)
-                events |= {(key[0], name): (key[0], name) for name in node.weights}
-            elif is_new and isinstance(node, Received) and key in plan.senders:
-                sent = plan[plan.senders[key]]
-                exchange = sent.exchange if node.exchange.kind == SEND else node.exchange  # type: ignore[attr-defined]
-                events.setdefault((exchange.ranks, exchange.number, exchange.kind), exchange)
-            elif is_new and isinstance(node, BackwardExchange):
-                events.setdefault((node.exchange.ranks, key[1]), node.exchange)
-    return list(events.values())
+def course(plan: Plan, names: list[dict[str, str]]) -> list[str | Exchange]:
+    """Return the weights and the exchanges of each round that brings a new weight, in the order in which they run."""
+    events: list[str | Exchange] = []
+    for part in plan.rounds:
+        own = list(_events(plan, part, names))
+        if not {each for each in own if isinstance(each, str)} <= set(events):
+            events += own
+    return events
+
+
+def _events(plan: Plan, part: list[NodeId], names: list[dict[str, str]]) -> Iterator[str | Exchange]:
+    """Each rank that takes part in an exchange has nodes for it, and the first one stands for all."""
+    seen = set()
+    for key in part:
+        node, rank = plan[key], key[0]
+        if isinstance(node, Layer):
+            yield from (names[rank][name] for name in node.weights)
+        elif isinstance(node, BackwardExchange) and rank == node.exchange.ranks[0]:
+            yield node.exchange
+        elif isinstance(node, Received) and key in plan.senders:
+            exchange = plan.message(plan.senders[key]).exchange
+            if (which := (exchange.kind, exchange.ranks, exchange.number)) not in seen:
+                seen.add(which)
+                yield exchange
 
 
 def _are_alike(plan: Plan, group: Group) -> bool:

@@ -28,6 +28,15 @@ def after_edits(record: StepRecord) -> dict[ShardKey, ShardSketch | None]:
     return record.gradients.sketches | edited
 
 
+def arrives_late(record: StepRecord) -> bool:
+    """Tell whether the passes left no gradient in `.grad`, so that the factor which it has got since cannot be seen."""
+    assert record.gradients
+    gradients = record.gradients
+    return bool(gradients.edited) and not any(
+        shard and shard.norm for shard in map(gradients.sketches.get, gradients.edited)
+    )
+
+
 def with_edits(
     records: list[StepRecord], own_names: list[dict[str, str]], groups: list[set[Group]], counts: list[int]
 ) -> list[StepRecord]:
@@ -61,7 +70,7 @@ def _factors(
     """Yield each edited shard, with its factor on the sum of some ranks' gradients, or None if it is no such thing."""
     assert record.gradients
     common_names = [{own: common for common, own in names.items()} for names in own_names]
-    for key, edited in record.gradients.edited.items():
+    for key, edited in {} if arrives_late(record) else record.gradients.edited.items():
         if edited is None:
             yield key, None
         elif edited.norm and is_finite(edited.values):

@@ -7,7 +7,7 @@ from halfcheck.judge import objective as promises
 from halfcheck.judge.copies import pairs_of_copies, unequal_copies
 from halfcheck.judge.evidence import Evidence
 from halfcheck.judge.gradient import sketches
-from halfcheck.record.parallel import Exchange, Mesh, RankGraph
+from halfcheck.record.parallel import Mesh, RankGraph
 from halfcheck.record.step import StepRecord
 from halfcheck.replay import noise
 from halfcheck.script import evidence
@@ -15,7 +15,7 @@ from halfcheck.script.evidence import AskRanks, loop_of
 from halfcheck.script.messages import ReplayRequest
 from halfcheck.script.parallel import axes, edits, norms, objective
 from halfcheck.script.parallel import records as rewriting
-from halfcheck.script.parallel.layout import Layout, LayoutFinder
+from halfcheck.script.parallel.layout import LayoutFinder
 from halfcheck.script.parallel.plan import Plan
 from halfcheck.script.parallel.reference import JointReference
 from halfcheck.words import some
@@ -68,14 +68,17 @@ class EvidenceBuilder:
         )
         layout = self._layouts.find(plan, mesh.axes, records, reference.shares(), mesh.rounding)
         mesh.holders, mesh.undecided = layout.holders, layout.undecided
-        mesh.course = _course(plan, layout)
+        mesh.course = axes.course(plan, layout.names)
 
         records = rewriting.with_common_names(means, layout.names)
         norms.add_norms(mesh, records)
+        mesh.has_free_factor = any(map(edits.arrives_late, records))
         own_names = [{common: own for own, common in names.items()} for names in layout.names]
         records = edits.with_edits(records, own_names, [graph.groups for graph in plan.graphs], mesh.counts)
         records = self._without_rounding_apart([replace(record, mesh=mesh) for record in records])
         mesh.copied = {name for name, _, _ in pairs_of_copies(records)}
+        shards = [name for name in plan.graphs[-1].holdings if layout.names[-1][name] not in mesh.copied]
+        mesh.overflow_target = next(reversed(shards), None)
 
         by_rank = [record.gradients.sketches for record in records if record.gradients]
         reference = replace(reference, names=layout.names, calibration=sketches.calibration(by_rank))
@@ -90,17 +93,6 @@ class EvidenceBuilder:
         apart = {name for name, _ in unequal_copies(records, mesh.rounding)}
         self._rounded_apart |= {name for name, _ in unequal_copies(records, 0.0)} - apart
         return [rewriting.without_digests(record, self._rounded_apart) for record in records]
-
-
-def _course(plan: Plan, layout: Layout) -> list[str | Exchange]:
-    events: dict[object, str | Exchange] = {}
-    for position, event in enumerate(axes.course(plan)):
-        if isinstance(event, Exchange):
-            events[position] = event
-        else:
-            name = layout.names[event[0]][event[1]]
-            events.setdefault(name, name)
-    return list(events.values())
 
 
 def _best_reading(reference: JointReference, records: list[StepRecord], mesh: Mesh) -> tuple[JointReference, float]:

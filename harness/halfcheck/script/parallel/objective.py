@@ -5,13 +5,14 @@ that is the script's choice, and it is stated. Any other factor on the whole gra
 """
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Mapping
 
 import torch
 
 from halfcheck.judge import objective
-from halfcheck.judge.gradient.likeness import ROUGHLY, are_close, is_ratio_of
+from halfcheck.judge.gradient.likeness import ROUGHLY, are_close, is_ratio_of, ratio
 from halfcheck.record.parallel import Group, Mesh
 from halfcheck.record.step import StepRecord
 from halfcheck.script.parallel.edits import PLAIN
@@ -31,7 +32,8 @@ def distinct_losses(plan: Plan, replicas: list[Group]) -> list[list[int]]:
 
 def best_weight(record: StepRecord, mesh: Mesh, applied: Gradients, mean: Gradients) -> tuple[float, int]:
     """Return the right multiple of the `mean` over the losses that most weights have got, and how many have."""
-    fitting = Counter(dict.fromkeys(allowed := _allowed_weights(record, mesh), 0))
+    allowed = [_measured(applied, mean)] if mesh.has_free_factor else _allowed_weights(record, mesh)
+    fitting = Counter(dict.fromkeys(allowed, 0))
     for name in applied.keys() & mean.keys():
         fitting.update(
             each for each in allowed if mean[name].any() and are_close(applied[name], each * mean[name], ROUGHLY)
@@ -39,6 +41,11 @@ def best_weight(record: StepRecord, mesh: Mesh, applied: Gradients, mean: Gradie
     best, count = fitting.most_common(1)[0]
     # Where weights disagree, the mean is the likelier intent.
     return (allowed[0], fitting[allowed[0]]) if 4 * fitting[allowed[0]] >= count else (best, count)
+
+
+def _measured(applied: Gradients, mean: Gradients) -> float:
+    ratios = [ratio(applied[name], mean[name]) for name in applied.keys() & mean.keys()]
+    return statistics.median([each for each in ratios if 0 < each < math.inf] or [1.0])
 
 
 def _allowed_weights(record: StepRecord, mesh: Mesh) -> list[float]:

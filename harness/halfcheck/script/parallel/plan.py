@@ -47,6 +47,10 @@ class Plan:
     def __getitem__(self, key: NodeId) -> Node:
         return self.graphs[key[0]].nodes[key[1]]
 
+    def message(self, key: NodeId) -> Message:
+        assert isinstance(node := self[key], Message)
+        return node
+
     def nodes(self, kind: type) -> Iterator[tuple[NodeId, Any]]:
         """Yield the nodes of one class that matter."""
         return ((key, self[key]) for part in self.rounds for key in part if isinstance(self[key], kind))

@@ -50,6 +50,8 @@ class TrackedOptimizer:
     scaler: LossScaler | None = None
     provoke: Provocation | None = None
     """What the judge has ordered for the next step."""
+    target: Weight | None = None
+    """The weight that it has chosen for an overflow, if any."""
     has_injected_inf: bool = False
     repeated: RepeatedGradient | None = None
     """The gradient that a provoked step would repeat."""

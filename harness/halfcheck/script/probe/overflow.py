@@ -33,7 +33,7 @@ def inject_if_due(taped: TapedPass, view: OptimizerView) -> RemovableHandle | No
     ]
     if not candidates:
         return None
-    leaf, shard = candidates[-1]
+    leaf, shard = next((each for each in candidates if each[1].weight is tracked.target), candidates[-1])
 
     def make_infinite(gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None or gradient.is_sparse:

@@ -268,6 +268,7 @@ class StepWrappers:
         if order.trace:
             self.trace.start()
         step.tracked.provoke = order.provoke
+        step.tracked.target = next((each for each in step.shapes if self.names[each] == order.target), None)
         if isinstance(step.tracked.scaler, GradScalerReader):
             step.tracked.scaler.want_no_scale(step.tracked, order.provoke == "repeat_unscaled")
 
