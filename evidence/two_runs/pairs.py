@@ -31,7 +31,12 @@ class Pair(NamedTuple):
         found = {}
         for folder, text in {"one": self.one, "two": self.two}.items():
             words = shlex.split(f"{text} {self.both}")
-            words = [str(next(HERE.glob(f"*/{word}"))) if word.endswith(".py") else word for word in words]
+            words = [
+                str(next(HERE.parent.glob(word) if "/" in word else HERE.glob(f"*/{word}")))
+                if word.endswith(".py")
+                else word
+                for word in words
+            ]
             found[folder] = ["--no-provoke", "--report", folder, *words]
         return found
 

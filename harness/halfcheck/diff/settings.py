@@ -6,7 +6,7 @@ from halfcheck.diff.walk import Walk
 from halfcheck.report.fingerprint import StoredStep
 from halfcheck.words import some
 
-SEEN = ("framework", "ranks", "precision", "accumulation")  # of the lines under "What halfcheck saw"
+SEEN = ("framework", "ranks", "mesh", "precision", "accumulation")  # of the lines under "What halfcheck saw"
 
 
 def differences(walk: Walk) -> dict[str, tuple[str, str]]:

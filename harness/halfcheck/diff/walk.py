@@ -7,6 +7,7 @@ from halfcheck.diff.allowance import Growth
 from halfcheck.diff.pair import StepPair
 from halfcheck.diff.runs import ReportedRun, RunStep
 from halfcheck.diff.stages.parting import Obstacle, Parting
+from halfcheck.record.parallel import BY_RANK
 from halfcheck.report.faults import percent
 from halfcheck.report.fingerprint import BY_HAND
 
@@ -93,6 +94,12 @@ def _unrelated(one: ReportedRun, two: ReportedRun) -> Obstacle | None:
     totals = [sum(each.values()) for each in sizes]
     if shared > FEWEST_SHARED * min(totals):
         return None
+    for run in (run for run in (one, two) if any(BY_RANK in name for name in run.fingerprint.shapes)):
+        return Obstacle(
+            "undeclared_layout",
+            f"{run.label} splits its weights by hand, so where each rank's part lies in the whole is not known. Only "
+            "DTensors declare that. Compare it with a run that is split in the same way",
+        )
     return Obstacle(
         "other_models",
         f"the runs train different models: {one.label} has {totals[0]:,} parameters and {two.label} {totals[1]:,}, of "

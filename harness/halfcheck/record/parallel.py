@@ -9,6 +9,7 @@ Group = tuple[int, ...]  # the ranks of a process group
 Role = Literal["tensor", "pipeline", "context", "expert", "data"]
 
 SEND = "send"  # the kind of exchange that has one sender and one receiver
+BY_RANK = " on rank"  # in the name of a weight, it comes before the ranks that hold it
 SUMMING = ("all-reduce", "reduce-scatter", "reduce")
 
 
@@ -169,8 +170,8 @@ class Mesh:
     def axis_of(self, rank: int, other: int) -> Axis | None:
         return next((axis for axis in self.axes if axis.joins(rank, other)), None)
 
-    def replica_of(self, rank: int) -> Group:
-        return next(replica for replica in self.replicas if rank in replica)
+    def has(self, role: Role) -> bool:
+        return any(axis.role == role for axis in self.axes)
 
     @property
     def counts(self) -> list[int]:

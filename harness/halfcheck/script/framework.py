@@ -43,7 +43,7 @@ class Shard:
         return tensor.reshape(-1)[self.offset : self.offset + self.length]
 
     def laid_out(self, elements: torch.Tensor) -> tuple[torch.Tensor, int]:
-        """Return consecutive elements of a weight that has these here and zeros elsewhere, and the first one's index."""
+        """Return consecutive elements of a weight that is zero but for these, and the index of the first."""
         if self.indices is None:
             return elements, self.start
         whole = elements.new_zeros(self.shape)

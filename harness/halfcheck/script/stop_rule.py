@@ -76,7 +76,7 @@ class StopRule:
                 tally.planned = list(PLAN)
         tally.note_ranks(records)
         # A stage that has no loss cannot tell under which scale to repeat its gradient.
-        is_pipeline = first.mesh and any(axis.role == "pipeline" for axis in first.mesh.axes)
+        is_pipeline = first.mesh and first.mesh.has("pipeline")
         if self._provoking and scaler and scaler.interval and not is_pipeline:
             self._plan_repetitions(tally, records)
         if (

@@ -49,8 +49,8 @@ def masters(engine: Any) -> Masters:
     elif _is_sharded(engine):
         groups = getattr(wrapper, "bit16_groups", None) or wrapper.bf16_groups
         partitions = getattr(wrapper, "single_partition_of_fp32_groups", None) or wrapper.fp32_groups_flat_partition
-        for flat, weights in zip(partitions, groups, strict=True):
-            found[flat] = [_partition_shard(weight, len(flat)) for weight in weights]
+        for flat, weights, replicas in zip(partitions, groups, wrapper.real_dp_process_group, strict=True):
+            found[flat] = [_partition_shard(weight, len(flat), dist.get_rank(replicas)) for weight in weights]
     elif wrapper is inner_optimizer(engine):
         for weight in chain.from_iterable(group["params"] for group in wrapper.param_groups):
             if weight.requires_grad:
@@ -171,15 +171,15 @@ def _stage3_shards(weights: list[Any]) -> Iterator[Shard]:
     offset = 0
     for weight in weights:
         size = weight.partition_numel()
-        start = dist.get_rank() * size
+        start = dist.get_rank(weight.ds_process_group) * size
         length = max(min(size, weight.ds_numel - start), 0)
         yield Shard(weight, weight.ds_shape, start=start, offset=offset, length=length)
         offset += size
 
 
-def _partition_shard(weight: torch.Tensor, partition_size: int) -> Shard:
+def _partition_shard(weight: torch.Tensor, partition_size: int, rank: int) -> Shard:
     """Return this rank's shard under ZeRO-1 and 2, which split the flat buffer of a whole group evenly."""
-    position = int(weight.storage_offset()) - dist.get_rank() * partition_size  # from the start of this partition
+    position = int(weight.storage_offset()) - rank * partition_size  # from the start of this partition
     length = min(position + weight.numel(), partition_size) - max(position, 0)
     return Shard(weight, weight.shape, start=max(-position, 0), offset=max(position, 0), length=max(length, 0))
 

@@ -26,6 +26,7 @@ class DeepSpeedWatcher(Framework):
         "deepspeed.runtime.bf16_optimizer",
         "deepspeed.runtime.engine",
         "deepspeed.runtime.fp16",
+        "deepspeed.runtime.pipe",
         "deepspeed.runtime.utils",
         "deepspeed.runtime.zero",
     )
@@ -100,8 +101,8 @@ class DeepSpeedWatcher(Framework):
         original(engine, *args, **kwargs)
         if engine.optimizer is None or not isinstance(state.inner_optimizer(engine), torch.optim.Optimizer):
             return  # the engine trains nothing, as with a frozen teacher model
-        if beyond := next(_beyond_data_parallelism(engine), None):
-            watch.cannot_follow(f"DeepSpeed is set up for {beyond}, and only plain ZeRO stages are followed")
+        if beyond := next(_beyond_following(engine), None):
+            watch.cannot_follow(f"DeepSpeed is set up for {beyond}, which halfcheck cannot follow")
         watch.saw(*_names(engine))
         for name, now in model.named_buffers():
             if name in buffers and not torch.equal(buffers[name].to(now.device), now.float()):
@@ -168,13 +169,11 @@ def _uses_torch_autocast(engine: Any) -> bool:
     return engine.torch_autocast_enabled()
 
 
-def _beyond_data_parallelism(engine: Any) -> Iterator[str]:
+def _beyond_following(engine: Any) -> Iterator[str]:
     """Yield the features of an engine that halfcheck cannot follow."""
     # These are the documented keys of the config file. A release that lacks a key lacks its feature.
     zero = dict(engine._config.zero_config)
     features = {
-        "model, pipeline or sequence parallelism": engine.mpu is not None,
-        "expert parallelism": engine.has_moe_layers,
         "NVMe offload": engine.zero_optimization_stage() == 3 and engine.optimizer.swap_optimizer,
         "ZenFlow": zero.get("zenflow") is not None,
         "MiCS": zero.get("mics_shard_size", -1) > 0,

@@ -1,4 +1,4 @@
-"""The checks on a model that a script's ranks share. The gradient check has the rest: see `gradient/across_ranks.py`."""
+"""The checks on a model that a script's ranks share. `gradient/across_ranks.py` explains its wrong gradients."""
 
 import math
 from collections.abc import Iterator

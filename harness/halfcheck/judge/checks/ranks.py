@@ -132,8 +132,8 @@ def settings_differ(record: StepRecord, other: StepRecord, whose: str) -> Iterat
     if record.scale.after != other.scale.after:
         yield Difference("scale_differs", f"scale is {record.scale.after}, and {other.scale.after} on {whose}")
     own, theirs = (each.schedule.next_rates or each.schedule.rates for each in (record, other))
-    if record.mesh:  # the stages of a pipeline have other weights, and so may have other groups
-        own, theirs = ([max(filter(None, each), default=0.0)] for each in (own, theirs))  # type: ignore[assignment]
+    if record.mesh and record.mesh.has("pipeline"):  # its stages have other weights, and so may have other groups
+        own, theirs = ([max(filter(None, each), default=0.0)] for each in (own, theirs))
     if own != theirs:
         yield Difference("lrs_differs", f"lrs is {own}, and {theirs} on {whose}")
 

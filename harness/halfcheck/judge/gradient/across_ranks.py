@@ -113,8 +113,8 @@ class CauseFinder:
         if shard := self._shard_entered(axis):
             message = (
                 f"its copies along {axis} get different gradients. Its result goes into {shard}, which is sharded, so "
-                "each rank hands back only its own share: the backward pass lacks an all-reduce of the gradient of that "
-                f"layer's input{self._others}"
+                "each rank hands back only its own share: the backward pass lacks an all-reduce of the gradient of "
+                f"that layer's input{self._others}"
             )
             return Cause("missing_collective", name, message)
         factor = self._factor(name)

@@ -22,7 +22,9 @@ SETTINGS = {"weight_decay", "decoupled_weight_decay", "alpha", "centered", "rho"
 def describe(evidence: Evidence, unwatched: int) -> StoredStep:
     records = evidence.records
     first, loop = records[0], loop_of(records[0])
-    inputs = [each for record in records for each in summaries_of(record).passes]
+    inputs = [each for record in _with_own_data(records) for each in summaries_of(record).passes]
+    # Context parallelism cuts each row into pieces, which another run's rows cannot be held against.
+    has_whole_rows = not (first.mesh and first.mesh.has("context"))
     masters = {name for record in records for name in record.precision.state.values()}
     working = {name for record in records for names in record.precision.working.values() for name in names}
     choices = [each.choices_hash for each in inputs if each.choices_hash is not None]
@@ -38,7 +40,7 @@ def describe(evidence: Evidence, unwatched: int) -> StoredStep:
         masters_in=coarsest(masters),
         state_in=coarsest(name for record in records for name in summaries_of(record).state_dtypes),
         passes=_passes(records, evidence.expected.loss_weights),
-        rows=rows.join([part for each in inputs for part in each.rows]),
+        rows=rows.join([part for each in inputs for part in each.rows]) if has_whole_rows else None,
         targets=(sum(each.targets for each in inputs), sum(each.targets_hash for each in inputs) % TOKEN_MODULUS),
         draws=_draws(inputs),
         choices=sum(choices) % TOKEN_MODULUS if choices else None,
@@ -54,14 +56,22 @@ def describe(evidence: Evidence, unwatched: int) -> StoredStep:
     )
 
 
+def _with_own_data(records: list[StepRecord]) -> list[StepRecord]:
+    """Return one record of each group of ranks that tensor parallelism gives the same data."""
+    axes = [axis for axis in records[0].mesh.axes if axis.role == "tensor"] if records[0].mesh else []
+    repeating = {rank for axis in axes for group in axis.groups for rank in group[1:]}
+    return [record for record in records if record.rank not in repeating]
+
+
 def _passes(records: list[StepRecord], loss_weights: list[list[float]]) -> list[StoredPass]:
     passes = []
-    for record, weights in zip(records, loss_weights, strict=True):
-        for each, inputs, weight in zip(record.passes, summaries_of(record).passes, weights, strict=True):
+    ranks = records[0].mesh.first_losses if records[0].mesh else range(len(records))
+    for record, weights in ((records[rank], loss_weights[rank]) for rank in ranks):
+        for each, inputs, weight in zip(record.passes, summaries_of(record).passes, weights, strict=False):
             targets = each.loss.targets or inputs.targets or sum(len(part.marks) for part in inputs.rows)
             is_one_mean = each.loss.reductions == ["mean"] or bool(each.loss.targets)
             total = weight * each.loss.totals[0][0] if is_one_mean and any(each.loss.totals) else math.nan
-            passes.append(StoredPass(targets=targets, weight=total / len(records) if math.isfinite(total) else None))
+            passes.append(StoredPass(targets=targets, weight=total / len(ranks) if math.isfinite(total) else None))
     return passes
 
 

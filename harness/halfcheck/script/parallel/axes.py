@@ -21,7 +21,8 @@ def joined(groups: Iterable[Iterable[int]]) -> list[Group]:
 def model_axes(plan: Plan, names: dict[Group, str]) -> list[Axis]:
     """Return the axes along which forward passes cross ranks. `names` has the groups that the script has named."""
     kinds: dict[Group, set[str]] = defaultdict(set)
-    stages, rings = [], []
+    stages: list[Group] = []
+    rings: list[Group] = []
     for key, node in plan.nodes(Received):
         if node.exchange.kind != SEND:
             kinds[node.exchange.ranks].add(node.exchange.kind)

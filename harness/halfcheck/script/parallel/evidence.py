@@ -36,8 +36,8 @@ class EvidenceBuilder:
         if opaque := [name for graph in graphs for name in graph.opaque]:
             if any(graph.holdings != graphs[0].holdings for graph in graphs):
                 raise NoReference(
-                    f"the ranks share one model, and {some(dict.fromkeys(opaque))} talks to other ranks beside a kernel "
-                    "that bypasses torch's operators, so its forward pass cannot be differentiated"
+                    f"the ranks share one model, and {some(dict.fromkeys(opaque))} talks to other ranks beside a "
+                    "kernel that bypasses torch's operators, so its forward pass cannot be differentiated"
                 )
             return evidence.of_step(records, self._ask)
         plan = Plan.of(graphs)
@@ -98,7 +98,7 @@ class EvidenceBuilder:
 def _best_reading(reference: JointReference, records: list[StepRecord], mesh: Mesh) -> tuple[JointReference, float]:
     """Return the reference and the weight on the mean over the ranks that the applied gradient comes nearest to.
 
-    A hook or an identity function that changes a gradient may be the script's choice, or may make up for its collectives.
+    A hook or an identity function that changes a gradient may be a choice, or may make up for a collective.
     """
     applied = sketches.applied(records)
     weight, fitting = objective.best_weight(records[0], mesh, applied, reference.run().gradients)

@@ -12,7 +12,7 @@ import torch
 
 from halfcheck.judge.gradient import sketches
 from halfcheck.judge.gradient.likeness import are_close, ratio
-from halfcheck.record.parallel import Axis, Group
+from halfcheck.record.parallel import BY_RANK, Axis, Group
 from halfcheck.record.step import ShardKey, StepRecord
 from halfcheck.replay.sketch import ShardSketch
 from halfcheck.script.parallel.edits import after_edits
@@ -130,11 +130,11 @@ def _classes(held: list[Held], links: Iterable[Link]) -> list[list[Held]]:
 def _common_names(classes: list[list[Held]]) -> dict[Held, str]:
     """A weight has the name that its first rank gives it, with its ranks if another weight has that name too."""
     uses = Counter(each[0][1] for each in classes)
-    common = {}
+    common: dict[Held, str] = {}
     for members in classes:
         name, ranks = members[0][1], [str(rank) for rank, _ in members]
         if uses[name] > 1:
-            name += f" on rank {ranks[0]}" if len(ranks) == 1 else f" on ranks {some(ranks, 2)}"
+            name += f"{BY_RANK} {ranks[0]}" if len(ranks) == 1 else f"{BY_RANK}s {some(ranks, 2)}"
         common |= dict.fromkeys(members, name)
     return common
 
@@ -146,7 +146,7 @@ class _Gradients:
         self._rounding = rounding
         self._first = {held: members[0] for members in classes for held in members}
         ranks: list[dict[ShardKey, ShardSketch | None]] = [
-            {(str(self._first[rank, key[0]]), *key[1:]): shard for key, shard in after_edits(record).items()}  # type: ignore[misc]
+            {(str(self._first[rank, key[0]]), *key[1:]): shard for key, shard in after_edits(record).items()}
             for rank, record in enumerate(records)
         ]
         joined = sketches.join(ranks)

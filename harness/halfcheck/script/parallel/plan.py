@@ -107,8 +107,8 @@ def _require_both_ends(nodes: dict[NodeId, Node], needed: set[NodeId], senders: 
             )
         if isinstance(node, Sent) and node.is_continued and key not in received:
             raise NoReference(
-                f"the ranks cannot replay the step together: rank {key[0]} starts a backward pass from what it sends at "
-                f"{node.exchange.place}, and rank {node.peer} has no forward pass from it before its own step"
+                f"the ranks cannot replay the step together: rank {key[0]} starts a backward pass from what it sends "
+                f"at {node.exchange.place}, and rank {node.peer} has no forward pass from it before its own step"
             )
 
 
@@ -117,7 +117,7 @@ def _in_order(flow: nx.DiGraph) -> list[NodeId]:
     flow.add_edges_from((one, other) for one, other in pairwise(sorted(flow)) if one[0] == other[0])
     if not nx.is_directed_acyclic_graph(flow):
         raise NoReference(
-            "the ranks cannot replay the step together: they start their collectives in different orders, so each would "
-            "wait for another"
+            "the ranks cannot replay the step together: they start their collectives in different orders, so each "
+            "would wait for another"
         )
     return list(nx.lexicographical_topological_sort(flow, key=lambda key: key[::-1]))

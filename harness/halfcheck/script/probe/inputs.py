@@ -55,6 +55,13 @@ class InputWatcher:
             self._inputs.targets += len(targets)
             self._inputs.targets_hash += int(token_hashes(targets).sum())
 
+    def note_whole(self, func: Any, args: Sequence[Any]) -> None:
+        """Note a lookup or a loss on DTensors that are split by their vocabulary, whose tokens `note` never sees."""
+        name = name_of_operator(func)
+        axis = {"embedding": 0, "nll_loss_forward": -1}.get(name)
+        if axis is not None and torch_internals.unwrapped(args[0]).shape[axis] != args[0].shape[axis]:
+            self.note(func, [args[0], torch_internals.unwrapped(args[1]), *args[2:]], None, is_training=True)
+
     def take(self, tape: Tape) -> PassInputs:
         inputs, self._inputs, self._first_layer = self._inputs, PassInputs(), None
         inputs.is_kinked = any(is_kinked(operator.function, pinned=False) for operator in tape.operators)

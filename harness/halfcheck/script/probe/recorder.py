@@ -141,7 +141,7 @@ class ScriptRecorder(ScopedRecorder):
         if schema.reads_values:
             self.dataflow.note_access(func, tensors, self._targets(func, args, kwargs))
         if not all(map(is_plain, tensors)):
-            return NotImplemented if self._unwraps(func, tensors) else func(*args, **kwargs)
+            return NotImplemented if self._unwraps(func, args, tensors) else func(*args, **kwargs)
         if schema.reads_values and self.exchanges.is_backends(func, tensors):
             return func(*args, **kwargs)
         if not self.is_started:
@@ -188,7 +188,7 @@ class ScriptRecorder(ScopedRecorder):
             self.dataflow.mark_gathered(flat(flat(args[:1])))
         return self.exchanges.run(func, args, kwargs, is_paused=self._paused or not self.is_started)
 
-    def _unwraps(self, func: Any, tensors: list[torch.Tensor]) -> bool:
+    def _unwraps(self, func: Any, args: Any, tensors: list[torch.Tensor]) -> bool:
         """Tell whether to leave a call to its tensors' class, whose local operators and collectives then come here."""
         wrappers = [x for x in tensors if torch_internals.is_dtensor(x) or torch_internals.is_pending(x)]
         inner = [torch_internals.unwrapped(x) for x in tensors]
@@ -197,6 +197,8 @@ class ScriptRecorder(ScopedRecorder):
         is_recorded = torch.is_grad_enabled() or self.scope.in_custom_function
         for wrapper in wrappers if is_recorded and func is not aten.detach.default else ():
             self.track_input(wrapper)
+        if self.inputs and is_recorded:
+            self.inputs.note_whole(func, args)
         return is_recorded or any(self.is_taped(x) and not self.is_weight(x) for x in inner)
 
     def track_input(self, tensor: torch.Tensor, cast: torch.dtype | None = None) -> None:

@@ -102,7 +102,7 @@ class Collective:
             yield TRANSFERS[self.kind](self, source, target)
 
     def _argument(self, word: str) -> list[Any]:
-        given = next((x for key, x in self.arguments.items() if key.startswith(word) and "split" not in key), [])
+        given: Any = next((x for key, x in self.arguments.items() if key.startswith(word) and "split" not in key), [])
         return [given] if torch.is_tensor(given) else list(given)
 
 

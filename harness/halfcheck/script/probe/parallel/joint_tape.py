@@ -110,8 +110,8 @@ class JointTape:
 
     def _add_hooks(self, taped: TapedPass) -> None:
         for value, hooks in taped.tape.hooks.items():
-            shaping = [each for each in hooks if isinstance(each, ScriptHook) and each.changes_gradient]
-            shaping = [each.function for each in shaping if not each.communicates]
+            own = (each for each in hooks if isinstance(each, ScriptHook))
+            shaping = [each.function for each in own if each.changes_gradient and not each.communicates]
             self.has_shaping |= bool(shaping)
             self.hooks[value] = shaping if self._is_shaped else []
 

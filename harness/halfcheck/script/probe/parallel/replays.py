@@ -91,7 +91,7 @@ class JointReplays:
                 tape = replace(tape, confirmed=tape.confirmed and not request.shake)
                 values: dict[Value, float] = {}
                 # The ranks round alike, as they really do wherever they compute the same.
-                rounding = request.noise and noise.Rounding(request.noise.named(number), request.precision)
+                rounding = noise.Rounding(request.noise.named(number), request.precision) if request.noise else None
                 weights = self._replay_weights(joint, tape, read, add)
                 Replay(logits.in_chunks(tape), weights, rounding, partial(_note, losses, values)).backward(1.0)
                 self._mailbox.flush()

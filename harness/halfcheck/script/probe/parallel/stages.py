@@ -91,7 +91,7 @@ class Cuts:
 
 
 def _only_sends(operator: Operator) -> bool:
-    """Tell whether a custom function sends a tensor and receives none, so that its backward pass fetches the gradient."""
+    """Tell whether a custom function sends a tensor and receives none. Its backward pass fetches the gradient."""
     if not isinstance(operator.function, CustomFunction):
         return False
     functions = [each.function for each in operator.function.body]

@@ -76,9 +76,9 @@ class ExchangeTaper:
         if not (self._awaited or self._unread) or func.is_view:
             return False
         dense = [x for x in tensors if x.layout == torch.strided]
-        if func is aten.copy_.default and len(dense) == 2 and not self._recorder.is_taped(dense[1]):
-            if dense[0].untyped_storage() in self._unread:
-                return True
+        copies_constant = func is aten.copy_.default and len(dense) == 2 and not self._recorder.is_taped(dense[1])
+        if copies_constant and dense[0].untyped_storage() in self._unread:
+            return True
         for tensor in dense:
             self._unread.discard(tensor.untyped_storage())
             self.land(tensor)
@@ -117,7 +117,7 @@ class ExchangeTaper:
 
     def _passed_on(self, args: Any, result: Any, is_paused: bool) -> Any:
         """A wait may return another tensor for the same values."""
-        source, returned = (next(iter(args), None), torch_internals.unwrapped(result))
+        source, returned = args[0], torch_internals.unwrapped(result)
         if not is_paused and torch.is_tensor(returned) and returned is not source and self._recorder.is_taped(source):
             self._recorder.assign(returned, self._recorder.value_of(source))
         return result
@@ -234,7 +234,7 @@ def _pair(peer: int | None) -> Group:
 def _running_backward_function() -> Any:
     """Return the class of the custom function whose own backward code is running, if any.
 
-    The node that autograd is at does not tell, since a framework's hooks and a checkpoint's second run also happen there.
+    Autograd's present node does not tell, since a framework's hooks and a checkpoint's second run happen there too.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__")

@@ -1,0 +1,1 @@
+"""The watcher for Megatron-Core, which has no strategy in the suite."""
