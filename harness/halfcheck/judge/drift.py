@@ -24,7 +24,8 @@ class Drift:
 
 def measure(curves: LossCurves, steps: list[list[StepRecord]]) -> Drift:
     """Measure the drift of the losses in these records, which are by step and rank."""
-    losses = np.array([[record.loss for record in records] for records in steps], dtype=float).mean(axis=1)
+    # In a pipeline, only the last stage has a loss.
+    losses = np.array([np.mean([each.loss for each in records if each.loss is not None]) for records in steps])
     fp32 = curves(None)
 
     def distance(curve: np.ndarray) -> float:

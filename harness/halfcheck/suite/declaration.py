@@ -15,6 +15,7 @@ from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import DTYPES
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite.adapter.registry import Source
+from halfcheck.suite.adapter.strategy import Strategy
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _declare(source: Source, request: Request) -> Declaration:
                 scenario = strategy.adapt(offered, precision, request.ranks)
                 if scenario is None or not scenario.applies_to(policy := strategy.policy_in(scenario, precision)):
                     continue
-                if reason := strategy.refuses(scenario, precision):
+                if reason := _refuses_ranks(strategy, request.ranks) or strategy.refuses(scenario, precision):
                     declaration.refusals.setdefault(reason, []).append(f"{scenario.name}-{precision}")
                 else:
                     where = (request.ranks, request.seed, strategy.same_as)
@@ -95,3 +96,9 @@ def _declare(source: Source, request: Request) -> Declaration:
         declaration.notes = list(strategy.notes())
         strategy.warm_up(request.device)
     return declaration
+
+
+def _refuses_ranks(strategy: Strategy, ranks: int) -> str | None:
+    if ranks % strategy.rank_multiple == 0:
+        return None
+    return f"it groups its ranks, so --world-size has to be a multiple of {strategy.rank_multiple}"

@@ -119,7 +119,8 @@ def apply(recorder: Recorder, kind: Any, args: tuple[Any, ...], kwargs: dict[str
 
 
 def is_handed_code(args: tuple[Any, ...]) -> bool:
-    return any(callable(x) and not isinstance(x, type) for x in args)
+    """Classes and members of enumerations, such as `ReduceOp.SUM`, can be called too, and are settings."""
+    return any(callable(x) and not isinstance(x, type) and not hasattr(type(x), "__members__") for x in args)
 
 
 def is_checkpoint(kind: Any, args: tuple[Any, ...]) -> bool:

@@ -1,9 +1,11 @@
 """Makes the state of a sharded stack whole a few parameters at a time, so that no rank ever holds all of it."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from halfcheck import State
 
@@ -22,6 +24,30 @@ def state(sizes: dict[str, int], gather: Callable[[list[str]], Gathered], **repo
     if sum(sizes.values()) <= MOST_ELEMENTS:
         return State(masters=dict(masters), optimizer=dict(optimizer), **reported)
     return State(masters=masters, optimizer=optimizer, **reported)
+
+
+def from_ranks(own: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+    """Return what each rank of the group gives. Its tensors have to be on the CPU."""
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, own, group)
+    return everyone
+
+
+def on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value.detach().cpu().clone() if torch.is_tensor(value) else value for key, value in state.items()}
+
+
+def with_other_stages(own: State, stages: dist.ProcessGroup) -> State:
+    """Add to the state of a pipeline's stage that of the others. This is a collective.
+
+    For a weight that several stages hold, each keeps its own copy, so that a difference between them shows.
+    """
+    masters = on_cpu(own.masters)
+    optimizer = {name: on_cpu(slots) for name, slots in own.optimizer.items()}
+    for their_masters, their_optimizer in from_ranks((masters, optimizer), stages):
+        masters = their_masters | masters
+        optimizer = their_optimizer | optimizer
+    return replace(own, masters=masters, optimizer=optimizer)
 
 
 class _ParameterBatches:

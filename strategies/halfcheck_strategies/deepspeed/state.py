@@ -139,8 +139,10 @@ def not_loaded(engine: Any, folder: Path) -> Iterator[str]:
                 yield names[weight]
 
 
-def read_state(engine: Any, parameters: dict[str, torch.Tensor], skipped: bool) -> State:
-    """Return the engine's whole state. Under ZeRO this is a collective."""
+def read_state(
+    engine: Any, parameters: dict[str, torch.Tensor], skipped: bool, replicas: dist.ProcessGroup | None = None
+) -> State:
+    """Return the whole state of these parameters. Under ZeRO this is a collective over `replicas`, or all ranks."""
     optimizer = inner_optimizer(engine)
     by_weight = {shard.weight: (master, shard) for master, shards in masters(engine).items() for shard in shards}
     locations = {name: by_weight[weight] for name, weight in parameters.items()}
@@ -148,7 +150,7 @@ def read_state(engine: Any, parameters: dict[str, torch.Tensor], skipped: bool) 
     def gather(names: list[str]) -> gathering.Gathered:
         wanted = {name: locations[name] for name in names}
         if _is_sharded(engine):
-            return _gather_from_ranks(optimizer, wanted, engine.device)
+            return _gather_from_ranks(optimizer, wanted, engine.device, replicas)
         return _read_locally(optimizer, wanted)
 
     return gathering.state(
@@ -215,7 +217,9 @@ def _read_locally(optimizer: Any, locations: Locations) -> gathering.Gathered:
     return found
 
 
-def _gather_from_ranks(optimizer: Any, locations: Locations, device: torch.device) -> gathering.Gathered:
+def _gather_from_ranks(
+    optimizer: Any, locations: Locations, device: torch.device, replicas: dist.ProcessGroup | None
+) -> gathering.Gathered:
     """Gather by one all-reduce of a table of zeros, into which each rank has written its shards.
 
     The table's first row has the masters, and each further row one of the moments.
@@ -233,7 +237,7 @@ def _gather_from_ranks(optimizer: Any, locations: Locations, device: torch.devic
         sources = [master, *(optimizer.state[master][key] for key in moments)]
         for row, source in zip(columns[name], sources, strict=True):
             row[shard.start : shard.start + shard.length].copy_(shard.of(source.detach()))
-    dist.all_reduce(table)
+    dist.all_reduce(table, group=replicas)
     found = {}
     for name, (partition, shard) in locations.items():
         master, *values = (row.view(shard.shape) for row in columns[name])

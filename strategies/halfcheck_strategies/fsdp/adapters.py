@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     FullyShardedDataParallel,
     MixedPrecision,
@@ -34,6 +34,7 @@ FSDP1_SETTINGS: dict[str, dict[str, Any]] = {
     "no_backward_prefetch": {"backward_prefetch": None},
 }
 FSDP2_SETTINGS = {"no_reshard": {"reshard_after_forward": False}}
+HYBRID_SETTINGS = {"no_all_reduce": {"no_all_reduce": True}}
 SETTINGS: dict[str, dict[str, Any]] = {"reduce_fp32": {"reduce_dtype": torch.float32}, "no_sync": {"no_sync": True}}
 
 
@@ -156,9 +157,14 @@ class Fsdp2(Fsdp):
             self.model.set_requires_gradient_sync(last)
         yield
 
+    def mesh(self, job: Job) -> DeviceMesh:
+        return init_device_mesh(job.device.type, (job.world_size,))
+
     def wrap(self, job: Job) -> nn.Module:
+        return self.shard(job, self.mesh(job))
+
+    def shard(self, job: Job, mesh: DeviceMesh) -> nn.Module:
         model = job.model()
-        mesh = init_device_mesh(job.device.type, (job.world_size,))
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):  # FSDP2 leaves its buffers in fp32
                 fully_shard(module, mesh=mesh)
@@ -169,3 +175,27 @@ class Fsdp2(Fsdp):
 
     def state(self) -> State:
         return fsdp2_state(self.parameters, self.optimizer, **self.reported())
+
+
+class Hybrid(Fsdp2):
+    """FSDP2 shards each weight within each half of the ranks, and the halves are replicas."""
+
+    same_as = "fsdp2"
+    rank_multiple = 2
+
+    def policy(self, precision: str) -> Policy:
+        policy = super().policy(precision)
+        return replace(policy, features=policy.features - {"other_ranks"})  # half of the ranks may be an odd number
+
+    def scenarios(self) -> Sequence[Scenario]:
+        return offers.scenarios(self, *super().scenarios(), *offers.settings(HYBRID_SETTINGS))
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        if offers.chosen(self.job.scenario).get("no_all_reduce"):
+            self.model.set_requires_all_reduce(last)
+        with super().accumulating(last):
+            yield
+
+    def mesh(self, job: Job) -> DeviceMesh:
+        return init_device_mesh(job.device.type, (2, job.world_size // 2), mesh_dim_names=("replicate", "shard"))

@@ -11,7 +11,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
@@ -58,7 +57,7 @@ def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **
     units = fsdp.FullyShardedDataParallel.fsdp_modules(model)
     # Inner units come later, and so have the last word on a parameter.
     owners: dict[torch.Tensor, nn.Module] = {weight: unit for unit in units for weight in unit.parameters()}
-    sizes = _from_all_ranks({name: shard.numel() for name, shard in shards.items()})
+    sizes = gathering.from_ranks({name: shard.numel() for name, shard in shards.items()})
     if units:
         with _summoned(units[0]):  # the first unit to be summoned takes itself for the root
             pass
@@ -72,7 +71,9 @@ def fsdp1_state(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer, **
             with _summoned(unit):
                 whole = job.parameters(model)
                 masters |= {name: whole[name].detach().clone() for name in own}
-        everyone = _from_all_ranks({name: _as_cpu_tensors(optimizer.state.get(shards[name], {})) for name in names})
+        everyone = gathering.from_ranks(
+            {name: _as_cpu_tensors(optimizer.state.get(shards[name], {})) for name in names}
+        )
         gathered = {}
         for name, master in masters.items():
             states = [of_rank[name] for of_rank in everyone]
@@ -109,12 +110,6 @@ def _weights(flat: Any) -> Iterator[tuple[tuple[Any, str], torch.Size]]:
 
 def _summoned(unit: nn.Module) -> AbstractContextManager[None]:
     return fsdp.FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False)
-
-
-def _from_all_ranks(own: Any) -> list[Any]:
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, own)
-    return everyone
 
 
 def _as_cpu_tensors(state: dict[str, Any]) -> dict[str, torch.Tensor]:

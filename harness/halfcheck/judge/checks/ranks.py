@@ -6,7 +6,6 @@ from typing import NamedTuple
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.replicas import labels, replicas_in
 from halfcheck.judge.verdict import Finding
-from halfcheck.record.parallel import Axis
 from halfcheck.record.step import ShardKey, StepRecord
 from halfcheck.spec.state_kinds import MASTER
 from halfcheck.tensors.values import norm
@@ -73,7 +72,9 @@ def ranks_come_together_again(facts: Facts) -> Iterator[Finding]:
     ended_apart = [first_unequal_shard([record.weights.digests for record in records]) for records in steps]
     began_apart = [first_unequal_shard([record.weights.digests_before for record in records]) for records in steps]
     rejoined = any(ended and not began for ended, began in zip(ended_apart, began_apart[1:], strict=False))
-    is_explained = facts.first.mesh and any(each.check == "gradient" for each in facts.earlier_findings)
+    is_explained = facts.first.mesh and any(
+        each.check == "gradient" or "skipped_differs" in each.signature for each in facts.earlier_findings
+    )
     if rejoined or is_explained or not ended_apart[-1]:
         return
     number, (rank, name) = next((number, each) for number, each in enumerate(ended_apart, 1) if each)
@@ -87,16 +88,21 @@ def ranks_come_together_again(facts: Facts) -> Iterator[Finding]:
         why = (
             f"they step{facts.at_place} on different gradients. The last backward pass{place} has to be averaged over "
         )
-        axis = _axis_of_copies(steps[number - 1][0], name, rank)
-        why += str(axis) if axis else "the ranks: wrap the model in DDP, and call the wrapper outside no_sync()"
+        why += _over_which_ranks(steps[number - 1], name, rank)
     yield facts.finding("masters_differ", f"the ranks drift apart: {why}", name, step=number, rank=rank)
 
 
-def _axis_of_copies(record: StepRecord, name: str, rank: int) -> Axis | None:
-    mesh = record.mesh
-    if not mesh:
-        return None
-    return next(filter(None, (mesh.axis_of(other, rank) for other in mesh.holders[name] if other < rank)), None)
+def _over_which_ranks(records: list[StepRecord], name: str, rank: int) -> str:
+    """Name the ranks that hold the same part of a weight as this one."""
+    own = {key for key in records[rank].weights.digests if key[0] == name}
+    other = next(each.rank for each in records if not own.isdisjoint(each.weights.digests))
+    if (mesh := records[0].mesh) and (axis := mesh.axis_of(other, rank)):
+        return str(axis)
+    loop = records[rank].loop
+    for group, axis_name in loop.declared_axes.items() if loop else ():
+        if other in group and axis_name:
+            return f'the axis "{axis_name}" too'
+    return "the ranks: wrap the model in DDP, and call the wrapper outside no_sync()"
 
 
 def _cause_beside_the_gradient(facts: Facts, records: list[StepRecord], rank: int, name: str) -> str | None:

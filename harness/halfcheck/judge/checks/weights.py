@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from halfcheck.judge.checks.ranks import first_unequal_shard
 from halfcheck.judge.facts import Facts
 from halfcheck.judge.verdict import Finding
 from halfcheck.record.step import StaleWeight, StepRecord
@@ -21,7 +22,7 @@ def frozen_weights_stay_frozen(facts: Facts) -> Iterator[Finding]:
 def weights_are_current(facts: Facts) -> Iterator[Finding]:
     signature = "stale_at_start" if all(past.overflowed for past in facts.earlier) else "stale_weights"
     for record in facts.records:
-        for stale in [*record.weights.stale, *_unlike_those_of(facts.first, record)]:
+        for stale in [*record.weights.stale, *_unlike_those_of_rank_0(facts, record)]:
             message = f"the layer ran on weights that are not the current masters rounded to {stale.dtype}"
             yield facts.finding(
                 signature,
@@ -33,11 +34,17 @@ def weights_are_current(facts: Facts) -> Iterator[Finding]:
             )
 
 
-def _unlike_those_of(first: StepRecord, record: StepRecord) -> Iterator[StaleWeight]:
+def _unlike_those_of_rank_0(facts: Facts, record: StepRecord) -> Iterator[StaleWeight]:
     """A rank holds only a shard of each master, so the rest of a working weight is held against rank 0's."""
     for name, digest in record.weights.copy_digests.items():
-        if first.weights.copy_digests.get(name, digest) != digest:
+        if facts.first.weights.copy_digests.get(name, digest) != digest and not _have_parted(facts, name):
             yield StaleWeight(name, " or ".join(sorted(record.precision.working[name])))
+
+
+def _have_parted(facts: Facts, name: str) -> bool:
+    """Masters that differ between ranks are the business of the checks on ranks."""
+    shards = [{key: x for key, x in each.weights.digests_before.items() if key[0] == name} for each in facts.records]
+    return first_unequal_shard(shards) is not None
 
 
 def _advice(record: StepRecord) -> str:

@@ -61,7 +61,13 @@ class CauseFinder:
     def find(self) -> Cause | None:
         if not any(name in self.mesh.course for name in self.wrong):
             return None
-        return self._copies_differ() or self._not_summed() or self._wrong_factor() or self._wrong_collective()
+        return (
+            self._copies_differ()
+            or self._not_reduced_over_replicas()
+            or self._not_summed()
+            or self._wrong_factor()
+            or self._wrong_collective()
+        )
 
     @cached_property
     def _last(self) -> str:
@@ -105,6 +111,13 @@ class CauseFinder:
                 return Cause("copies_differ", name, message)
         return None
 
+    def _not_reduced_over_replicas(self) -> Cause | None:
+        for name, axis in unequal_copies(self.records, self.mesh.rounding, in_replicas=True):
+            if name == self._last:
+                message = f"its copies along {axis} get different gradients, so they drift apart. {SUM_IT}"
+                return Cause("not_summed", name, message + self._others)
+        return None
+
     def _not_summed(self) -> Cause | None:
         name = self._last
         axis = next((axis for each, axis in unequal_copies(self.records, self.mesh.rounding) if each == name), None)
@@ -117,8 +130,8 @@ class CauseFinder:
                 f"that layer's input{self._others}"
             )
             return Cause("missing_collective", name, message)
-        factor = self._factor(name)
-        if factor and is_ratio_of(factor, self.mesh.counts):
+        # A sum that is left out after the backward pass spoils nothing that flows back to other weights.
+        if all((factor := self._factor(each)) and is_ratio_of(factor, self.mesh.counts) for each in self.wrong):
             message = (
                 f"its copies along {axis} each get only their own rank's share of the gradient, so they drift apart. "
                 f"{SUM_IT}{self._others}"
@@ -142,11 +155,13 @@ class CauseFinder:
         name, factor = self._last, self._factor(self._last)
         if not (factor and is_ratio_of(factor, self.mesh.counts)) or math.isclose(factor, 1, rel_tol=ROUGHLY):
             return None
-        axis = next((axis for axis in self.mesh.axes if (name, axis) in self._copied), None)
+        copied_along = [axis for axis in self.mesh.axes if (name, axis) in self._copied]
+        # Along a tensor axis, each copy may well have the whole gradient. Along any other, it has a share.
+        axis = min(copied_along, key=lambda each: each.role == "tensor", default=None)
         is_edited = any(key[0] == name for each in self.records if each.gradients for key in each.gradients.edited)
         if not ((axis and is_edited) or any(isinstance(each, str) and each not in self.wrong for each in self._before)):
             return None
-        head = f"applied {factor:.3g} of its true gradient, unlike the other weights"
+        head = f"applied {factor:.3g} times its true gradient, unlike the other weights"
         if axis and factor < 1:
             cause = f"its copies along {axis} each have a share of it, which has to be summed and not averaged"
         elif axis:
@@ -171,7 +186,7 @@ class CauseFinder:
             return None
         factor = self._factor(self._last)
         is_multiple = factor and not math.isclose(factor, 1, rel_tol=ROUGHLY)
-        head = f"applied {factor:.3g} of its true gradient" if is_multiple else "its gradient is wrong"
+        head = f"applied {factor:.3g} times its true gradient" if is_multiple else "its gradient is wrong"
         places = ". Or it does so at ".join(map(self._describe, list(suspects.values())[:MOST_SUSPECTS]))
         return Cause("wrong_collective", self._last, f"{head}. The backward pass goes wrong at {places}{self._others}")
 
@@ -182,19 +197,36 @@ class CauseFinder:
         where = f"the {first.kind} over {self._axis_of(first) or 'the ranks'} at {first.place}"
         if not first.function:
             return f"{where}: its backward pass has to {due}"
-        return f"{where}: {first.function} makes {some(first.backward) or 'no collective'}, and has to {due}"
+        made = some(first.backward) or "no collective"
+        return f"{where}: {first.function} has to {due}, and makes {made}{self._unless_one_loss(first)}"
+
+    def _unless_one_loss(self, exchange: Exchange) -> str:
+        """A backward pass without a collective is right for one loss, so the mistake may lie in there being several."""
+        if exchange.backward or self._has_one_loss or not self._is_for_one_loss(exchange):
+            return ""
+        return (
+            ". That would be right if those ranks computed one loss, and they do not: if they should, give them the "
+            "same batches, and the same random numbers for dropout outside the sharded layers"
+        )
+
+    @property
+    def _has_one_loss(self) -> bool:
+        return len(self.mesh.first_losses) == len(self.mesh.replicas)
 
     def _due(self, exchange: Exchange) -> str:
         if exchange.number == 0:  # the function talks to other ranks only in its backward pass
             return "sum the gradient once if its result is whole on each rank, and gather it if that is split"
+        if self._has_one_loss and self._is_for_one_loss(exchange):
+            return FOR_ONE_LOSS[exchange.kind]
+        return ADJOINTS[exchange.kind]
+
+    def _is_for_one_loss(self, exchange: Exchange) -> bool:
+        """Tell whether the ranks of a tensor axis all make the same use of an exchange's result."""
         axis = self._axis_of(exchange)
         later = self._after[self._after.index(exchange) + 1 :]
         following = next((each for each in later if isinstance(each, str) or self._axis_of(each) == axis), None)
         is_same_use = not isinstance(following, str) or (following, axis) in self._copied
-        has_one_loss = len(self.mesh.first_losses) == len(self.mesh.replicas)
-        if has_one_loss and is_same_use and axis and axis.role == "tensor" and exchange.kind in FOR_ONE_LOSS:
-            return FOR_ONE_LOSS[exchange.kind]
-        return ADJOINTS[exchange.kind]
+        return bool(is_same_use and axis and axis.role == "tensor" and exchange.kind in FOR_ONE_LOSS)
 
     def _axis_of(self, exchange: Exchange) -> Axis | None:
         return self.mesh.axis_of(exchange.ranks[0], exchange.ranks[-1]) if exchange.ranks else None

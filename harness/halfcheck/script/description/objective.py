@@ -28,7 +28,7 @@ def describe(records: list[StepRecord], is_hand_weight_steady: bool) -> str:
     over_targets = objective.is_over_targets(records)
     text = objective.OVER_TARGETS if over_targets else _over_passes(passes, weights)
     if first.mesh:
-        text += _over_mesh(first.mesh, over_ranks)
+        text += _over_mesh(first.mesh, over_ranks if is_hand_weight_steady else None)
     elif len(records) > 1 and not _have_parted(records):
         divisor = len(records) / rank_weight
         text += ", averaged over the ranks" if rank_weight == 1 else ", summed over the ranks"
@@ -50,10 +50,13 @@ def _losses_summed(mesh: Mesh, weight: float) -> int:
     return next((each for each in range(1, count + 1) if not count % each and is_same_factor(each, weight)), 1)
 
 
-def _over_mesh(mesh: Mesh, summed: float) -> str:
+def _over_mesh(mesh: Mesh, summed: float | None) -> str:
+    """`summed` is None if clipping by hand hides whether the script divides by a number of ranks."""
     count = len(mesh.first_losses)
     if count == 1:
         return ", which the ranks compute together"
+    if summed is None:
+        return f", summed or averaged over the {count} losses of the ranks"
     if summed == 1:
         return f", averaged over the {count} losses of the ranks"
     return f", summed over the {count} losses of the ranks" + (

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 
 import networkx as nx
@@ -33,6 +33,17 @@ class Layout:
     undecided: set[str]
 
 
+@dataclass
+class _Links:
+    """The pairs of weights on two ranks that hold equal values, by what the forward passes say of them."""
+
+    copies: set[Link] = field(default_factory=set)
+    undecided: set[Link] = field(default_factory=set)
+    beside_shards: set[Link] = field(default_factory=set)
+    """Shards as a rule. But each rank may add a fraction of one bias to its partial sum."""
+    unread: set[Link] = field(default_factory=set)
+
+
 class LayoutFinder:
     """Remembers the copies, since a fault makes them differ from the next step on."""
 
@@ -42,10 +53,12 @@ class LayoutFinder:
     def find(self, plan: Plan, axes: list[Axis], records: list[StepRecord], shares: Shares, rounding: float) -> Layout:
         """Gradients count as equal if they differ by no more than the share `rounding`."""
         held = [(rank, name) for rank, record in enumerate(records) for name in _names_of(record, plan)]
-        copies, undecided, unread = _links(plan, axes, records)
-        self._copies |= copies
-        known = [*self._copies, *unread]
-        by_gradient = _Gradients(_classes(held, known), records, shares, rounding).copies_among(undecided)
+        links = _links(plan, axes, records)
+        undecided = links.undecided
+        self._copies |= links.copies
+        known = [*self._copies, *links.unread]
+        gradients = _Gradients(_classes(held, known), records, shares, rounding)
+        by_gradient = gradients.copies_among(undecided | gradients.with_equal_shares(links.beside_shards))
         self._copies |= by_gradient
         classes = _classes(held, [*known, *by_gradient])
         common = _common_names(classes)
@@ -65,34 +78,31 @@ def _names_of(record: StepRecord, plan: Plan) -> list[str]:
     return list(dict.fromkeys([*record.weights.shapes, *plan.graphs[record.rank].holdings]))
 
 
-def _links(plan: Plan, axes: list[Axis], records: list[StepRecord]) -> tuple[set[Link], set[Link], set[Link]]:
-    """Return the pairs that are copies, those that may be, and those that are equal and that no pass has read."""
-    copies: set[Link] = set()
-    undecided: set[Link] = set()
-    unread: set[Link] = set()
+def _links(plan: Plan, axes: list[Axis], records: list[StepRecord]) -> _Links:
+    links = _Links()
     for rank, graph in enumerate(plan.graphs):
-        copies.update(((group[0], name), (rank, name)) for name, group in graph.declared.items())
+        links.copies.update(((group[0], name), (rank, name)) for name, group in graph.declared.items())
     for axis in axes:
         for one, other in (pair for group in axis.groups for pair in combinations(group, 2)):
             if axis.role == "pipeline":
                 for link, is_tied in _between_stages(plan, one, other):
-                    (copies if is_tied else undecided).add(link)
+                    (links.copies if is_tied else links.undecided).add(link)
                 continue
             readings = {} if axis.role == "data" else PairReader(plan, one, other).readings
             for name in _names_of(records[one], plan):
                 link = (one, name), (other, name)
                 own, theirs = _digests(records[one], name), _digests(records[other], name)
-                is_read = name in plan.graphs[one].holdings and name in plan.graphs[other].holdings
+                readers = sum(name in plan.graphs[rank].holdings for rank in (one, other))
                 is_dealt_out = name in readings and own.keys().isdisjoint(theirs) and bool(own or theirs)
                 if axis.role == "data" or is_dealt_out or readings.get(name) == "copy":
-                    copies.add(link)
+                    links.copies.add(link)
                 elif readings.get(name) == "undecided" and other not in plan.graphs[one].declared.get(name, ()):
-                    undecided.add(link)
-                elif not is_read and own == theirs:
-                    (undecided if any(name in plan.graphs[rank].holdings for rank in (one, other)) else unread).add(
-                        link
-                    )
-    return copies, undecided, unread
+                    links.undecided.add(link)
+                elif readings.get(name) == "shard":
+                    links.beside_shards.add(link)
+                elif readers < 2 and own == theirs:
+                    (links.undecided if readers else links.unread).add(link)
+    return links
 
 
 def _between_stages(plan: Plan, one: int, other: int) -> Iterator[tuple[Link, bool]]:
@@ -155,6 +165,10 @@ class _Gradients:
         for (rank, name), first in self._first.items():
             if name in shares[rank]:
                 self._true[first] = self._true.get(first, 0) + shares[rank][name]
+
+    def with_equal_shares(self, links: set[Link]) -> set[Link]:
+        present = (link for link in links if set(link) <= self._first.keys())
+        return {link for link in present if self._are_equal(self._true, *(self._first[end] for end in link))}
 
     def copies_among(self, undecided: set[Link]) -> set[Link]:
         """Return the links whose two ends the script treats as one weight: it gives both the sum of their gradients."""

@@ -39,8 +39,9 @@ def best_weight(record: StepRecord, mesh: Mesh, applied: Gradients, mean: Gradie
             each for each in allowed if mean[name].any() and are_close(applied[name], each * mean[name], ROUGHLY)
         )
     best, count = fitting.most_common(1)[0]
-    # Where weights disagree, the mean is the likelier intent.
-    return (allowed[0], fitting[allowed[0]]) if 4 * fitting[allowed[0]] >= count else (best, count)
+    # Where weights disagree, the mean is the likelier intent. And a few with a fraction of their gradient lack a sum.
+    is_mean = 4 * fitting[allowed[0]] >= count or (best < 1 and 2 * count < len(applied))
+    return (allowed[0], fitting[allowed[0]]) if is_mean else (best, count)
 
 
 def _measured(applied: Gradients, mean: Gradients) -> float:

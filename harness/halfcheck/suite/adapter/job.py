@@ -13,7 +13,7 @@ from halfcheck.suite.adapter import optimizers
 from halfcheck.suite.adapter.batches import unpack
 from halfcheck.suite.adapter.task import EXTRAS, Task, Workload, own_name
 from halfcheck.suite.recording import records
-from halfcheck.suite.recording.observer import Observer
+from halfcheck.suite.recording.observer import MakeWhole, Observer
 from halfcheck.suite.recording.state import State
 from halfcheck.tape import randomness
 from halfcheck.torch_internals import tree_map_only
@@ -50,6 +50,7 @@ class Job:
         self._has_fp8 = case.policy.fp8_multiple is not None
         self._first = (case.scenario.save_after or 0) if resuming else 0
         self._step = self._first - 1
+        self._data_ranks = range(rank, rank + 1)
 
     def model(self) -> nn.Module:
         """Return the model on this rank's device. `model(batch)` returns the loss."""
@@ -69,6 +70,26 @@ class Job:
         term = self._task.side_loss(batch)
         self._observer.add_to_loss(term)
         return term
+
+    def share_model(self, replica: int, replicas: int, whole: MakeWhole | None = None) -> None:
+        """Say that this rank and others hold one model between them, which is this one of so many replicas.
+
+        Each of them then gets the micro-batches of all, and `scenario` counts those. `whole(name, shard)` returns
+        a whole weight, where layers are handed shards that are not DTensors.
+        """
+        size = self.world_size // replicas
+        self._data_ranks = range(replica * size, (replica + 1) * size)
+        scenario = self.scenario
+        epoch = scenario.epoch and scenario.epoch * size
+        self.scenario = replace(scenario, accumulation=scenario.accumulation * size, epoch=epoch)
+        if whole:
+            self._observer.make_whole = whole
+
+    def loss_of(self, output: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
+        """Return the loss for what the last stage of a pipeline has made of this micro-batch."""
+        loss = self._task.loss_of_output(output, batch)
+        self._observer.end_pass(loss)
+        return loss
 
     def create_model(self) -> nn.Module:
         """Construct the model anew, inside a framework's init context. Follow with `load_weights`."""
@@ -112,7 +133,9 @@ class Job:
         return self._batches(1)[0]
 
     def _batches(self, step: int) -> list[Any]:
-        batches = tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), self._data(step, self.rank))
+        turns = zip(*(self._data(step, rank) for rank in self._data_ranks), strict=True)
+        batches = [batch for turn in turns for batch in turn]
+        batches = tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), batches)
         if "side_loss" in self.scenario.needs:
             return [each | {"without_side": True} for each in batches]
         return batches

@@ -21,6 +21,8 @@ class Strategy(ABC):
     """What the adapter changes to run on a CPU, a phrase each."""
     same_as: str | None = None
     """A registered strategy whose known issues hold for this one too."""
+    rank_multiple: int = 1
+    """The number of ranks has to be a multiple of this, as for a pipeline of so many stages."""
 
     @abstractmethod
     def policy(self, precision: str) -> Policy:

@@ -75,6 +75,10 @@ class Task(nn.Module):
             return loss + self.side_loss(batch)
         return loss
 
+    def loss_of_output(self, output: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
+        """Return the loss as `forward` would, where the model's output is there already."""
+        return self._loss(lambda _: output, unpack(batch["data"])).float() * batch["gain"]
+
     def side_loss(self, batch: dict[str, Any]) -> torch.Tensor:
         assert self._side
         return self._side(self.workload_model, batch["data"]) * batch["gain"]

@@ -13,14 +13,23 @@ from halfcheck.record.kernels import Fp8Use
 from halfcheck.spec.precision import name_of
 from halfcheck.suite.recording.fp8_layers import Fp8LayerWatch
 from halfcheck.tensors.values import digest, floats, total
-from halfcheck.torch_internals import dynamo_is_imported
+from halfcheck.torch_internals import dynamo_is_imported, is_dtensor
 
 Version = tuple[str, int]  # the dtype and the digest of a tensor
+MakeWhole = Callable[[str, torch.Tensor], torch.Tensor]
 MOST_PENDING_BYTES = 2**28
 
 
 def version(tensor: torch.Tensor) -> Version:
     return name_of(tensor.dtype), digest(tensor)
+
+
+def _gather_dtensor(_: str, weight: Any) -> torch.Tensor:
+    return weight.detach().full_tensor() if is_dtensor(weight) else weight
+
+
+def _local_total(tensor: Any) -> torch.Tensor:
+    return total(tensor.detach().to_local() if is_dtensor(tensor) else tensor)
 
 
 @dataclass
@@ -45,11 +54,12 @@ class Observation:
 class Observer:
     def __init__(self, task: nn.Module, model: nn.Module, created: bool = False) -> None:
         """Watch the layers of `model`, and the losses that `task` returns."""
+        self.make_whole: MakeWhole = _gather_dtensor
         self._observed = Observation()
         self._watching = True
         self._evaluating = False
         self._totals: list[float] = []
-        self._passes = 0
+        self._has_read_buffers = False
         self._pending: list[Callable[[], None]] = []
         self._pending_bytes = 0
         # Frameworks later wrap modules and swap parameters, so the names are settled now.
@@ -88,13 +98,17 @@ class Observer:
         module.register_forward_pre_hook(self._before_pass)
         module.register_forward_hook(self._after_pass)
 
+    def end_pass(self, loss: torch.Tensor) -> None:
+        if not self._evaluating:
+            self._read(loss, self._note_loss)
+
     def add_to_loss(self, term: torch.Tensor) -> None:
         self._read(term, self._note_term)
 
     def take(self, keep_watching: bool) -> Observation:
         """Return what happened since the last call."""
         self._catch_up()
-        self._passes = 0
+        self._has_read_buffers = False
         self._observed.fp8 = self._fp8.take() if self._fp8 else None
         observed, self._observed, self._watching = self._observed, Observation(), keep_watching
         return observed
@@ -137,33 +151,39 @@ class Observer:
     def _before_pass(self, *_: Any) -> None:
         self._evaluating = not torch.is_grad_enabled()
         self._read(torch.empty(0), lambda _: self._totals.clear())  # in its turn among the reads that are pending
-        if self._watching and not (self._passes or self._evaluating):
-            for name, buffer in self.buffers().items():
-                if buffer.is_floating_point():
-                    self._read(buffer, partial(self._note_buffer, name))
+        if self._watching and not self._evaluating:
+            self._read_buffers_once()
+
+    def _read_buffers_once(self) -> None:
+        if self._has_read_buffers:
+            return
+        self._has_read_buffers = True
+        for name, buffer in self.buffers().items():
+            if buffer.is_floating_point():
+                self._read(buffer, partial(self._note_buffer, name))
 
     def _after_pass(self, _: nn.Module, __: Any, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        if loss is not None and not self._evaluating:
-            self._passes += 1
-            self._read(loss, self._note_loss)
+        if loss is not None:
+            self.end_pass(loss)
 
     def _after_layer(self, name: str, own: dict[str, str], module: nn.Module, _: Any, output: Any) -> None:
         if self._evaluating or not self._watching:
             return
+        self._read_buffers_once()  # a pipeline calls the layers, and never the model
         for key, weight_name in own.items():
-            self._read(getattr(module, key), partial(self._note_weight, weight_name))
+            self._read(self.make_whole(weight_name, getattr(module, key)), partial(self._note_weight, weight_name))
         tensors = floats(output)
         if own and tensors:
             self._observed.outputs.setdefault(name, set()).add(name_of(tensors[0].dtype))
         for tensor in tensors:
-            self._read(total(tensor), partial(self._note_output, name))
+            self._read(_local_total(tensor), partial(self._note_output, name))
             if tensor.requires_grad:
                 tensor.register_hook(partial(self._after_gradient, name))
 
     def _after_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
-            self._read(total(gradient), partial(self._note_total, f"the gradient at the output of {name}"))
+            self._read(_local_total(gradient), partial(self._note_total, f"the gradient at the output of {name}"))
 
     def _note_buffer(self, name: str, buffer: torch.Tensor) -> None:
         self._observed.buffers[name] = version(buffer)

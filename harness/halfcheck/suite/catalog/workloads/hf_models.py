@@ -109,6 +109,8 @@ class Tiny:
     """Makes a micro-batch, with this many tokens in a row if it pads."""
     change: Callable[[Any, Case], Any] = lambda model, _: model
     smoothing: float = 0.0
+    sizes: tuple[tuple[str, int], ...] = ()
+    """Those that differ from the family's."""
 
     def __call__(self, case: Case) -> Workload:
         def batches() -> Iterator[Batch]:
@@ -121,7 +123,8 @@ class Tiny:
         import transformers
 
         transformers.logging.set_verbosity_error()
-        config = transformers.AutoConfig.for_model(self.family, **TOKENS, **FAMILIES[self.family], num_labels=CLASSES)
+        sizes = FAMILIES[self.family] | dict(self.sizes)
+        config = transformers.AutoConfig.for_model(self.family, **TOKENS, **sizes, num_labels=CLASSES)
         config.update({key: 0.0 for key in ATTENTION_DROPOUT if hasattr(config, key)})
         return getattr(transformers, f"AutoModelFor{self.head}").from_config(config).train()
 
@@ -145,6 +148,7 @@ WORKLOADS = {
     "hf_smoothed": Tiny("llama", "CausalLM", _full, smoothing=0.25),
     "hf_frozen_embedding": Tiny("llama", "CausalLM", _full, _freeze_embedding),
     "hf_balanced": Tiny("mixtral", "CausalLM", _padded, _balance_experts),
+    "hf_two_heads": Tiny("llama", "CausalLM", _full, sizes=(("num_key_value_heads", 2),)),
     "hf_lora": Tiny("llama", "CausalLM", _full, _add_lora),
     # Equal counts of targets make all objectives the same, whichever a head takes part in.
     **{f"hf_{family}": Tiny(family, "CausalLM", _full) for family in CAUSAL},

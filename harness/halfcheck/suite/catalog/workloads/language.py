@@ -32,10 +32,15 @@ class Transformer(nn.Module):
             self.head.weight = self.tokens.weight
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.tokens(tokens) + self.positions(torch.arange(LENGTH, device=tokens.device))
+        return self.head(self.feed_forward(self.attend(self.tokens(tokens)))).flatten(0, 1)
+
+    def attend(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + self.positions(torch.arange(LENGTH, device=x.device))
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
-        x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        return self.head((x + self.mlp(x)) / 4).flatten(0, 1)
+        return x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x + self.mlp(x)) / 4
 
 
 class RmsNorm(nn.Module):

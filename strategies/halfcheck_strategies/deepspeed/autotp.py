@@ -1,0 +1,127 @@
+"""DeepSpeed's automatic tensor parallelism, with two ranks to a model and ZeRO over those pairs."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfcheck import Job, Policy, Scenario, State
+from halfcheck_strategies.common import gathering, layers, offers
+from halfcheck_strategies.deepspeed.adapters import DeepSpeed
+from halfcheck_strategies.deepspeed.state import read_state
+
+RANKS = 2  # that share one model
+MASTER = "master"
+SETTINGS: dict[str, dict[str, Any]] = {
+    "zero0": {"zero_optimization.stage": 0},
+    "zero1": {"zero_optimization.stage": 1},
+    "tp_overlap_comm": {"tensor_parallel.tp_overlap_comm": True},
+}
+LLAMA = Scenario(
+    "autotp_llama",
+    "a Llama of transformers, which DeepSpeed shares out by the model's own plan",
+    offers.SGD,
+    workload="hf_two_heads",
+    steps=2,
+    accumulation=2,
+    clip_norm=2**-2,
+    model_loss=True,
+)
+
+
+class AutoTp(DeepSpeed):
+    """The engine replaces linear layers by shards of them, as the config's rules or the model's own plan say."""
+
+    rank_multiple = RANKS
+
+    def policy(self, precision: str) -> Policy:
+        return offers.practices(self, self.engine_policy(precision), "epochs", "load_weights")
+
+    def scenarios(self) -> Sequence[Scenario]:
+        return offers.scenarios(self, LLAMA, *offers.schedulers(lag=1), *offers.settings(SETTINGS))
+
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        return layers.refuses_sharing(scenario)
+
+    def config(self, job: Job) -> dict[str, Any]:
+        section: dict[str, Any] = {"autotp_size": RANKS}
+        if not job.scenario.model_loss:
+            section["partition_config"] = {"use_default_specs": False, "layer_specs": list(_rules(job.model()))}
+        return super().config(job) | {"tensor_parallel": section}
+
+    def setup(self, job: Job) -> None:
+        self._shapes = {name: weight.shape for name, weight in job.model().model.named_parameters()}
+        job.share_model(job.rank // RANKS, job.world_size // RANKS, self._whole)
+        super().setup(job)
+
+    def model(self, job: Job, config: dict[str, Any]) -> nn.Module:
+        return job.bare_model() if job.scenario.model_loss else _Spread(job.model())
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        if self.job.scenario.model_loss:
+            return self.engine(**self.job.keywords(batch)).loss
+        others = self.job.to_half(batch)
+        data = others.pop("data")
+        return self.engine(others, *(data if isinstance(data, tuple) else [data]))
+
+    def state(self) -> State:
+        held = {name: weight for name, weight in self.parameters.items() if weight.numel()}  # the rest is not stepped
+        replicas = self.engine.mpu.get_data_parallel_group()
+        own = read_state(self.engine, held, not self.engine.was_step_applied(), replicas)
+        masters, optimizer = {}, {}
+        for name in self.parameters:
+            shard = gathering.on_cpu({MASTER: own.masters[name], **own.optimizer[name]}) if name in held else {}
+            shards = [each for each in gathering.from_ranks(shard, self._group) if each]
+            whole = {
+                key: self._joined(name, value, [each[key] for each in shards])
+                for key, value in (shard or shards[0]).items()
+            }
+            masters[name] = whole.pop(MASTER)
+            optimizer[name] = whole
+        return replace(own, masters=masters, optimizer=optimizer)
+
+    @property
+    def _group(self) -> Any:
+        return self.engine.mpu.get_tensor_model_parallel_group()
+
+    def _whole(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        own = weight.detach().cpu().clone()
+        return self._joined(name, own, gathering.from_ranks(own, self._group))
+
+    def _joined(self, name: str, own: Any, shards: list[Any]) -> Any:
+        """Join the ranks' shards of a weight or of one of its moments. For a copy or a count, return this rank's."""
+        if torch.is_tensor(own) and own.dim():
+            for dim, size in enumerate(self._shapes[name]):
+                if any(shard.shape[dim] != size for shard in shards):
+                    return torch.cat(shards, dim)
+        return own
+
+
+class _Spread(nn.Module):
+    """Takes a batch's tensors as arguments. The engine compares the ranks' inputs, and cannot look into a tuple."""
+
+    def __init__(self, task: nn.Module) -> None:
+        super().__init__()
+        self.task = task
+
+    def forward(self, others: dict[str, Any], *data: Any) -> torch.Tensor:
+        return self.task(others | {"data": data if len(data) > 1 else data[0]})
+
+
+def _rules(model: nn.Module) -> Iterator[dict[str, Any]]:
+    """Yield a rule for each linear layer: column and row in an MLP, and elsewhere a column that is gathered."""
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    kinds: dict[nn.Module, dict[str, Any]] = {}
+    for name, module in model.named_modules():
+        if layers.is_mlp(module):
+            first, _, last = module.children()
+            kinds |= {first: {"partition_type": "column"}, last: {"partition_type": "row"}}
+        elif isinstance(module, nn.Linear) and module.weight not in embeddings:
+            kind = kinds.get(module, {"partition_type": "column", "gather_output": True})
+            yield {"patterns": [re.escape(f"{name}.weight") + "$"], **kind}
+
+
+autotp = AutoTp(2)
