@@ -66,7 +66,10 @@ def only_torch(monkeypatch):
 
 def test_missing_frameworks_are_listed_and_left_out(only_torch):
     chosen, left = registry.select(["all"])
-    assert [each.name for each in chosen] == ["apex_o1", "apex_o2", "fp32", "fsdp1", "fsdp2", "native_amp", "pure_bf16"]
+    assert [each.name for each in chosen] == [
+        *("apex_o1", "apex_o2", "fp32", "fsdp1", "fsdp2", "fsdp2_hybrid", "fsdp2_tensor_parallel", "native_amp"),
+        *("pipelining", "pure_bf16", "tensor_parallel"),
+    ]
     assert len(left) == len(registry.registered()) - len(chosen)
     assert re.search(r"deepspeed_zero2\* +not installed: pip install deepspeed", cli.listing())
 

@@ -14,11 +14,11 @@ HERE = Path(__file__).resolve().parent
 CASES = tomllib.loads((HERE / "cases.toml").read_text())
 
 
-def judge(name: str, seed: int = 0) -> tuple[bool, halfcheck.ScriptResult]:
+def judge(name: str, seed: int = 0, check=halfcheck.check_script) -> tuple[bool, halfcheck.ScriptResult]:
     """Return whether a row has its right result, and that result."""
     case = CASES[name]
     settings = {"world_size": case.get("ranks", 2), "cwd": HERE / "scripts", "env": {"SEED": str(seed)}}
-    result = halfcheck.check_script(case["run"].split(), strict=True, timeout=120, **settings)
+    result = check(case["run"].split(), strict=True, timeout=120, **settings)
     if "signature" not in case:
         return result.exit_code == 0 and "\n  mesh " in result.text, result
     first = next(iter((*result.findings, *result.warnings)), None)
@@ -26,16 +26,11 @@ def judge(name: str, seed: int = 0) -> tuple[bool, halfcheck.ScriptResult]:
     return bool(result.exit_code == 1 and is_named), result
 
 
-def check(name: str, seed: int) -> bool:
+def report(name: str, seed: int) -> bool:
     is_right, result = judge(name, seed)
     found = [each.text for each in (*result.findings, *result.warnings)]
-    words = (
-        f"\n{result.text}"
-        if not is_right
-        else found[0]
-        if found
-        else " ".join(result.text.split("Passed: ")[-1].split())
-    )
+    summary = found[0] if found else " ".join(result.text.split("Passed: ")[-1].split())
+    words = summary if is_right else f"\n{result.text}"
     print(f"{'right' if is_right else 'WRONG'}  {name}, seed {seed}: {words}\n", end="", flush=True)
     return is_right
 
@@ -51,7 +46,7 @@ def main() -> int:
         parser.error(f"no row has such a name; the rows are {', '.join(CASES)}")
     runs = [(name, seed) for name in names for seed in range(1 if "signature" in CASES[name] else options.seeds)]
     with ThreadPoolExecutor(options.jobs) as pool:
-        results = list(pool.map(check, *zip(*runs, strict=True)))
+        results = list(pool.map(report, *zip(*runs, strict=True)))
     kinds = ["caught for the right reason" if "signature" in CASES[name] else "quiet" for name, _ in runs]
     right = Counter(kind for kind, is_right in zip(kinds, results, strict=True) if is_right)
     for kind, count in Counter(kinds).items():

@@ -75,6 +75,7 @@ COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd"
 FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
 # The custom functions of these modules move tensors between ranks, or in and out of a DTensor.
 LAYOUT_MODULES = ("torch.distributed.tensor", FUNCTIONAL_COLLECTIVES)
+SYNC_BATCH_NORM_MODULE = "torch.nn.modules._functions"
 OPERATOR_MODULE = "torch._ops"
 # A call passes through these modules on its way from the caller to a wrapper or a dispatch mode.
 DISPATCHING_MODULES = (

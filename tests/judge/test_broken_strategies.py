@@ -5,6 +5,7 @@ import pytest
 import broken
 from halfcheck import Scaling
 from halfcheck.judge.checks import SIGNATURES, TABLE
+from halfcheck.judge.gradient import across_ranks
 from tests.support.paths import STRATEGIES
 from tests.support.rig import BY_NAME
 
@@ -37,6 +38,7 @@ def test_every_signature_has_a_broken_strategy():
     # tests/script has a wrong script for each of these, which only a script's loop can show.
     of_scripts = ("miscompiled", "recomputed", "scale_dependent", "uneven_ranks", "wrong_backward", "wrong_scaler")
     elsewhere |= {("gradient", name) for name in of_scripts}
+    elsewhere |= {("gradient", name) for name in across_ranks.SIGNATURES}  # tests/script/test_parallel.py
     elsewhere |= {("update", name) for name in ("climbs", "decay_ignored", "never_moves", "rate_ignored")}
     elsewhere |= {("precision", "fp8_scale")}  # test_torchao.py has the broken twins of that strategy
     elsewhere |= {(row.column, name) for row in TABLE if row.warns for name in row.signatures}

@@ -464,9 +464,11 @@ def test_a_resumed_run_is_held_against_the_unbroken_one(changes, wanted):
 
 
 def test_every_check_has_a_case():
-    """tests/script/test_warnings.py has those of the warnings."""
+    """tests/script has those of the warnings, and in test_parallel.py those of a model that ranks share."""
     on_resume = {"resumed_run_agrees", "export_is_the_masters"}
-    assert {check.run.__name__ for check in checks.TABLE if not check.warns} == CASES.keys() | on_resume
+    shared = {"copies_get_the_same_gradient", "clipping_counts_each_weight_once"}
+    shared |= {"clipping_by_hand_counts_each_weight_once"}
+    assert {check.run.__name__ for check in checks.TABLE if not check.warns} == CASES.keys() | on_resume | shared
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_kernel_that_ignores_the_loss_scale_is_one_finding(tmp_path):
     assert (signatures(result.findings), result.warnings) == ({"unscaled_loss"}, ()), result.text
 
 
-def test_a_kernel_that_needs_other_ranks_is_named_and_nothing_hangs(tmp_path):
+def test_a_kernel_that_needs_other_ranks_is_judged_with_them_and_nothing_hangs(tmp_path):
     before = [
         "join_ranks()",
         "def total(x): torch.distributed.all_reduce(x := x.clone()); return x",
@@ -76,7 +76,8 @@ def test_a_kernel_that_needs_other_ranks_is_named_and_nothing_hangs(tmp_path):
     ]
     body = [BACKWARD, "for w in (*weights, *gain): torch.distributed.all_reduce(w.grad); w.grad /= RANKS", STEP]
     result = check(tmp_path, "reversal", body=body, before=before, world_size=2, timeout=60)
-    assert any("whether the backward pass of Summed is right" in each for each in result.not_judged), result.text
+    assert [each.signature for each in result.findings] == [("wrong_collective",)], result.text
+    assert "Summed.backward" in result.findings[0].text
 
 
 def test_a_checkpoint_that_is_handed_a_lambda_and_its_weights_is_no_kernel(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 from halfcheck.judge.checks import SIGNATURES, TABLE
 from tests.script.test_mistakes import MISTAKES
+from tests.script.test_parallel import SIGNATURES as ACROSS_RANKS
 from tests.support.launch import signatures
 from tests.support.paths import SCRIPTS
 from tests.support.scripts import judge_script
@@ -63,5 +64,5 @@ def test_the_seeded_fault_is_found_under_its_name(tmp_path, signature):
 def test_every_signature_has_a_wrong_script_or_cannot_arise_in_one():
     every = {name for names in SIGNATURES.values() for name in names}
     every -= {name for check in TABLE if check.warns for name in check.signatures}
-    tested = SEEDED.keys() | IN_FRAMEWORKS | OF_LAWS | OF_KERNELS | set().union(*MISTAKES.values())
+    tested = SEEDED.keys() | IN_FRAMEWORKS | OF_LAWS | OF_KERNELS | ACROSS_RANKS | set().union(*MISTAKES.values())
     assert tested == every.difference(*NOT_IN_SCRIPTS.values())

@@ -33,6 +33,8 @@ if mesh["tp"].size() > 1 and not options.hybrid:
     styles.parallelize_module(model, mesh["tp"], plan)
 if options.replicas > 1:
     policy = MixedPrecisionPolicy(common.DTYPES[options.dtype], torch.float32)
+    if options.fault == "head_on_one_axis":
+        fully_shard(model.head, mesh=mesh["tp"], mp_policy=policy)
     for module in (*model.blocks.values(), model):
         fully_shard(module, mesh=mesh if options.hybrid else mesh["dp"], mp_policy=policy)
 

@@ -10,7 +10,7 @@ from torch import nn
 EXPERTS = 4
 options = common.start(one_seed=False, hook=False)
 fault = options.fault
-mesh = common.mesh_of(dp=options.replicas, ep=-1)
+mesh = common.mesh_of(dp=options.replicas, ep=-1, alone=1)
 ep, dp, ranks = mesh.get_group("ep"), mesh.get_group("dp"), dist.get_world_size()
 
 
@@ -63,6 +63,6 @@ for tokens, targets in common.batches(dist.get_rank(), ranks):
         loss = loss_of(model(tokens), targets)
     loss.backward()
     common.reduce_gradients(shared, dist.group.WORLD, ranks)
-    common.reduce_gradients(experts, dp, divisor)
+    common.reduce_gradients(experts, mesh.get_group("alone") if fault == "experts_not_reduced" else dp, divisor)
     optimizer.step()
     optimizer.zero_grad()

@@ -7,12 +7,18 @@ import torch.nn.functional as F
 from common import HEADS, VOCABULARY, WIDTH, exchange, gathered, own_part, scattered, summed, unchanged
 from torch import nn
 
-options = common.start(sequence=False, one_seed=False, clip="", checkpoint=False)
+options = common.start(sequence=False, one_seed=False, clip="", checkpoint=False, dropout=0.0)
 fault = options.fault
 mesh = common.mesh_of(dp=options.replicas, tp=-1)
 tp, dp = mesh.get_group("tp"), mesh.get_group("dp")
 
-copy = exchange("Copy", unchanged, unchanged if fault == "input_not_reduced" else summed)
+
+def sum_is_lost(x, group):
+    summed(x, group)
+    return x
+
+
+copy = exchange("Copy", unchanged, {"input_not_reduced": unchanged, "sum_is_lost": sum_is_lost}.get(fault, summed))
 reduce = exchange("Reduce", summed, summed if fault == "reduced_again" else unchanged)
 gather = exchange("Gather", gathered, own_part if fault == "gather_not_reduced" else scattered)
 scatter = exchange("Scatter", scattered, lambda x, *args: gathered(x, *args).roll(4 * (fault == "wrong_order"), 1))
@@ -77,7 +83,7 @@ class Block(nn.Module):
         mixed = F.scaled_dot_product_attention(self.head_norm(query.float()), key, value, is_causal=True)
         x = x + leave(F.linear(mixed.transpose(1, 2).flatten(2), self.out))
         hidden = F.gelu(F.linear(enter(self.norm2(x)), self.up, self.up_bias))
-        return x + leave(F.linear(hidden, self.down)) + self.down_bias
+        return x + F.dropout(leave(F.linear(hidden, self.down)) + self.down_bias, options.dropout)
 
 
 class Gpt(nn.Module):
@@ -110,6 +116,8 @@ def clip(weights):
 model = Gpt()
 if fault == "copies_differ":
     model.blocks[1].norm2.weight.data += 0.3 * tp.rank()
+if fault == "own_dropout":
+    torch.manual_seed(tp.rank())
 weights = list(model.parameters())
 head_norms = [block.head_norm.weight for block in model.blocks]
 # These copies each see only a part of the activations: some heads or, under sequence parallelism, some positions.

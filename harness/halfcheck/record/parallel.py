@@ -39,7 +39,7 @@ class Node:
 
 
 @dataclass(kw_only=True)
-class Layer(Node):
+class LayerNode(Node):
     """Weights meet data, or one another."""
 
     weights: list[str]
@@ -58,13 +58,13 @@ class Message(Node):
 
 
 @dataclass(kw_only=True)
-class Sent(Message):
+class SentMessage(Message):
     is_continued: bool = False
     """The rank later starts a backward pass from this tensor, as a pipeline's stage does."""
 
 
 @dataclass(kw_only=True)
-class Received(Message):
+class ReceivedMessage(Message):
     needs_gradient: bool = True
 
 

@@ -53,7 +53,8 @@ class AutoTp(DeepSpeed):
         return super().config(job) | {"tensor_parallel": section}
 
     def setup(self, job: Job) -> None:
-        self._shapes = {name: weight.shape for name, weight in job.model().model.named_parameters()}
+        task: Any = job.model()
+        self._shapes = {name: weight.shape for name, weight in task.model.named_parameters()}
         job.share_model(job.rank // RANKS, job.world_size // RANKS, self._whole)
         super().setup(job)
 

@@ -81,7 +81,7 @@ def _along_the_longer_side(linear: nn.Linear, ranks: int) -> list[ParallelStyle]
     return [ColwiseParallel(output_layouts=Replicate())]
 
 
-def _as_copies(_: nn.Module, inputs: Any, mesh: DeviceMesh) -> DTensor:
+def _as_copies(_: nn.Module, inputs: Any, mesh: DeviceMesh) -> Any:
     return DTensor.from_local(inputs[0], mesh, [Replicate()])
 
 

@@ -42,7 +42,7 @@ FOR_ONE_LOSS = {
 
 
 @dataclass(frozen=True)
-class Cause:
+class CauseAcrossRanks:
     signature: str
     weight: str
     message: str
@@ -58,7 +58,7 @@ class CauseFinder:
     true: Mapping[str, torch.Tensor]
     wrong: list[str]
 
-    def find(self) -> Cause | None:
+    def find(self) -> CauseAcrossRanks | None:
         if not any(name in self.mesh.course for name in self.wrong):
             return None
         return (
@@ -94,7 +94,7 @@ class CauseFinder:
     def _factor(self, name: str) -> float | None:
         return multiple(self.applied[name], self.true[name]) if name in self.applied and name in self.true else None
 
-    def _copies_differ(self) -> Cause | None:
+    def _copies_differ(self) -> CauseAcrossRanks | None:
         """Shards never get the very same gradient. Weights that do are meant as copies."""
         names = [name for name in self.wrong if name in self.applied and name in self.true and self.applied[name].any()]
         by_gradient = defaultdict(list)
@@ -108,17 +108,17 @@ class CauseFinder:
                     f"it gets the same gradient as {twin}, as a copy along {axis} does, but the two hold other values. "
                     "Seed those ranks alike, or broadcast the weight"
                 )
-                return Cause("copies_differ", name, message)
+                return CauseAcrossRanks("copies_differ", name, message)
         return None
 
-    def _not_reduced_over_replicas(self) -> Cause | None:
+    def _not_reduced_over_replicas(self) -> CauseAcrossRanks | None:
         for name, axis in unequal_copies(self.records, self.mesh.rounding, in_replicas=True):
             if name == self._last:
                 message = f"its copies along {axis} get different gradients, so they drift apart. {SUM_IT}"
-                return Cause("not_summed", name, message + self._others)
+                return CauseAcrossRanks("not_summed", name, message + self._others)
         return None
 
-    def _not_summed(self) -> Cause | None:
+    def _not_summed(self) -> CauseAcrossRanks | None:
         name = self._last
         axis = next((axis for each, axis in unequal_copies(self.records, self.mesh.rounding) if each == name), None)
         if axis is None:
@@ -129,14 +129,14 @@ class CauseFinder:
                 "each rank hands back only its own share: the backward pass lacks an all-reduce of the gradient of "
                 f"that layer's input{self._others}"
             )
-            return Cause("missing_collective", name, message)
+            return CauseAcrossRanks("missing_collective", name, message)
         # A sum that is left out after the backward pass spoils nothing that flows back to other weights.
         if all((factor := self._factor(each)) and is_ratio_of(factor, self.mesh.counts) for each in self.wrong):
             message = (
                 f"its copies along {axis} each get only their own rank's share of the gradient, so they drift apart. "
                 f"{SUM_IT}{self._others}"
             )
-            return Cause("not_summed", name, message)
+            return CauseAcrossRanks("not_summed", name, message)
         return None
 
     def _shard_entered(self, axis: Axis) -> str | None:
@@ -150,7 +150,7 @@ class CauseFinder:
         is_entry = axis.role == "tensor" and isinstance(following, str) and not isinstance(preceding, str)
         return str(following) if is_entry else None
 
-    def _wrong_factor(self) -> Cause | None:
+    def _wrong_factor(self) -> CauseAcrossRanks | None:
         """Name a factor that is on some weights' gradients alone, and not on all that flows back past them."""
         name, factor = self._last, self._factor(self._last)
         if not (factor and is_ratio_of(factor, self.mesh.counts)) or math.isclose(factor, 1, rel_tol=ROUGHLY):
@@ -172,9 +172,9 @@ class CauseFinder:
             split = next((each for each in self.mesh.axes if each.role in ("expert", "tensor")), self.mesh.axes[0])
             cause = f"it is split along {split}, and collects the gradients of all its ranks. "
             cause += "Divide it by the same number of ranks as the rest"
-        return Cause("wrong_reduction", name, f"{head}: {cause}{self._others}")
+        return CauseAcrossRanks("wrong_reduction", name, f"{head}: {cause}{self._others}")
 
-    def _wrong_collective(self) -> Cause | None:
+    def _wrong_collective(self) -> CauseAcrossRanks | None:
         between = takewhile(lambda each: isinstance(each, Exchange) or each in self.wrong, self._after)
         exchanges = [each for each in between if isinstance(each, Exchange)]
         if not exchanges:  # right weights that run beside the wrong one may come first
@@ -188,7 +188,9 @@ class CauseFinder:
         is_multiple = factor and not math.isclose(factor, 1, rel_tol=ROUGHLY)
         head = f"applied {factor:.3g} times its true gradient" if is_multiple else "its gradient is wrong"
         places = ". Or it does so at ".join(map(self._describe, list(suspects.values())[:MOST_SUSPECTS]))
-        return Cause("wrong_collective", self._last, f"{head}. The backward pass goes wrong at {places}{self._others}")
+        return CauseAcrossRanks(
+            "wrong_collective", self._last, f"{head}. The backward pass goes wrong at {places}{self._others}"
+        )
 
     def _describe(self, exchanges: list[Exchange]) -> str:
         """Describe the exchanges that one function or one line makes, and what their backward pass has to do."""
@@ -198,15 +200,17 @@ class CauseFinder:
         if not first.function:
             return f"{where}: its backward pass has to {due}"
         made = some(first.backward) or "no collective"
-        return f"{where}: {first.function} has to {due}, and makes {made}{self._unless_one_loss(first)}"
+        return f"{where}: {first.function} has to {due}, and makes {made}{self._unless_ranks_differ(first)}"
 
-    def _unless_one_loss(self, exchange: Exchange) -> str:
-        """A backward pass without a collective is right for one loss, so the mistake may lie in there being several."""
-        if exchange.backward or self._has_one_loss or not self._is_for_one_loss(exchange):
+    def _unless_ranks_differ(self, exchange: Exchange) -> str:
+        """Tensor parallelism's backward passes are right only if what is not sharded is equal on all ranks."""
+        is_summed_copy = exchange.number == 0 and "all-reduce" in exchange.backward
+        is_handed_on = not (exchange.backward or self._has_one_loss) and self._is_for_one_loss(exchange)
+        if not (is_summed_copy or is_handed_on):
             return ""
         return (
-            ". That would be right if those ranks computed one loss, and they do not: if they should, give them the "
-            "same batches, and the same random numbers for dropout outside the sharded layers"
+            ". Or else that is right, and the ranks differ where they should not: give them the same batches, and the "
+            "same random numbers for dropout outside the sharded layers"
         )
 
     @property

@@ -6,8 +6,8 @@ from itertools import combinations
 
 import networkx as nx
 
-from halfcheck.record.parallel import SEND, Axis, BackwardExchange, Exchange, Group, Layer, Received, Role
-from halfcheck.script.parallel.plan import NodeId, Plan
+from halfcheck.record.parallel import SEND, Axis, BackwardExchange, Exchange, Group, LayerNode, ReceivedMessage, Role
+from halfcheck.script.parallel.plan import NodeId, ReplayPlan
 
 
 def joined(groups: Iterable[Iterable[int]]) -> list[Group]:
@@ -18,12 +18,12 @@ def joined(groups: Iterable[Iterable[int]]) -> list[Group]:
     return sorted(tuple(sorted(each)) for each in nx.connected_components(links))
 
 
-def model_axes(plan: Plan, names: dict[Group, str]) -> list[Axis]:
+def model_axes(plan: ReplayPlan, names: dict[Group, str]) -> list[Axis]:
     """Return the axes along which forward passes cross ranks. `names` has the groups that the script has named."""
     kinds: dict[Group, set[str]] = defaultdict(set)
     stages: list[Group] = []
     rings: list[Group] = []
-    for key, node in plan.nodes(Received):
+    for key, node in plan.nodes(ReceivedMessage):
         if node.exchange.kind != SEND:
             kinds[node.exchange.ranks].add(node.exchange.kind)
         elif sender := plan.senders.get(key):
@@ -52,7 +52,7 @@ def data_axis(parts: list[Group], names: dict[Group, str]) -> list[Axis]:
     return [Axis("data", groups, names.get(groups[0], ""))] if len(parts) > 1 else []
 
 
-def course(plan: Plan, names: list[dict[str, str]]) -> list[str | Exchange]:
+def course(plan: ReplayPlan, names: list[dict[str, str]]) -> list[str | Exchange]:
     """Return the weights and the exchanges of each round that brings a new weight, in the order in which they run."""
     events: list[str | Exchange] = []
     for part in plan.rounds:
@@ -62,29 +62,29 @@ def course(plan: Plan, names: list[dict[str, str]]) -> list[str | Exchange]:
     return events
 
 
-def _events(plan: Plan, part: list[NodeId], names: list[dict[str, str]]) -> Iterator[str | Exchange]:
+def _events(plan: ReplayPlan, part: list[NodeId], names: list[dict[str, str]]) -> Iterator[str | Exchange]:
     """Each rank that takes part in an exchange has nodes for it, and the first one stands for all."""
     seen = set()
     for key in part:
         node, rank = plan[key], key[0]
-        if isinstance(node, Layer):
+        if isinstance(node, LayerNode):
             yield from (names[rank][name] for name in node.weights)
         elif isinstance(node, BackwardExchange) and rank == node.exchange.ranks[0]:
             yield node.exchange
-        elif isinstance(node, Received) and key in plan.senders:
+        elif isinstance(node, ReceivedMessage) and key in plan.senders:
             exchange = plan.message(plan.senders[key]).exchange
             if (which := (exchange.kind, exchange.ranks, exchange.number)) not in seen:
                 seen.add(which)
                 yield exchange
 
 
-def _are_alike(plan: Plan, group: Group) -> bool:
+def _are_alike(plan: ReplayPlan, group: Group) -> bool:
     """Tell whether these ranks have weights of the same names and shapes, and all have a loss or none has."""
     shapes = [{name: each.shape for name, each in plan.graphs[rank].holdings.items()} for rank in group]
     return all(each == shapes[0] for each in shapes) and len({bool(plan.losses_of(rank)) for rank in group}) == 1
 
 
-def _role(plan: Plan, group: Group, kinds: set[str]) -> Role:
+def _role(plan: ReplayPlan, group: Group, kinds: set[str]) -> Role:
     pairs = combinations((plan.graphs[rank].holdings for rank in group), 2)
     is_split = any(one[name] != other[name] for one, other in pairs for name in one.keys() & other.keys())
     is_summed = bool(kinds & {"all-reduce", "reduce-scatter"})

@@ -16,7 +16,7 @@ from halfcheck.script.messages import ReplayRequest
 from halfcheck.script.parallel import axes, edits, norms, objective
 from halfcheck.script.parallel import records as rewriting
 from halfcheck.script.parallel.layout import LayoutFinder
-from halfcheck.script.parallel.plan import Plan
+from halfcheck.script.parallel.plan import ReplayPlan
 from halfcheck.script.parallel.reference import JointReference
 from halfcheck.words import some
 
@@ -40,7 +40,7 @@ class EvidenceBuilder:
                     "kernel that bypasses torch's operators, so its forward pass cannot be differentiated"
                 )
             return evidence.of_step(records, self._ask)
-        plan = Plan.of(graphs)
+        plan = ReplayPlan.of(graphs)
         names = {group: name for record in records for group, name in loop_of(record).declared_axes.items() if name}
         names |= {group: name for graph in graphs for group, name in graph.axes.items() if name}
         model_axes = axes.model_axes(plan, names)
@@ -55,7 +55,7 @@ class EvidenceBuilder:
         )
         return self._of_shared_model(rewriting.with_losses(records, plan, replicas), plan, mesh)
 
-    def _of_shared_model(self, records: list[StepRecord], plan: Plan, mesh: Mesh) -> Evidence:
+    def _of_shared_model(self, records: list[StepRecord], plan: ReplayPlan, mesh: Mesh) -> Evidence:
         precision = evidence.precision_of(records)
         mesh.rounding = noise.MARGIN * noise.unit(precision)
         means = [replace(record, loop=replace(loop_of(record), rank_divisors={})) for record in records]

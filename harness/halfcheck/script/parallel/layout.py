@@ -16,7 +16,7 @@ from halfcheck.record.parallel import BY_RANK, Axis, Group
 from halfcheck.record.step import ShardKey, StepRecord
 from halfcheck.replay.sketch import ShardSketch
 from halfcheck.script.parallel.edits import after_edits
-from halfcheck.script.parallel.plan import Plan
+from halfcheck.script.parallel.plan import ReplayPlan
 from halfcheck.script.parallel.readings import PairReader
 from halfcheck.words import some
 
@@ -26,7 +26,7 @@ Shares = list[Mapping[str, torch.Tensor]]  # for each rank, the sketch of its sh
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     names: list[dict[str, str]]
     """For each rank, the common name of each of its weights."""
     holders: dict[str, Group]
@@ -50,14 +50,16 @@ class LayoutFinder:
     def __init__(self) -> None:
         self._copies: set[Link] = set()
 
-    def find(self, plan: Plan, axes: list[Axis], records: list[StepRecord], shares: Shares, rounding: float) -> Layout:
+    def find(
+        self, plan: ReplayPlan, axes: list[Axis], records: list[StepRecord], shares: Shares, rounding: float
+    ) -> WeightLayout:
         """Gradients count as equal if they differ by no more than the share `rounding`."""
         held = [(rank, name) for rank, record in enumerate(records) for name in _names_of(record, plan)]
         links = _links(plan, axes, records)
         undecided = links.undecided
         self._copies |= links.copies
         known = [*self._copies, *links.unread]
-        gradients = _Gradients(_classes(held, known), records, shares, rounding)
+        gradients = _ClassGradients(_classes(held, known), records, shares, rounding)
         by_gradient = gradients.copies_among(undecided | gradients.with_equal_shares(links.beside_shards))
         self._copies |= by_gradient
         classes = _classes(held, [*known, *by_gradient])
@@ -71,14 +73,14 @@ class LayoutFinder:
         open_names = {
             link[0][1] for link, is_staged in is_pipeline.items() if not is_staged or _is_drawn(plan, link[0])
         }
-        return Layout(names, holders, open_names)
+        return WeightLayout(names, holders, open_names)
 
 
-def _names_of(record: StepRecord, plan: Plan) -> list[str]:
+def _names_of(record: StepRecord, plan: ReplayPlan) -> list[str]:
     return list(dict.fromkeys([*record.weights.shapes, *plan.graphs[record.rank].holdings]))
 
 
-def _links(plan: Plan, axes: list[Axis], records: list[StepRecord]) -> _Links:
+def _links(plan: ReplayPlan, axes: list[Axis], records: list[StepRecord]) -> _Links:
     links = _Links()
     for rank, graph in enumerate(plan.graphs):
         links.copies.update(((group[0], name), (rank, name)) for name, group in graph.declared.items())
@@ -105,7 +107,7 @@ def _links(plan: Plan, axes: list[Axis], records: list[StepRecord]) -> _Links:
     return links
 
 
-def _between_stages(plan: Plan, one: int, other: int) -> Iterator[tuple[Link, bool]]:
+def _between_stages(plan: ReplayPlan, one: int, other: int) -> Iterator[tuple[Link, bool]]:
     """Yield the equal weights of two stages, each with whether it is an embedding on one and a head on the other."""
     by_values = defaultdict(list)
     for name, weight in plan.graphs[other].holdings.items():
@@ -126,7 +128,7 @@ def _is_stage_pair(axis: Axis, link: Link) -> bool:
     return axis.role == "pipeline" and axis.joins(link[0][0], link[1][0])
 
 
-def _is_drawn(plan: Plan, held: Held) -> bool:
+def _is_drawn(plan: ReplayPlan, held: Held) -> bool:
     return not plan.graphs[held[0]].holdings[held[1]].is_uniform
 
 
@@ -149,7 +151,7 @@ def _common_names(classes: list[list[Held]]) -> dict[Held, str]:
     return common
 
 
-class _Gradients:
+class _ClassGradients:
     """The applied and the true gradient of each class of weights that are known to be one."""
 
     def __init__(self, classes: list[list[Held]], records: list[StepRecord], shares: Shares, rounding: float) -> None:

@@ -16,12 +16,12 @@ from halfcheck.judge.gradient.likeness import ROUGHLY, are_close, is_ratio_of, r
 from halfcheck.record.parallel import Group, Mesh
 from halfcheck.record.step import StepRecord
 from halfcheck.script.parallel.edits import PLAIN
-from halfcheck.script.parallel.plan import Plan
+from halfcheck.script.parallel.plan import ReplayPlan
 
 Gradients = Mapping[str, torch.Tensor]
 
 
-def distinct_losses(plan: Plan, replicas: list[Group]) -> list[list[int]]:
+def distinct_losses(plan: ReplayPlan, replicas: list[Group]) -> list[list[int]]:
     """Return, for each replica, the first rank that has each of its losses."""
     found = []
     for replica in replicas:

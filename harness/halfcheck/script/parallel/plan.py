@@ -9,14 +9,14 @@ from typing import Any
 import networkx as nx
 
 from halfcheck.errors import NoReference
-from halfcheck.record.parallel import SEND, LossNode, Message, Node, RankGraph, Received, Sent
+from halfcheck.record.parallel import SEND, LossNode, Message, Node, RankGraph, ReceivedMessage, SentMessage
 from halfcheck.script.messages import Round
 
 NodeId = tuple[int, int]  # a rank, and an index among its nodes
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReplayPlan:
     """What the losses of one step depend on, over all ranks."""
 
     graphs: list[RankGraph]
@@ -26,7 +26,7 @@ class Plan:
     """The nodes of each round, in an order in which they can run."""
 
     @classmethod
-    def of(cls, graphs: list[RankGraph]) -> "Plan":
+    def of(cls, graphs: list[RankGraph]) -> "ReplayPlan":
         """Raise NoReference if the ranks could not keep in step."""
         nodes = {(rank, at): node for rank, graph in enumerate(graphs) for at, node in enumerate(graph.nodes)}
         senders = _match(nodes)
@@ -77,11 +77,11 @@ def _match(nodes: dict[NodeId, Node]) -> dict[NodeId, NodeId]:
     """Return the send of each receive that needs a gradient. Messages that look alike arrive in their order."""
     waiting: dict[object, list[NodeId]] = defaultdict(list)
     for key, node in nodes.items():
-        if isinstance(node, Sent):
+        if isinstance(node, SentMessage):
             waiting[_address(node, node.peer)].append(key)
     senders = {}
     for key, node in nodes.items():
-        if isinstance(node, Received):
+        if isinstance(node, ReceivedMessage):
             candidates = waiting[_address(node, key[0])]
             if sender := next((each for each in candidates if node.peer in (None, each[0])), None):
                 candidates.remove(sender)
@@ -100,12 +100,12 @@ def _require_both_ends(nodes: dict[NodeId, Node], needed: set[NodeId], senders: 
     """A plain receive may do without its send, since the rank has kept what it got."""
     received = set(senders.values())
     for key, node in nodes.items():
-        if isinstance(node, Received) and key in needed and key not in senders and node.exchange.kind != SEND:
+        if isinstance(node, ReceivedMessage) and key in needed and key not in senders and node.exchange.kind != SEND:
             raise NoReference(
                 f"the ranks cannot replay the step together: rank {node.peer} has taped nothing for the "
                 f"{node.exchange.kind} that rank {key[0]} makes at {node.exchange.place}"
             )
-        if isinstance(node, Sent) and node.is_continued and key not in received:
+        if isinstance(node, SentMessage) and node.is_continued and key not in received:
             raise NoReference(
                 f"the ranks cannot replay the step together: rank {key[0]} starts a backward pass from what it sends "
                 f"at {node.exchange.place}, and rank {node.peer} has no forward pass from it before its own step"

@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from halfcheck.record.parallel import SUMMING, Holding, Layer, Message, Received, Sent
-from halfcheck.script.parallel.plan import Plan
+from halfcheck.record.parallel import SUMMING, Holding, LayerNode, Message, ReceivedMessage, SentMessage
+from halfcheck.script.parallel.plan import ReplayPlan
 
 Reading = Literal["copy", "undecided", "shard"]
 BY_STRENGTH: list[Reading] = ["copy", "undecided", "shard"]  # of a weight in several layers, the last one holds
@@ -28,7 +28,7 @@ class Features:
 class PairReader:
     """Walks the graph of `rank`, which shares a group with `other`."""
 
-    def __init__(self, plan: Plan, rank: int, other: int) -> None:
+    def __init__(self, plan: ReplayPlan, rank: int, other: int) -> None:
         self.readings: dict[str, Reading] = {}
         self._plan, self._rank, self._other = plan, rank, other
         self._nodes, self._own = plan.graphs[rank].nodes, plan.graphs[rank].holdings
@@ -44,22 +44,22 @@ class PairReader:
         node = self._nodes[at]
         behind = [self._features.get(each, Features()) for each in self._before(at)]
         features = Features(*(any(flags) for flags in zip(*(vars(each).values() for each in behind), strict=True)))
-        if isinstance(node, Layer):
+        if isinstance(node, LayerNode):
             features = self._read_layer(node, features)
-        elif isinstance(node, Sent):
+        elif isinstance(node, SentMessage):
             self._sends[_which(node)].append(at)
             if self._joins_both(node) and not features.from_shards and self._expects_shards(node):
                 self._doubt_behind(at)
-        elif isinstance(node, Received) and self._joins_both(node):
+        elif isinstance(node, ReceivedMessage) and self._joins_both(node):
             features = Features(is_routed=features.is_routed != (node.exchange.kind == "all-to-all"))
         self._features[at] = features
 
     def _before(self, at: int) -> list[int]:
         """A receive stands for what the other ranks have sent, which is of the same kind as what this one has."""
         node = self._nodes[at]
-        return self._sends[_which(node)] if isinstance(node, Received) else node.after
+        return self._sends[_which(node)] if isinstance(node, ReceivedMessage) else node.after
 
-    def _read_layer(self, layer: Layer, features: Features) -> Features:
+    def _read_layer(self, layer: LayerNode, features: Features) -> Features:
         has_shard = not self._shards.isdisjoint(layer.weights)
         equal = [name for name in layer.weights if name in self._own and name not in self._shards]
         readings = {name: self._reading(name, self._own[name], features, has_shard) for name in equal}
@@ -84,11 +84,11 @@ class PairReader:
             return "undecided" if weight.is_uniform or is_own else "copy"
         return "undecided" if weight.is_uniform and is_own else "copy"
 
-    def _expects_shards(self, sent: Sent) -> bool:
+    def _expects_shards(self, sent: SentMessage) -> bool:
         """Tell whether an exchange is one that tensor parallelism makes, and the other kinds do not."""
         exchange = sent.exchange
         if exchange.kind == "all-gather":
-            theirs = (node for node in self._plan.graphs[self._other].nodes if isinstance(node, Sent))
+            theirs = (node for node in self._plan.graphs[self._other].nodes if isinstance(node, SentMessage))
             return any(_which(node) == _which(sent) and node.exchange.checksum == exchange.checksum for node in theirs)
         own, other = (
             str([node.backward.loss.value for node in self._plan.losses_of(rank).values()])
@@ -101,11 +101,11 @@ class PairReader:
         pending = [at]
         while pending:
             node = self._nodes[at := pending.pop()]
-            if at in self._doubted or (isinstance(node, Received) and self._joins_both(node)):
+            if at in self._doubted or (isinstance(node, ReceivedMessage) and self._joins_both(node)):
                 continue
             self._doubted.add(at)
             pending += self._before(at)
-            for name in node.weights if isinstance(node, Layer) else ():
+            for name in node.weights if isinstance(node, LayerNode) else ():
                 if name in self.readings:
                     self._note(name, "undecided")
 

@@ -10,10 +10,10 @@ import torch
 from halfcheck.record.parallel import Group
 from halfcheck.record.step import StepRecord
 from halfcheck.script.evidence import loop_of
-from halfcheck.script.parallel.plan import Plan
+from halfcheck.script.parallel.plan import ReplayPlan
 
 
-def with_losses(records: list[StepRecord], plan: Plan, replicas: list[Group]) -> list[StepRecord]:
+def with_losses(records: list[StepRecord], plan: ReplayPlan, replicas: list[Group]) -> list[StepRecord]:
     """Give each rank its passes that start from a loss. A pipeline's earlier stages get those of the last."""
     changed = list(records)
     for replica in replicas:
@@ -24,7 +24,7 @@ def with_losses(records: list[StepRecord], plan: Plan, replicas: list[Group]) ->
     return changed
 
 
-def _with_passes_of(record: StepRecord, lender: StepRecord, plan: Plan) -> StepRecord:
+def _with_passes_of(record: StepRecord, lender: StepRecord, plan: ReplayPlan) -> StepRecord:
     passes = [copy.copy(node.backward) for node in plan.losses_of(lender.rank).values()]
     passes[0].has_injected_inf = record.has_injected_inf
     for each in passes[1:]:
@@ -72,5 +72,6 @@ def _renamed(part: Any, names: Mapping[str, str]) -> Any:
         return {_renamed(key, names): _renamed(value, names) for key, value in part.items()}
     if isinstance(part, list | set | frozenset | tuple) and not isinstance(part, torch.Size):
         items = [_renamed(each, names) for each in part]
-        return type(part)(*items) if hasattr(part, "_fields") else type(part)(items)
+        is_named_tuple = isinstance(part, tuple) and type(part) is not tuple
+        return type(part)(*items) if is_named_tuple else type(part)(items)
     return part

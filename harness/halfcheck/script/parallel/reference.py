@@ -11,7 +11,7 @@ from halfcheck.replay.noise import Noise
 from halfcheck.replay.totals import Totals
 from halfcheck.script.evidence import AskRanks
 from halfcheck.script.messages import JointReplay, ReplayRequest
-from halfcheck.script.parallel.plan import Plan
+from halfcheck.script.parallel.plan import ReplayPlan
 from halfcheck.script.probe.shaking import Shake
 from halfcheck.spec.expectations import LossWeights
 
@@ -21,7 +21,7 @@ class JointReference:
     """Its objective is the mean, over the ranks that have any, of their weighted losses."""
 
     ask: AskRanks
-    plan: Plan
+    plan: ReplayPlan
     loss_weights: LossWeights
     precision: torch.dtype
     copies: float

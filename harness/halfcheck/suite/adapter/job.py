@@ -51,6 +51,7 @@ class Job:
         self._first = (case.scenario.save_after or 0) if resuming else 0
         self._step = self._first - 1
         self._data_ranks = range(rank, rank + 1)
+        self._pipeline_losses: dict[int, torch.Tensor] = {}
 
     def model(self) -> nn.Module:
         """Return the model on this rank's device. `model(batch)` returns the loss."""
@@ -88,7 +89,8 @@ class Job:
     def loss_of(self, output: torch.Tensor, batch: dict[str, Any]) -> torch.Tensor:
         """Return the loss for what the last stage of a pipeline has made of this micro-batch."""
         loss = self._task.loss_of_output(output, batch)
-        self._observer.end_pass(loss)
+        # A pipeline may try a micro-batch once before, to learn its shapes. The last loss is the one that counts.
+        self._pipeline_losses[id(batch)] = loss.detach()
         return loss
 
     def create_model(self) -> nn.Module:
@@ -152,6 +154,9 @@ class Job:
             if self._has_fp8:
                 self._observer.watch_fp8()
         self._send(records.Reached(self._step))
+        for loss in self._pipeline_losses.values():
+            self._observer.end_pass(loss)
+        self._pipeline_losses.clear()
         free_after = self.scenario.free_after
         free = free_after is not None and self._step > free_after
         observed = self._observer.take(keep_watching=free_after is None or self._step < free_after)

@@ -29,7 +29,7 @@ KINDS = {
 REDUCTIONS = ("sum", "avg", "max", "min")
 
 
-class Part(NamedTuple):
+class TensorPart(NamedTuple):
     """Consecutive elements of a tensor, as if it were flattened."""
 
     tensor: torch.Tensor
@@ -41,7 +41,7 @@ class Part(NamedTuple):
 class Transfer:
     """What one collective does with one tensor. Peers are given by their global ranks."""
 
-    sends: dict[int, Part] = field(default_factory=dict)
+    sends: dict[int, TensorPart] = field(default_factory=dict)
     receives: list[tuple[torch.Tensor, dict[int, int]]] = field(default_factory=list)
     """Each result, with the number of elements that come from each peer. They are joined, or else reduced."""
 
@@ -106,8 +106,8 @@ class Collective:
         return [given] if torch.is_tensor(given) else list(given)
 
 
-def _whole(tensor: torch.Tensor) -> Part:
-    return Part(tensor, 0, tensor.numel())
+def _whole(tensor: torch.Tensor) -> TensorPart:
+    return TensorPart(tensor, 0, tensor.numel())
 
 
 def _lengths(tensor: torch.Tensor, ranks: Group, rows: list[int] | None) -> list[int]:
@@ -116,13 +116,13 @@ def _lengths(tensor: torch.Tensor, ranks: Group, rows: list[int] | None) -> list
     return [count * tensor.shape[1:].numel() for count in rows]
 
 
-def _split(source: Any, ranks: Group, rows: list[int] | None = None) -> dict[int, Part]:
+def _split(source: Any, ranks: Group, rows: list[int] | None = None) -> dict[int, TensorPart]:
     """Deal a list of tensors, or the parts of one tensor, out to the ranks."""
     if not torch.is_tensor(source):
         return dict(zip(ranks, map(_whole, source), strict=False))
     lengths = _lengths(source, ranks, rows)
     places = zip(ranks, accumulate(lengths, initial=0), lengths, strict=False)
-    return {rank: Part(source, start, length) for rank, start, length in places}
+    return {rank: TensorPart(source, start, length) for rank, start, length in places}
 
 
 def _joined(target: Any, ranks: Group, rows: list[int] | None = None) -> list[tuple[torch.Tensor, dict[int, int]]]:

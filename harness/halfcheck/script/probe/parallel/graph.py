@@ -13,12 +13,12 @@ from halfcheck.record.parallel import (
     BackwardExchange,
     Exchange,
     Holding,
-    Layer,
+    LayerNode,
     LossNode,
     Node,
     RankGraph,
-    Received,
-    Sent,
+    ReceivedMessage,
+    SentMessage,
 )
 from halfcheck.record.passes import BackwardPass
 from halfcheck.replay.kernel_trials import place_of_backward
@@ -127,10 +127,12 @@ class GraphBuilder:
         cuts = self._tape.cuts
         if operator.function is SEND_CALL:
             after = sorted(self._behind(operator.inputs, meets=True))
-            index = self._add(Sent(after=after, lane=envelope.lane, is_continued=operator in cuts.continued, **fields))
+            index = self._add(
+                SentMessage(after=after, lane=envelope.lane, is_continued=operator in cuts.continued, **fields)
+            )
         else:
             is_wanted = envelope.contents is None or envelope.is_in_function or operator in cuts.wanted
-            index = self._add(Received(after=[], lane=envelope.lane, needs_gradient=is_wanted, **fields))
+            index = self._add(ReceivedMessage(after=[], lane=envelope.lane, needs_gradient=is_wanted, **fields))
             assert operator.outputs[0]
             self._nodes[operator.outputs[0].memory] = frozenset([index])
         self.stands_for[index] = operator
@@ -146,7 +148,7 @@ class GraphBuilder:
         """Return the latest nodes behind these values. If weights meet something here, that is a new layer."""
         nodes = frozenset[int]().union(*(self._nodes[value.memory] for value in values))
         weights = list(dict.fromkeys(flat(self._weights[value.memory] for value in values)))
-        return frozenset([self._add(Layer(after=sorted(nodes), weights=weights))]) if meets and weights else nodes
+        return frozenset([self._add(LayerNode(after=sorted(nodes), weights=weights))]) if meets and weights else nodes
 
     def _add(self, node: Node) -> int:
         self.graph.nodes.append(node)

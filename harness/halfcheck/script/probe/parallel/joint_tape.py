@@ -24,7 +24,7 @@ from halfcheck.tape.schemas import name_of_operator
 from halfcheck.tape.tape import Operator, Value, flat, needed, new_value
 
 # The backward pass of torch's synchronized batch norm is the true adjoint, and its kernels have no derivative.
-TRUSTED_MODULE = "torch.nn.modules._functions"
+TRUSTED_MODULE = torch_internals.SYNC_BATCH_NORM_MODULE
 IDENTITIES = ("alias", "clone", "detach", "view")
 
 

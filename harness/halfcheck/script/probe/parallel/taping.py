@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from dataclasses import replace
 from functools import reduce
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,15 +15,13 @@ from halfcheck import torch_internals
 from halfcheck.record.parallel import SEND, Exchange, Group
 from halfcheck.script.probe import callers
 from halfcheck.script.probe.dataflow import is_plain
-from halfcheck.script.probe.parallel.collectives import RECEIVE, Collective, Part, Transfer
+from halfcheck.script.probe.parallel.collectives import RECEIVE, Collective, TensorPart, Transfer
 from halfcheck.script.probe.parallel.log import ExchangeLog
 from halfcheck.script.probe.parallel.messages import RECEIVE_CALL, SEND_CALL, Envelope
+from halfcheck.script.probe.parallel.tape_access import TapeAccess
 from halfcheck.tape.recorder import aten
 from halfcheck.tape.tape import Operator, Value, flat, new_value
 from halfcheck.tensors.values import digest
-
-if TYPE_CHECKING:
-    from halfcheck.script.probe.recorder import ScriptRecorder
 
 COMBINING = {"sum": aten.add.Tensor, "avg": aten.add.Tensor, "max": aten.maximum.default, "min": aten.minimum.default}
 
@@ -39,7 +37,7 @@ class Awaited(NamedTuple):
 class ExchangeTaper:
     """Is handed each collective that the recorder sees."""
 
-    def __init__(self, recorder: "ScriptRecorder") -> None:
+    def __init__(self, recorder: TapeAccess) -> None:
         self.log = ExchangeLog({}, set())
         self.counts: Counter[Group] = Counter()
         self._awaited: weakref.WeakKeyDictionary[Any, list[Awaited]] = weakref.WeakKeyDictionary()  # by storage
@@ -180,7 +178,7 @@ class ExchangeTaper:
         value = self._recorder.value_or_constant(tensor, past_detach)
         return self._view(value, (tensor.numel(),))
 
-    def _piece(self, flattened: Value, part: Part) -> Value:
+    def _piece(self, flattened: Value, part: TensorPart) -> Value:
         piece = replace(flattened, shape=(part.length,))
         self._append(aten.slice.Tensor, (flattened, 0, part.start, part.start + part.length), [piece])
         return piece
