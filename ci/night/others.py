@@ -35,6 +35,8 @@ def proof(device: str, every: int) -> Iterator[Task]:
     yield replace(scripts, name="proofs-correct_scripts")
     pairs = script("evidence/two_runs/run.py", 4000 / min(every, 80), sized[1])
     yield replace(pairs, name="proofs-two_runs")
+    parallel = script("evidence/parallel/run.py", 5000 / min(every, 80), sized[1])
+    yield replace(parallel, name="proofs-parallel")
     if every == 1:  # the table in the docs can be held only against a whole run
         yield replace(script("evidence/profiles/run.py", 400), name="proofs-profiles")
         yield replace(script("evidence/libraries/run.py", 2400, "--check"), name="proofs-libraries")

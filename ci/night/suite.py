@@ -18,6 +18,11 @@ CORE = (
     *("native_amp", "deepspeed_zero2", "deepspeed_zero3", "fsdp2", "hf_trainer", "lightning_amp", "accelerate"),
     "torchao_float8",
 )
+MODEL_PARALLEL = (
+    *("tensor_parallel", "fsdp2_tensor_parallel", "fsdp2_hybrid", "pipelining", "lightning_model_parallel"),
+    *("deepspeed_pipeline", "deepspeed_autotp"),
+)
+WIDEST_MESH = 8  # ranks, on which only those strategies run
 # Between them, these show most of the known issues and the real regressions.
 TELLING = (
     *("growth", "one_element", "accumulate_4", "clip_active", "half_init", "resume_adam", "llama", "dropout"),
@@ -26,6 +31,7 @@ TELLING = (
 SUITE = "harness/halfcheck/test_suite.py::test_case"
 MOST_CASES = 200  # in one task, so that results come often
 START_UP = 15  # a task's imports take as long as this many cases
+Tier = tuple[str, int, list[Case]]  # a launcher, a world size and their cases
 
 
 @dataclass
@@ -57,8 +63,17 @@ def is_telling(case: Case) -> bool:
     return case.scenario.name in TELLING
 
 
-def tiers(cases: list[Case], sizes: list[int], launchers: list[str]) -> Iterator[tuple[str, int, list[Case]]]:
-    """Yield a launcher, a world size and their cases, from the most telling to the least."""
+def tiers(cases: list[Case], sizes: list[int], launchers: list[str], widest: bool = False) -> Iterator[Tier]:
+    """Yield the tiers from the most telling to the least. With `widest`, models are shared on `WIDEST_MESH` too."""
+    for launcher, size, chosen in _tiers(cases, [*sizes, *[WIDEST_MESH] * widest], launchers):
+        if size % 2:
+            chosen = [case for case in chosen if case.strategy not in MODEL_PARALLEL]
+        elif size not in sizes:
+            chosen = [case for case in chosen if case.strategy in MODEL_PARALLEL]
+        yield launcher, size, chosen
+
+
+def _tiers(cases: list[Case], sizes: list[int], launchers: list[str]) -> Iterator[Tier]:
     size, *other_sizes = sorted(sizes, key=lambda size: size != devices.DEFAULT_RANKS)
     launcher, *other_launchers = launchers
     telling = [case for case in cases if is_telling(case)]
@@ -73,9 +88,7 @@ def tiers(cases: list[Case], sizes: list[int], launchers: list[str]) -> Iterator
     yield launcher, size, [case for case in cases if case.scenario.wide]
 
 
-def tasks(
-    device: str, chosen: Iterable[tuple[str, int, list[Case]]], every: int, output: Path, options: list[str]
-) -> Iterator[Task]:
+def tasks(device: str, chosen: Iterable[Tier], every: int, output: Path, options: list[str]) -> Iterator[Task]:
     """Yield tasks for every so many of the cases. Strategies that import the same frameworks share a task."""
     known, counts = registry.registered(), defaultdict(int)
     for launcher, size, cases in chosen:

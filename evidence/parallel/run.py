@@ -40,11 +40,13 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=["*"], help="the rows to run; a name may hold * (default: all)")
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="for the right scripts (default: 3)")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="run N rows at a time")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="make one in N of the runs")
     options = parser.parse_args()
     names = list(dict.fromkeys(name for each in options.names for name in fnmatch.filter(CASES, each)))
     if not names:
         parser.error(f"no row has such a name; the rows are {', '.join(CASES)}")
     runs = [(name, seed) for name in names for seed in range(1 if "signature" in CASES[name] else options.seeds)]
+    runs = runs[:: options.every]
     with ThreadPoolExecutor(options.jobs) as pool:
         results = list(pool.map(report, *zip(*runs, strict=True)))
     kinds = ["caught for the right reason" if "signature" in CASES[name] else "quiet" for name, _ in runs]

@@ -32,7 +32,10 @@ def loop_of(record: StepRecord) -> Loop:
 def of_step(records: list[StepRecord], ask: AskRanks) -> Evidence:
     """Return the evidence for a step in which each rank has run the whole model."""
     if any(record.weights.shapes != records[0].weights.shapes for record in records):
-        raise NoReference("the ranks train different weights, and no exchange in their forward passes joins those")
+        raise NoReference(
+            "the ranks train different weights, and no exchange was seen that joins their forward passes. That is so "
+            "under a pipeline's schedule that splits each backward pass, which cannot be followed"
+        )
     calibration = sketches.calibration([record.gradients.sketches for record in records if record.gradients])
     return with_reference(records, RankReplays(ask, objective.promised(records), precision_of(records), calibration))
 

@@ -29,7 +29,6 @@ STAGES = {
     "ScheduleDualPipeV": ([0, 3], [1, 2]),
 }
 DEFAULT_SCHEDULE = "Schedule1F1B"
-SPLIT_THEIR_BACKWARD = ("ScheduleInterleavedZeroBubble", "ScheduleZBVZeroBubble", "ScheduleDualPipeV")
 
 
 class Pipelining(Scaled):
@@ -44,10 +43,6 @@ class Pipelining(Scaled):
         names = [name for name in STAGES if name != DEFAULT_SCHEDULE and hasattr(pipelining, name)]
         rows = offers.settings({name.removeprefix("Schedule").lower(): {"schedule": name} for name in names})
         return offers.scenarios(self, *(replace(row, workload="transformer") for row in rows))
-
-    def adapt(self, scenario: Scenario, precision: str, ranks: int) -> Scenario | None:
-        needs_ddp = ranks > RANKS  # which takes no backward pass in two parts
-        return None if needs_ddp and _schedule_name(scenario) in SPLIT_THEIR_BACKWARD else scenario
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.workload == "tied":
