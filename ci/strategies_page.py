@@ -17,7 +17,8 @@ INTRO = """\
 those are written here in its style. `deepspeed_autocast` is `torch_autocast` mode at stage 2, and
 `deepspeed_zero1_fp32_accum` is DeepSpeed's `BF16_Optimizer`. At stage 0 the `own_adam` scenarios run `FP16_Optimizer`
 with `FusedAdam`, and the others `FP16_UnfusedOptimizer`; under offload they run `DeepSpeedCPUAdam`.
-`torchao_float8` is [torchao's float8 training](kernels.md#fp8-in-the-suite) under autocast and DDP.
+`torchao_float8` is [torchao's float8 training](kernels.md#fp8-in-the-suite) under autocast and DDP. Nine strategies
+[share a model among their ranks](parallel.md#in-the-suite).
 
 The `deepspeed_autocast*` strategies need DeepSpeed 0.17.2, and `accelerate_fsdp2` and `hf_trainer_fsdp2` need
 Accelerate 1.6. On an older release they say so, and offer no case.
@@ -74,7 +75,7 @@ def page(declarations: list[Declaration]) -> str:
         names = ", ".join(f"`{each.source.name}`" for each in min(have, lack, key=len))
         who = names if len(have) <= len(lack) else f"all but {names}" if lack else "all"
         lines.append(f"| `{feature}` | {meaning} | {who} |")
-    lines += ["", "## What frameworks refuse", ""]
+    lines += ["", "## What frameworks and adapters refuse", ""]
     for reason in dict.fromkeys(reason for each in declarations for reason in each.refusals):
         names = ", ".join(f"`{each.source.name}`" for each in declarations if reason in each.refusals)
         lines.append(f"- {names}: {reason}.")

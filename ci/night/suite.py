@@ -20,7 +20,7 @@ CORE = (
 )
 MODEL_PARALLEL = (
     *("tensor_parallel", "fsdp2_tensor_parallel", "fsdp2_hybrid", "pipelining", "lightning_model_parallel"),
-    *("deepspeed_pipeline", "deepspeed_autotp"),
+    *("deepspeed_pipeline", "deepspeed_pipeline_zero0", "deepspeed_autotp", "deepspeed_autotp_zero0"),
 )
 WIDEST_MESH = 8  # ranks, on which only those strategies run
 # Between them, these show most of the known issues and the real regressions.

@@ -62,6 +62,10 @@ BEHIND = {
     "deepspeed-bf16-optimizer-drops-side-loss": ("side_loss-deepspeed_zero1_fp32_accum-bf16", *LATER),
     "torch-stateless-optimizer-load": ("export_tied-fsdp2-bf16", *EARLIER),
     "accelerate-fsdp2-embedding-twice": ("head_bert_classification-hf_trainer_fsdp2-bf16", "raises_another_error"),
+    "torch-dtensor-overflow-one-rank": ("one_element_after_copies-tensor_parallel-fp16", "dies_at_the_end", *EARLIER),
+    "torch-sequence-parallel-unfreezes": ("lora-tensor_parallel-bf16", "dies_at_the_end", "starts_halved"),
+    "torch-zero-bubble-skips-ddp": ("setting_interleavedzerobubble-pipelining-bf16", "dies_at_the_end", *EARLIER),
+    "torch-two-axes-uneven-load": ("load_weights-fsdp2_tensor_parallel-bf16", *EARLIER),
 }
 # These need only frameworks that other quick tests load too.
 QUICK = ("deepspeed-growth-step", "accelerate-fused-skip-unreported", "lightning-manual-clips-scaled")
@@ -74,13 +78,20 @@ def one_rank():
         yield shared
 
 
+@pytest.fixture(scope="module")
+def four_ranks():
+    with Rig(ranks=4) as shared:
+        yield shared
+
+
 def param(issue, *more):
     return pytest.param(issue, *more, marks=() if issue in QUICK else pytest.mark.slow)
 
 
 def outcome(request, issue, fault):
     scenario, strategy, precision = BEHIND[issue][0].split("-")
-    rig = request.getfixturevalue("one_rank" if ISSUES[issue].world_sizes == (1,) else "rig")
+    fewest = min(ISSUES[issue].world_sizes or [2])
+    rig = request.getfixturevalue({1: "one_rank", 2: "rig", 4: "four_ranks"}[fewest])
     (case,) = rig.cases(f"{STRATEGIES / 'second_faults.py'}:{strategy}__{fault}", [scenario], [precision])
     return rig.run(case)
 

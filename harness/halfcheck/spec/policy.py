@@ -32,6 +32,7 @@ PRACTICES = {
     "load_weights": "loads only the weights from a checkpoint",
     "export": "exports an fp32 model from a checkpoint",
     "other_ranks": "resumes on another number of ranks",
+    "zero_bubble": "splits each backward pass of a pipeline in two, for the input and for the weights",
 }
 ALL_FEATURES = FEATURES | PRACTICES
 Objective = Literal["batches", "tokens", "rank_tokens"]

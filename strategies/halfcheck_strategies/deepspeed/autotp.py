@@ -15,11 +15,8 @@ from halfcheck_strategies.deepspeed.state import read_state
 
 RANKS = 2  # that share one model
 MASTER = "master"
-SETTINGS: dict[str, dict[str, Any]] = {
-    "zero0": {"zero_optimization.stage": 0},
-    "zero1": {"zero_optimization.stage": 1},
-    "tp_overlap_comm": {"tensor_parallel.tp_overlap_comm": True},
-}
+OVERLAP: dict[str, dict[str, Any]] = {"tp_overlap_comm": {"tensor_parallel.tp_overlap_comm": True}}
+SETTINGS = OVERLAP | {"zero1": {"zero_optimization.stage": 1}}
 LLAMA = Scenario(
     "autotp_llama",
     "a Llama of transformers, which DeepSpeed shares out by the model's own plan",
@@ -41,7 +38,8 @@ class AutoTp(DeepSpeed):
         return offers.practices(self, self.engine_policy(precision), "epochs", "load_weights")
 
     def scenarios(self) -> Sequence[Scenario]:
-        return offers.scenarios(self, LLAMA, *offers.schedulers(lag=1), *offers.settings(SETTINGS))
+        settings = offers.settings(SETTINGS if self.stage else OVERLAP)
+        return offers.scenarios(self, LLAMA, *offers.schedulers(lag=1), *settings)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return layers.refuses_sharing(scenario)
@@ -125,4 +123,5 @@ def _rules(model: nn.Module) -> Iterator[dict[str, Any]]:
             yield {"patterns": [re.escape(f"{name}.weight") + "$"], **kind}
 
 
-autotp = AutoTp(2)
+zero0 = AutoTp(0)
+zero2 = AutoTp(2)

@@ -15,15 +15,12 @@ from halfcheck_strategies.deepspeed.startup import deepspeed
 from halfcheck_strategies.deepspeed.state import read_state
 
 STAGES = 2
-SETTINGS: dict[str, dict[str, Any]] = {
-    "zero0": {"zero_optimization.stage": 0},
-    "fp32_accumulation": {"data_types.grad_accum_dtype": "fp32"},
-    "recompute": {"pipeline.activation_checkpoint_interval": 1},
-}
+RECOMPUTE: dict[str, dict[str, Any]] = {"recompute": {"pipeline.activation_checkpoint_interval": 1}}
+SETTINGS = RECOMPUTE | {"grad_accum_dtype": {"data_types.grad_accum_dtype": "fp32"}}
 
 
 class Pipeline(DeepSpeed):
-    """The engine runs a whole step in `train_batch`, under ZeRO-1, the highest stage that it takes."""
+    """The engine runs a whole step in `train_batch`. It takes no higher stage of ZeRO than 1."""
 
     rank_multiple = STAGES
 
@@ -31,7 +28,9 @@ class Pipeline(DeepSpeed):
         return offers.practices(self, self.engine_policy(precision), "load_weights")
 
     def scenarios(self) -> Sequence[Scenario]:
-        return offers.scenarios(self, *offers.schedulers(lag=1), *offers.settings(SETTINGS))
+        return offers.scenarios(
+            self, *offers.schedulers(lag=1), *offers.settings(SETTINGS if self.stage else RECOMPUTE)
+        )
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return layers.refuses_stages(scenario)
@@ -83,4 +82,5 @@ def _specs(chain: list[nn.Module]) -> list[Any]:
     return specs
 
 
-pipeline = Pipeline(1)
+zero0 = Pipeline(0)
+zero1 = Pipeline(1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ STAGES = {
     "ScheduleDualPipeV": ([0, 3], [1, 2]),
 }
 DEFAULT_SCHEDULE = "Schedule1F1B"
+ZERO_BUBBLE = ("ScheduleInterleavedZeroBubble", "ScheduleZBVZeroBubble", "ScheduleDualPipeV")
 
 
 class Pipelining(Scaled):
@@ -37,12 +39,11 @@ class Pipelining(Scaled):
     rank_multiple = RANKS
 
     def policy(self, precision: str) -> Policy:
-        return offers.practices(self, super().policy(precision), "load_weights", "shaped_optimizer")
+        return offers.practices(self, super().policy(precision), "load_weights", "shaped_optimizer", "zero_bubble")
 
     def scenarios(self) -> Sequence[Scenario]:
         names = [name for name in STAGES if name != DEFAULT_SCHEDULE and hasattr(pipelining, name)]
-        rows = offers.settings({name.removeprefix("Schedule").lower(): {"schedule": name} for name in names})
-        return offers.scenarios(self, *(replace(row, workload="transformer") for row in rows))
+        return offers.scenarios(self, *map(_with_schedule, names))
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.workload == "tied":
@@ -54,16 +55,21 @@ class Pipelining(Scaled):
         replicas = self.mesh["data"]
         job.share_model(replicas.get_local_rank(), replicas.size())
         task: Any = job.model()
-        chain = layers.of(task.model)
         of_rank = STAGES[_schedule_name(job.scenario)]
-        count = sum(map(len, of_rank))
+        parts = _cut(job, layers.of(task.model), count=sum(map(len, of_rank)))
+        # Without examples, a stage learns its shapes from a pass of its own, which DDP does not survive.
+        examples = _examples(job, parts) if replicas.size() > 1 else [{} for _ in parts]
         self.stages = []
         for index in of_rank[self.mesh["pipe"].get_local_rank()]:
-            part: nn.Module = _Autocast(job, *chain[index * len(chain) // count : (index + 1) * len(chain) // count])
+            part = parts[index]
             if replicas.size() > 1:
                 part = DistributedDataParallel(part, process_group=replicas.get_group(), **ddp_settings(job))
-            self.stages.append(pipelining.PipelineStage(part, index, count, job.device, group=self._pipe))
+            stage = pipelining.PipelineStage(part, index, len(parts), job.device, group=self._pipe, **examples[index])
+            self.stages.append(stage)
         return nn.ModuleList(stage.submod for stage in self.stages)
+
+    def make_scaler(self, job: Job) -> torch.amp.GradScaler:
+        return sharded_scaler(job)
 
     def setup(self, job: Job) -> None:
         self.model = self.wrap(job)
@@ -71,7 +77,7 @@ class Pipelining(Scaled):
         self.parameters = {name: weight for name, weight in job.parameters(job.model()).items() if weight in own}
         self.optimizer = job.optimizer(self.parameters)
         self.scheduler = job.scheduler(self.optimizer)
-        self.scaler = sharded_scaler(job)
+        self.scaler = self.make_scaler(job)
         self.scaler.scale(torch.zeros((), device=job.device))  # it starts on a loss, which one stage has
         self.norm = None
         stages = self.stages if len(self.stages) > 1 else self.stages[0]
@@ -127,6 +133,29 @@ class _Autocast(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         with torch.autocast(self.job.device.type, self.job.dtype):
             return self.chain(x)
+
+
+def _with_schedule(name: str) -> Scenario:
+    """Return a scenario for another schedule, on a model with layers enough for four stages."""
+    (scenario,) = offers.settings({name.removeprefix("Schedule").lower(): {"schedule": name}})
+    needs = ("zero_bubble",) if name in ZERO_BUBBLE else ()
+    return replace(scenario, workload="transformer", optimizer=offers.SGD, needs=needs)
+
+
+def _cut(job: Job, chain: list[nn.Module], count: int) -> list[nn.Module]:
+    ends = [index * len(chain) // count for index in range(count + 1)]
+    return [_Autocast(job, *chain[start:end]) for start, end in pairwise(ends)]
+
+
+def _examples(job: Job, parts: list[nn.Module]) -> list[dict[str, Any]]:
+    """Return an input and an output for each stage, as keyword arguments for it."""
+    examples = []
+    given = layers.input_of(job.evaluation_batch())
+    for part in parts:
+        made = part(given).detach().requires_grad_()
+        examples.append({"input_args": given, "output_args": made})
+        given = made
+    return examples
 
 
 def _schedule_name(scenario: Scenario) -> str:

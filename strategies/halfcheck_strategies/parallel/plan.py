@@ -63,7 +63,8 @@ def _styles(model: nn.Module, ranks: int) -> Iterator[tuple[nn.Module, list[Para
             yield first, [ColwiseParallel(use_local_output=False)]  # a plain shard would not say that it is uneven
             yield last, [RowwiseParallel()]
         elif isinstance(module, nn.Embedding):
-            yield module, [RowwiseParallel(input_layouts=Replicate())]
+            has_rows_for_all = len(module.weight.chunk(ranks)) == ranks  # DTensor cannot look into an empty shard
+            yield module, [RowwiseParallel(input_layouts=Replicate())] if has_rows_for_all else []
         elif isinstance(module, nn.Linear):
             if module not in paired:
                 yield module, _along_the_longer_side(module, ranks)

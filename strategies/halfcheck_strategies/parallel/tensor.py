@@ -66,6 +66,8 @@ class WithFsdp2(Fsdp2):
         return replace(policy, features=policy.features - {"other_ranks"})  # half of the ranks may be an odd number
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        if scenario.optimizer.kind == "muon":
+            return "DTensor cannot add Muon's update in place to a weight with fewer rows than shards"
         return plan.refuses(scenario) or super().refuses(scenario, precision)
 
     def wrap(self, job: Job) -> nn.Module:

@@ -80,6 +80,7 @@ Whether the loss scale changes anything:  `carried.py` and `inner_scale.py` for 
 Kernels, compiled code and optimizers:    `backward_trials.py`, `compiled.py` with `eager_twin.py`, `update_trials.py`
                                           and `orthogonal_updates.py`. `gradient_trace.py` finds where a gradient goes
                                           wrong.
+A model that ranks share:                 the folder `parallel/`.
 An optimizer's state:                     `state_digests.py` between the ranks, and `resume_trials.py` across a resume.
 Loops of other shapes:                    `hand_updates.py`, `hand_masters.py`, `stalling.py` and `unwatched.py`.
 Measurements for a warning or a remark:   `causal_targets.py`, `data_digests.py`, `evaluation_mode.py`,
