@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import nn
 
 from halfcheck import Job, Policy, Scenario, State
 from halfcheck_strategies.common import gathering, layers, offers
 from halfcheck_strategies.deepspeed.adapters import DeepSpeed
+from halfcheck_strategies.deepspeed.startup import VERSION
 from halfcheck_strategies.deepspeed.state import read_state
 
 RANKS = 2  # that share one model
@@ -19,13 +21,17 @@ OVERLAP: dict[str, dict[str, Any]] = {"tp_overlap_comm": {"tensor_parallel.tp_ov
 SETTINGS = OVERLAP | {"zero1": {"zero_optimization.stage": 1}}
 LLAMA = Scenario(
     "autotp_llama",
-    "a Llama of transformers, which DeepSpeed shares out by the model's own plan",
+    "a Llama of transformers, which DeepSpeed shares out by itself",
     offers.SGD,
     workload="hf_two_heads",
     steps=2,
     accumulation=2,
-    clip_norm=2**-2,
     model_loss=True,
+)
+LLAMAS = (
+    LLAMA,
+    replace(LLAMA, name="autotp_llama_clip", about="the same with clipping", clip_norm=2**-2),
+    replace(LLAMA, name="autotp_llama_resume", about="the same across a checkpoint", save_after=1),
 )
 
 
@@ -39,9 +45,11 @@ class AutoTp(DeepSpeed):
 
     def scenarios(self) -> Sequence[Scenario]:
         settings = offers.settings(SETTINGS if self.stage else OVERLAP)
-        return offers.scenarios(self, LLAMA, *offers.schedulers(lag=1), *settings)
+        return offers.scenarios(self, *LLAMAS, *offers.schedulers(lag=1), *settings)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        if Version("0.19.6") > VERSION and not scenario.model_loss:
+            return f"the rules for the built-in models are written for DeepSpeed 0.19.6, and this is {VERSION}"
         return layers.refuses_sharing(scenario)
 
     def config(self, job: Job) -> dict[str, Any]:
