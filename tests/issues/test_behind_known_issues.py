@@ -66,6 +66,8 @@ BEHIND = {
     "torch-sequence-parallel-unfreezes": ("lora-tensor_parallel-bf16", "dies_at_the_end", "starts_halved"),
     "torch-zero-bubble-skips-ddp": ("setting_interleavedzerobubble-pipelining-bf16", "dies_at_the_end", *EARLIER),
     "torch-two-axes-uneven-load": ("load_weights-fsdp2_tensor_parallel-bf16", *EARLIER),
+    "deepspeed-stage0-shared-norm": ("clip_inactive-deepspeed_autotp_zero0-bf16", *LATER),
+    "deepspeed-pipeline-bf16-no-resume": ("resume_adam-deepspeed_pipeline_zero0-bf16", *EARLIER),
 }
 # These need only frameworks that other quick tests load too.
 QUICK = ("deepspeed-growth-step", "accelerate-fused-skip-unreported", "lightning-manual-clips-scaled")

@@ -10,7 +10,7 @@ from tests.support.scripts import check_warm
 
 PROOF = runpy.run_path(str(ROOT / "evidence" / "parallel" / "run.py"))
 RIGHT = [
-    *("tensor_fp16", "tensor_one_seed", "tensor_by_autograd", "sequence", "dtensor_sequence", "dtensor_fsdp"),
+    *("tensor_fp16", "tensor_by_autograd", "sequence", "dtensor_sequence", "dtensor_fsdp"),
     *("pipeline_fp16", "pipelining_interleaved", "context_ring", "contrastive", "experts_hook", "deepspeed_pipeline"),
 ]
 WRONG = [
@@ -42,6 +42,11 @@ def on_two_ranks(folder, source):
 @pytest.mark.parametrize("name", [*RIGHT, *WRONG])
 def test_the_row_is_quiet_or_caught_for_its_reason(name):
     is_right, result = PROOF["judge"](name, check=in_warm_ranks)
+    assert is_right, result.text
+
+
+def test_shards_from_one_seed_are_told_from_copies_whatever_the_other_weights_get():
+    is_right, result = PROOF["judge"]("tensor_one_seed", seed=2, check=in_warm_ranks)
     assert is_right, result.text
 
 

@@ -38,7 +38,10 @@ if options.replicas > 1:
     for module in (*model.blocks.values(), model):
         fully_shard(module, mesh=mesh if options.hybrid else mesh["dp"], mp_policy=policy)
 
-optimizer = torch.optim.AdamW(model.parameters(), 1e-2, foreach=False)
+weights = list(model.parameters())
+if options.fault != "replicated_first":  # torch shares an overflow only if the first gradient is sharded
+    weights.reverse()
+optimizer = torch.optim.AdamW(weights, 1e-2, foreach=False)
 scaler = torch.amp.GradScaler("cpu", 1024, enabled=options.dtype == "fp16")
 place = (mesh.get_rank(), mesh.size()) if options.hybrid else (mesh.get_local_rank("dp"), options.replicas)
 for tokens, targets in common.batches(*place, options.rows):

@@ -50,6 +50,8 @@ class AutoTp(DeepSpeed):
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if Version("0.19.6") > VERSION and not scenario.model_loss:
             return f"the rules for the built-in models are written for DeepSpeed 0.19.6, and this is {VERSION}"
+        if scenario.workload == "one_weight":
+            return "a model of one weight would leave a rank with nothing to train"
         return layers.refuses_sharing(scenario)
 
     def config(self, job: Job) -> dict[str, Any]:
@@ -63,6 +65,8 @@ class AutoTp(DeepSpeed):
         self._shapes = {name: weight.shape for name, weight in task.model.named_parameters()}
         job.share_model(job.rank // RANKS, job.world_size // RANKS, self._whole)
         super().setup(job)
+        if not any(getattr(weight, "tensor_model_parallel", False) for weight in self.engine.parameters()):
+            raise RuntimeError("DeepSpeed has sharded no weight, so the case would say nothing about AutoTP")
 
     def model(self, job: Job, config: dict[str, Any]) -> nn.Module:
         return job.bare_model() if job.scenario.model_loss else _Spread(job.model())
@@ -128,7 +132,7 @@ def _rules(model: nn.Module) -> Iterator[dict[str, Any]]:
             kinds |= {first: {"partition_type": "column"}, last: {"partition_type": "row"}}
         elif isinstance(module, nn.Linear) and module.weight not in embeddings:
             kind = kinds.get(module, {"partition_type": "column", "gather_output": True})
-            yield {"patterns": [re.escape(f"{name}.weight") + "$"], **kind}
+            yield {"patterns": [".*" + re.escape(f"{name}.weight") + "$"], **kind}
 
 
 zero0 = AutoTp(0)

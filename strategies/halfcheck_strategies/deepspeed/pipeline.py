@@ -17,6 +17,14 @@ from halfcheck_strategies.deepspeed.state import read_state
 STAGES = 2
 RECOMPUTE: dict[str, dict[str, Any]] = {"recompute": {"pipeline.activation_checkpoint_interval": 1}}
 SETTINGS = RECOMPUTE | {"grad_accum_dtype": {"data_types.grad_accum_dtype": "fp32"}}
+TIED_CLIPPED = Scenario(
+    "tied_weights_clipped",
+    "a weight that both stages hold counts once in the norm",
+    offers.SGD,
+    workload="tied",
+    steps=2,
+    clip_norm=2**-3,
+)
 
 
 class Pipeline(DeepSpeed):
@@ -28,9 +36,8 @@ class Pipeline(DeepSpeed):
         return offers.practices(self, self.engine_policy(precision), "load_weights")
 
     def scenarios(self) -> Sequence[Scenario]:
-        return offers.scenarios(
-            self, *offers.schedulers(lag=1), *offers.settings(SETTINGS if self.stage else RECOMPUTE)
-        )
+        settings = offers.settings(SETTINGS if self.stage else RECOMPUTE)
+        return offers.scenarios(self, TIED_CLIPPED, *offers.schedulers(lag=1), *settings)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return layers.refuses_stages(scenario)

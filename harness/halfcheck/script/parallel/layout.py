@@ -189,7 +189,9 @@ class _ClassGradients:
         ratios = {held: each for held, each in ratios.items() if 0 < each < math.inf}
         doubted = {held for pair in ends.values() for held in pair}
         settled = [each for held, each in ratios.items() if held not in doubted]
-        usual = statistics.median(settled) if settled else min(ratios.values(), default=1.0)
+        # Only where the shares are equal is a gradient a multiple of one share.
+        least = min((each for held, each in ratios.items() if held in sizes), default=1.0)
+        usual = statistics.median(settled) if settled else least
         single = {link for link, (held, _) in symmetric.items() if ratios.get(held, 0) < usual * math.sqrt(sizes[held])}
         return alike.keys() - single
 

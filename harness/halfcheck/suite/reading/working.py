@@ -27,7 +27,7 @@ def allowed_dtypes(case: Case, model: ModelInfo, name: str) -> list[torch.dtype]
 
 def inputs(case: Case, model: ModelInfo, number: int, step: StepState | None = None) -> Inputs:
     """Return what step `number` starts from. Where the policy leaves a choice, the records in `step` settle it."""
-    observed = step.first.observed if step else Observation()
+    observed = _as_first_seen(step) if step else Observation()
     weights, buffers = TensorStore(model.weights.kept), dict(model.buffers)
     for name, master in model.weights.items():
         allowed, versions = allowed_dtypes(case, model, name), sorted(observed.weights.get(name, ()))
@@ -41,6 +41,15 @@ def inputs(case: Case, model: ModelInfo, number: int, step: StepState | None = N
             buffers[name] = _as_handed(buffers[name], handed, case.dtype)
     fingerprints = [each for record in step.records for each in record.observed.fingerprints] if step else None
     return Inputs(number, weights, buffers, fingerprints)
+
+
+def _as_first_seen(step: StepState) -> Observation:
+    """Return the weights and buffers as the first rank that ran them was handed them. In a pipeline, each runs some."""
+    merged = Observation()
+    for record in reversed(step.records):
+        merged.weights |= record.observed.weights
+        merged.buffers |= record.observed.buffers
+    return merged
 
 
 def is_unmoved(model: ModelInfo, name: str, handed: Version) -> bool:
