@@ -48,6 +48,8 @@ class AutoTp(DeepSpeed):
         return offers.scenarios(self, *LLAMAS, *offers.schedulers(lag=1), *settings)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        if Version("0.18.6") > VERSION:
+            return f"AutoTP from the config alone needs DeepSpeed 0.18.6, and this is {VERSION}"
         if Version("0.19.6") > VERSION and not scenario.model_loss:
             return f"the rules for the built-in models are written for DeepSpeed 0.19.6, and this is {VERSION}"
         if scenario.workload == "one_weight":
