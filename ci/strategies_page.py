@@ -21,7 +21,8 @@ with `FusedAdam`, and the others `FP16_UnfusedOptimizer`; under offload they run
 [share a model among their ranks](parallel.md#in-the-suite).
 
 The `deepspeed_autocast*` strategies need DeepSpeed 0.17.2, and `accelerate_fsdp2` and `hf_trainer_fsdp2` need
-Accelerate 1.6. AutoTP needs DeepSpeed 0.18.6, and 0.19.6 for all but its Llama. On an older release they say so, and offer no case.
+Accelerate 1.6. AutoTP needs DeepSpeed 0.18.6, and 0.19.6 for all but its Llama.
+On an older release they say so, and offer no case.
 
 | Strategy | Precisions | Layers get | Masters | fp16 scaler | Non-finite bf16 step | Scheduler on a skip | CPU shims |
 |---|---|---|---|---|---|---|---|"""
