@@ -92,12 +92,14 @@ def check() -> None:
     """Raise BadInput if this release of torch lacks a name that the harness uses."""
     missing = list(_missing_at_import)
     scaler = torch.amp.GradScaler("cpu")
+    with torch.enable_grad():  # older releases declare the name on each kind of node, and not on their base
+        node = torch.ones((), requires_grad=True).clone().grad_fn
     owners: list[tuple[str, Any, tuple[str, ...]]] = [
         ("torch.Tensor", torch.Tensor, ("_backward_hooks", "_base", "_is_view", "_version")),
         ("torch.UntypedStorage", torch.UntypedStorage, ("_cdata",)),
         ("torch.ops.aten.add.Tensor", torch.ops.aten.add.Tensor, ("_schema",)),
         ("torch.ops.aten.add", torch.ops.aten.add, ("_qualified_op_name",)),
-        ("torch.autograd.graph.Node", torch.autograd.graph.Node, ("_sequence_nr",)),
+        ("torch.autograd.graph.Node", node, ("_sequence_nr",)),
         ("torch.nn.Module", nn.Module(), ("_apply", "_buffers", "_modules", "_parameters")),
         ("torch.autocast", torch.autocast("cpu", enabled=False), ("_enabled", "device", "fast_dtype")),
         ("torch.amp.GradScaler", scaler, ("_growth_tracker", "_per_optimizer_states", "_scale")),

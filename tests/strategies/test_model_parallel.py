@@ -7,6 +7,9 @@ import pytest
 
 from halfcheck.errors import BadInput
 from halfcheck.suite.options import Options
+from halfcheck.suite.reading import copies
+from halfcheck.suite.recording.observer import Observation
+from halfcheck.suite.recording.records import RankState
 from halfcheck.suite.session import Session
 from tests.support.paths import ROOT, STRATEGIES
 from tests.support.rig import Rig
@@ -49,6 +52,28 @@ def test_two_replicas_of_a_shared_model_pass(four_ranks, strategy, scenario, pre
 def test_a_mistake_in_sharing_is_found(rig, broken, scenario, signature):
     verdict = rig.verdict(f"{STRATEGIES / 'shared_models.py'}:{broken}", scenario)
     assert signature in {name for finding in verdict.findings for name in finding.signature}, verdict.findings
+
+
+def states_of(*masters):
+    """Return the states of ranks that share a model in pairs, with these checksums of one weight."""
+    return [
+        RankState(1, Observation(replica=rank // 2), {("master", "weight"): digest})
+        for rank, digest in enumerate(masters)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("masters", "judged"),
+    [
+        ((1, 2, 1, 2), (1, 2, 1, 2)),
+        ((1, 2, 1, 2, 1, 2), (1, 1, 1, 1, 1, 1)),
+        ((1, 1, 1, 1, 3, 1), (1, 1, 1, 1, 3, 1)),
+    ],
+)
+def test_only_copies_within_a_replica_may_part_and_only_from_three_replicas_on(masters, judged):
+    ranks = states_of(*masters)
+    assert copies.set_aside(ranks) == (masters != judged)
+    assert tuple(rank.digests["master", "weight"] for rank in ranks) == judged
 
 
 def test_an_odd_number_of_ranks_is_refused_with_what_to_change():

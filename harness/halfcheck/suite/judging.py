@@ -13,7 +13,7 @@ from halfcheck.judge.verdict import Finding
 from halfcheck.record.kernels import BackwardTrial
 from halfcheck.spec.case import Case
 from halfcheck.suite import notes
-from halfcheck.suite.reading import working
+from halfcheck.suite.reading import copies, working
 from halfcheck.suite.reading.reader import StateReader
 from halfcheck.suite.recording.records import Incomplete, RankState, StepState
 from halfcheck.suite.references import TapedReferences
@@ -40,6 +40,8 @@ class CaseJudging:
     def see(self, state: StepState, without: Collection[str] = ()) -> None:
         """Judge the next state, without the checks of these columns."""
         judge, free_after = self.judge, self.reader.case.scenario.free_after
+        if copies.set_aside(state.records):
+            judge.verdict.leave_open(copies.NOT_TESTED)
         if judge.stopped:
             if not judge.failed:
                 judge.verdict.leave_open(
@@ -63,6 +65,7 @@ class CaseJudging:
 
     def compare(self, resumed: StepState, unbroken: list[RankState]) -> list[Finding]:
         """Hold a state of a resumed run against the last one that was seen here, from the run that never stopped."""
+        copies.set_aside(resumed.records)
         try:
             return self.judge.see_resumed(self.reader.read_resumed(resumed), self.reader.records(unbroken))
         except Incomplete as error:

@@ -51,6 +51,7 @@ class Job:
         self._first = (case.scenario.save_after or 0) if resuming else 0
         self._step = self._first - 1
         self._data_ranks = range(rank, rank + 1)
+        self._replica: int | None = None
         self._pipeline_losses: dict[int, torch.Tensor] = {}
 
     def model(self) -> nn.Module:
@@ -80,6 +81,7 @@ class Job:
         """
         size = self.world_size // replicas
         self._data_ranks = range(replica * size, (replica + 1) * size)
+        self._replica = replica
         scenario = self.scenario
         epoch = scenario.epoch and scenario.epoch * size
         self.scenario = replace(scenario, accumulation=scenario.accumulation * size, epoch=epoch)
@@ -160,6 +162,7 @@ class Job:
         free_after = self.scenario.free_after
         free = free_after is not None and self._step > free_after
         observed = self._observer.take(keep_watching=free_after is None or self._step < free_after)
+        observed.replica = self._replica
         found = None if free else state()
         if found and found.exported:
             found = replace(found, exported={own_name(name): value for name, value in found.exported.items()})

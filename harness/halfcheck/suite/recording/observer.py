@@ -49,6 +49,8 @@ class Observation:
     """The dtype of each weight as it left a framework's init context."""
     first_non_finite: str | None = None
     fp8: Fp8Use | None = None
+    replica: int | None = None
+    """The replica that this rank is a part of, if ranks share the model."""
 
 
 class Observer:

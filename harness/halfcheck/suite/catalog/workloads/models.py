@@ -92,7 +92,7 @@ def _slivers() -> nn.Module:
 
 def _matrices() -> nn.Module:
     """Return a model of one wide, one square and one tall matrix, and no vector."""
-    return nn.Sequential(*(nn.Linear(inputs, outputs, bias=False) for inputs, outputs in pairwise((INPUTS, 3, 3, 7))))
+    return nn.Sequential(*(nn.Linear(inputs, outputs, bias=False) for inputs, outputs in pairwise((INPUTS, 5, 5, 7))))
 
 
 def _convolution() -> nn.Module:
