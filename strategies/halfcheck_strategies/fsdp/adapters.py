@@ -19,6 +19,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.distributed.tensor import DTensor
 
 from halfcheck import Job, Policy, Scenario, State
 from halfcheck_strategies.common import offers
@@ -85,6 +86,10 @@ class Fsdp(Scaled):
             return super().load(folder)
         saved = torch.load(folder / "state.pt", map_location="cpu", weights_only=False)["whole"]
         states.set_model_state_dict(self.model, saved["model_state_dict"], options=WHOLE)
+
+    def clip_norm(self, limit: float) -> torch.Tensor:
+        norm = super().clip_norm(limit)
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm  # older releases read only this rank's part
 
     def reported(self) -> dict[str, Any]:
         exported = states.get_model_state_dict(self.model, options=WHOLE) if self.job.should_export else None

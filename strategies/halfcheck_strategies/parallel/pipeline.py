@@ -46,6 +46,8 @@ class Pipelining(Scaled):
         return offers.scenarios(self, *map(_with_schedule, names))
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        if torch.__version__ < "2.11" and not torch.cuda.device_count():
+            return "on a CPU, pipelining needs torch 2.11; earlier stages greet each other in sizes that gloo rejects"
         if scenario.workload == "tied":
             return "torch's pipelining does not tie weights across stages"
         return layers.refuses_stages(scenario)
