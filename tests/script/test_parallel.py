@@ -103,3 +103,11 @@ def test_a_schedule_that_splits_its_backward_passes_gets_no_verdict_and_does_not
     result = in_warm_ranks(command, PROOF["HERE"] / "scripts", world_size=2, timeout=60)
     assert (result.exit_code, result.findings) == (5, ()), result.text
     assert "backward pass" in " ".join(result.text.split("No verdict")[-1].split())
+
+
+@pytest.mark.slow
+def test_ranks_that_hang_since_one_alone_skips_are_said_to_disagree():
+    """This is torch's own fault, torch-dtensor-overflow-one-rank."""
+    command = ["dtensor.py", "--sequence", "--dtype", "fp16", "--fault", "replicated_first"]
+    result = in_warm_ranks(command, PROOF["HERE"] / "scripts", world_size=2, timeout=20)
+    assert result.exit_code == 5 and "disagree on skipping" in " ".join(result.text.split()), result.text

@@ -151,6 +151,11 @@ class ScriptRanks:
             return f"the script passed the time limit of {self._timeout:g} s without an optimizer step; raise --timeout"
         first = next(iter(records.values()))
         absent = min(set(range(first.ranks)) - records.keys())
+        if first.update.skipped:
+            return (
+                f"rank {first.rank} skipped the step at {loop_of(first).place} for an overflow, and rank {absent} "
+                "never ended it: the ranks seem to disagree on skipping, which would hang a real run too"
+            )
         return f"rank {first.rank} took the step at {loop_of(first).place}, and rank {absent} did not"
 
     def _raise_if_failed(self, exit_codes: dict[int, int | None]) -> None:
