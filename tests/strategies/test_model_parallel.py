@@ -54,6 +54,11 @@ def test_a_mistake_in_sharing_is_found(rig, broken, scenario, signature):
     assert signature in {name for finding in verdict.findings for name in finding.signature}, verdict.findings
 
 
+def test_a_replica_that_cannot_exist_is_the_adapters_mistake(rig):
+    (finding,) = rig.verdict(f"{STRATEGIES / 'shared_models.py'}:NoSuchReplica", "exact_sgd").findings
+    assert finding.check == "run" and "count the replicas from 0" in finding.message
+
+
 def states_of(*masters):
     """Return the states of ranks that share a model in pairs, with these checksums of one weight."""
     return [

@@ -42,7 +42,7 @@ class Summary:
         for name, each in ours.declarations.items():
             lines += [f"{name}: {note}" for note in each.notes]
             lines += [f"{name}: leaves out {counted(len(left), 'case')}: {why}" for why, left in each.refusals.items()]
-            if not each.cases:
+            if not (each.cases or each.refusals):
                 lines.append(f"{name}: has no case in this precision")
         return lines
 

@@ -34,7 +34,7 @@ class Layer(nn.Module):
 def refuses_sharing(scenario: Scenario) -> str | None:
     """Return why ranks cannot share this scenario's model, or None if they can."""
     if not workloads.is_built_in(scenario):
-        return "the adapter has no plan for sharing out a user's model"
+        return "the adapter has no plan for sharing out a user's model; `halfcheck run` judges a script that has one"
     if scenario.workload in COUNT_THEIR_BATCHES:
         return "this model's buffers count the batches of one rank, and ranks that share it run those of all"
     return None
@@ -43,7 +43,10 @@ def refuses_sharing(scenario: Scenario) -> str | None:
 def refuses_stages(scenario: Scenario) -> str | None:
     if scenario.workload in CHAINS:
         return None
-    return refuses_sharing(scenario) or "the adapter cannot cut this model into stages"
+    return (
+        refuses_sharing(scenario)
+        or "the adapter cuts into stages only models that are a chain of layers, without dropout"
+    )
 
 
 def input_of(batch: dict[str, Any]) -> torch.Tensor:

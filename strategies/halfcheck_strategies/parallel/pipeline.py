@@ -58,15 +58,17 @@ class Pipelining(Scaled):
         job.share_model(replicas.get_local_rank(), replicas.size())
         task: Any = job.model()
         of_rank = STAGES[_schedule_name(job.scenario)]
-        parts = _cut(job, layers.of(task.model), count=sum(map(len, of_rank)))
+        modules = _cut(job, layers.of(task.model), count=sum(map(len, of_rank)))
         # Without examples, a stage learns its shapes from a pass of its own, which DDP does not survive.
-        examples = _examples(job, parts) if replicas.size() > 1 else [{} for _ in parts]
+        examples = _examples(job, modules) if replicas.size() > 1 else [{} for _ in modules]
         self.stages = []
         for index in of_rank[self.mesh["pipe"].get_local_rank()]:
-            part = parts[index]
+            module = modules[index]
             if replicas.size() > 1:
-                part = DistributedDataParallel(part, process_group=replicas.get_group(), **ddp_settings(job))
-            stage = pipelining.PipelineStage(part, index, len(parts), job.device, group=self._pipe, **examples[index])
+                module = DistributedDataParallel(module, process_group=replicas.get_group(), **ddp_settings(job))
+            stage = pipelining.PipelineStage(
+                module, index, len(modules), job.device, group=self._pipe, **examples[index]
+            )
             self.stages.append(stage)
         return nn.ModuleList(stage.submod for stage in self.stages)
 
@@ -80,18 +82,21 @@ class Pipelining(Scaled):
         self.optimizer = job.optimizer(self.parameters)
         self.scheduler = job.scheduler(self.optimizer)
         self.scaler = self.make_scaler(job)
-        self.scaler.scale(torch.zeros((), device=job.device))  # it starts on a loss, which one stage has
+        # A scaler sets itself up on the first loss that it scales, and only the last stage has one.
+        self.scaler.scale(torch.zeros((), device=job.device))
         self.norm = None
         stages = self.stages if len(self.stages) > 1 else self.stages[0]
         schedule = getattr(pipelining, _schedule_name(job.scenario))
         self.schedule = schedule(stages, n_microbatches=job.scenario.accumulation, loss_fn=self._loss)
 
     def backward(self, batches: list[Any]) -> None:
+        """Have the schedule run the forward and the backward passes."""
         self._batches = batches
         inputs = [torch.cat([layers.input_of(batch) for batch in batches])]
         is_first = any(stage.is_first for stage in self.stages)
         is_last = any(stage.is_last for stage in self.stages)
-        positions = torch.arange(len(batches))  # the schedule deals these out as it would the targets
+        # A target has to be a tensor. So each micro-batch's is its position, by which `_loss` finds all of it.
+        positions = torch.arange(len(batches))
         self.schedule.step(*(inputs if is_first else ()), target=positions if is_last else None)
 
     def clip_norm(self, limit: float) -> torch.Tensor:
@@ -124,7 +129,7 @@ class Pipelining(Scaled):
         return self.scaler.scale(self.job.loss_of(output, self._batches[int(position)]))
 
 
-class _Autocast(nn.Module):
+class _Stage(nn.Module):
     """The layers of one stage. A schedule runs the backward passes too, so it cannot be under autocast as a whole."""
 
     def __init__(self, job: Job, *chain: nn.Module) -> None:
@@ -146,15 +151,15 @@ def _with_schedule(name: str) -> Scenario:
 
 def _cut(job: Job, chain: list[nn.Module], count: int) -> list[nn.Module]:
     ends = [index * len(chain) // count for index in range(count + 1)]
-    return [_Autocast(job, *chain[start:end]) for start, end in pairwise(ends)]
+    return [_Stage(job, *chain[start:end]) for start, end in pairwise(ends)]
 
 
-def _examples(job: Job, parts: list[nn.Module]) -> list[dict[str, Any]]:
+def _examples(job: Job, modules: list[nn.Module]) -> list[dict[str, Any]]:
     """Return an input and an output for each stage, as keyword arguments for it."""
     examples = []
     given = layers.input_of(job.evaluation_batch())
-    for part in parts:
-        made = part(given).detach().requires_grad_()
+    for module in modules:
+        made = module(given).detach().requires_grad_()
         examples.append({"input_args": given, "output_args": made})
         given = made
     return examples

@@ -28,7 +28,7 @@ SEQUENCE = Shard(1)
 
 def refuses(scenario: Scenario) -> str | None:
     if "compile" in scenario.needs:
-        return "torch has no parallel style for this model's layers"
+        return "torch has no parallel style for the block of the compiled models"
     return layers.refuses_sharing(scenario)
 
 
@@ -55,6 +55,7 @@ def _ties(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module, str]]:
 
 
 def _styles(model: nn.Module, ranks: int) -> Iterator[tuple[nn.Module, list[ParallelStyle]]]:
+    """Yield each layer of a built-in model with its styles. One without any stays whole on every rank."""
     paired: set[nn.Module] = set()
     for module in model.modules():
         if layers.is_mlp(module):
@@ -68,7 +69,7 @@ def _styles(model: nn.Module, ranks: int) -> Iterator[tuple[nn.Module, list[Para
         elif isinstance(module, nn.Linear):
             if module not in paired:
                 yield module, _along_the_longer_side(module, ranks)
-        elif list(module.parameters(recurse=False)):  # a norm
+        elif list(module.parameters(recurse=False)):  # these models have no other layers with weights than norms
             enters = PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=SEQUENCE)
             leaves = PrepareModuleOutput(output_layouts=SEQUENCE, desired_output_layouts=Replicate())
             yield module, [enters, SequenceParallel(), leaves]

@@ -27,7 +27,10 @@ COPIES_FIRST = Scenario(
 
 
 class TensorParallel(Fsdp):
-    """All ranks share one model, whose forward pass runs under autocast. Its checkpoints are those of FSDP."""
+    """All ranks share one model, whose forward pass runs under autocast.
+
+    It uses no FSDP. But its weights are DTensors as FSDP2's are, so it clips, saves and gathers them in the same way.
+    """
 
     def policy(self, precision: str) -> Policy:
         policy = Scaled.policy(self, precision)
@@ -55,7 +58,7 @@ class TensorParallel(Fsdp):
         return fsdp2_state(self.parameters, self.optimizer, **self.reported())
 
 
-class WithFsdp2(Fsdp2):
+class Fsdp2TensorParallel(Fsdp2):
     """Each pair of ranks shares a model, and FSDP2 shards each rank's part over the pairs."""
 
     same_as = "fsdp2"

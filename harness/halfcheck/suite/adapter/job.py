@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfcheck.errors import BadInput
 from halfcheck.spec.case import Case
 from halfcheck.suite.adapter import optimizers
 from halfcheck.suite.adapter.batches import unpack
@@ -79,6 +80,11 @@ class Job:
         Each of them then gets the micro-batches of all, and `scenario` counts those. `whole(name, shard)` returns
         a whole weight, where layers are handed shards that are not DTensors.
         """
+        if not 0 <= replica < replicas or self.world_size % replicas:
+            raise BadInput(
+                f"share_model got replica {replica} of {replicas}: count the replicas from 0, and give a number of "
+                f"them that divides the {self.world_size} ranks"
+            )
         size = self.world_size // replicas
         self._data_ranks = range(replica * size, (replica + 1) * size)
         self._replica = replica

@@ -16,7 +16,9 @@ def require_complete(case: Case, model: ModelInfo, state: StepState) -> None:
     """Raise `Incomplete` unless the state has each trained weight whole, and a rate for each group."""
     masters = state.tensors[MASTER]
     if missing := [name for name in model.trainable if name not in masters]:
-        raise Incomplete(f"State.masters lacks {missing[0]!r}; it has {list(masters)[:5]}. Use job.parameters(model)")
+        is_shared = state.first.observed.replica is not None
+        fix = "Gather the other ranks' weights on every rank" if is_shared else "Use job.parameters(model)"
+        raise Incomplete(f"State.masters lacks {missing[0]!r}; it has {list(masters)[:5]}. {fix}")
     for kind, name, value in state.state():
         if name not in model.weights:
             raise Incomplete(f"the State has a {kind} for {name!r}, which is no parameter of the model")
