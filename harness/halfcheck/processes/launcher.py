@@ -59,8 +59,18 @@ class Launcher:
         except TemplateLost as error:
             raise RunFailed("died", [], str(error)) from None
 
-    def run(self, key: str, work: Callable[[RankContext], None], timeout: float, ranks: int | None = None) -> Messages:
-        """Run on all ranks, or on the first `ranks`. Only time spent waiting for them counts towards `timeout`."""
+    def run(
+        self,
+        key: str,
+        work: Callable[[RankContext], None],
+        timeout: float,
+        ranks: int | None = None,
+        is_caught_up: Callable[[], bool] = lambda: True,
+    ) -> Messages:
+        """Run on all ranks, or on the first `ranks`. Only time spent waiting for them counts towards `timeout`.
+
+        After a rank has failed, the others get a moment to send what it had sent, until `is_caught_up` holds.
+        """
         ranks = ranks or self._world_size
         log = RunLog(ranks)
         with devices.gpu_lock(self._gpus):
@@ -71,6 +81,8 @@ class Launcher:
                 yield from self._listen(log, timeout, lambda: log.broken or log.complete)
                 if log.complete:
                     return
+                if log.broken:
+                    yield from self._listen(log, ANSWER_WAIT, is_caught_up)
                 for host in self._hosts:
                     host.locate(force=False)
                 yield from self._listen(log, ANSWER_WAIT, lambda: log.all_answered)
@@ -122,7 +134,14 @@ class InProcess:
     def prepare(self, key: str, call: Call, doing: str) -> None:
         call()
 
-    def run(self, key: str, work: Callable[[RankContext], None], timeout: float, ranks: int | None = None) -> Messages:
+    def run(
+        self,
+        key: str,
+        work: Callable[[RankContext], None],
+        timeout: float,
+        ranks: int | None = None,
+        is_caught_up: Callable[[], bool] = lambda: True,
+    ) -> Messages:
         store = open_store(LOOPBACK)
         sent: list[Any] = []
         failure = None

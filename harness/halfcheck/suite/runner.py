@@ -91,6 +91,7 @@ class Runner:
         """Yield all steps of one launch, or raise `RunFailed`. Checkpoint files are added to `files`."""
         first, last = (case.scenario.save_after or 0) if resuming else 0, case.scenario.steps
         reached = [first - 1] * case.ranks
+        recorded = [0] * case.ranks
         due = "job.record is due before the first step and after each one"
 
         def watched(messages: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
@@ -99,13 +100,17 @@ class Runner:
                     files.update(message)
                 elif isinstance(message, records.Reached):
                     reached[rank] = message.step
+                elif isinstance(message, records.RankState):
+                    recorded[rank] += 1
                 if reached[rank] > last:
                     raise RunFailed("miscounted", [rank], f"rank {rank} recorded more than {last} steps; {due}")
                 yield rank, message
 
         work = partial(train, source, case, files if resuming else None)
         try:
-            with closing(self.launcher.run(source.template, work, timeout, case.ranks)) as messages:
+            # A step that only some ranks have recorded cannot be judged, and could hide a fault behind a known error.
+            launch = self.launcher.run(source.template, work, timeout, case.ranks, lambda: len(set(recorded)) == 1)
+            with closing(launch) as messages:
                 yield from records.read(watched(messages), case.ranks)
         except RunFailed as failure:
             summary = failure.summary + _whereabouts(case, reached, failure.kind)
