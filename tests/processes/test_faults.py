@@ -75,7 +75,7 @@ def test_nothing_stays_behind(tmp_path, sent):
         tmp_path,
         *launch.strategies("faulty.py", "Lingers"),
         *launch.only("exact_sgd"),
-        env={"TMPDIR": str(temporary)},
+        env={"TMPDIR": str(temporary), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "torch")},  # torch's own cache stays
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     )
     launch.wait_until(lambda: len(list(tmp_path.glob("waiting-*"))) == 2)
