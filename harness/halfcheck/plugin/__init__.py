@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, nullcontext
+from itertools import takewhile
 from typing import Any
 
 import pytest
@@ -116,6 +117,18 @@ def _progress(config: pytest.Config) -> Callable[[str], None]:
             print(f"halfcheck: {text}", file=sys.stderr, flush=True)
 
     return show
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if not jobs.is_worker(item.config):  # a worker does not know which tests it will get
+        items = item.session.items
+        cases = map(_case_of, items[items.index(item) :])
+        item.config.stash[SESSION].expect(takewhile(bool, cases))
+
+
+def _case_of(item: pytest.Item) -> Any:
+    case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    return case if isinstance(case, Case) else None
 
 
 def pytest_runtest_logstart() -> None:

@@ -1,5 +1,6 @@
 """Starts, watches and stops the ranks that run on this machine."""
 
+import copy
 import os
 import shutil
 import socket
@@ -81,6 +82,19 @@ class LocalHost:
         self.templates = Templates(spawn, devices.environment(device, gpus) | {"TMPDIR": self._folder}, progress)
         self._template: Template | None = None
         self._children: list[Child] = []
+        self._case_folder = f"{self._folder}/case"
+
+    def beside(self, number: int) -> "LocalHost":
+        """Return a host for the ranks of another case, which shares this one's templates. Stop it, never close it."""
+        other = copy.copy(self)
+        other._template, other._children = None, []
+        other._case_folder = f"{self._folder}/case-{number}"
+        return other
+
+    @property
+    def has_template(self) -> bool:
+        """Whether the template that the ranks were forked from still lives. They end with it."""
+        return self._template is not None and self._template.alive
 
     def call(self, key: str, call: Call, doing: str) -> Any:
         return self.templates.call(key, call, doing)
@@ -108,7 +122,7 @@ class LocalHost:
             self._children.append(Child(position.rank, pid, Connection(ours.detach()), output))
         for position, child in zip(positions, self._children, strict=True):
             with suppress(OSError):  # it is dead already, which the template will report
-                child.channel.send((position, self._device, f"{self._folder}/case/{position.rank}", rank_threads()))
+                child.channel.send((position, self._device, f"{self._case_folder}/{position.rank}", rank_threads()))
                 child.channel.send(request)
 
     def waitables(self) -> list[Any]:
@@ -165,7 +179,7 @@ class LocalHost:
             template.exits.clear()
         self._template = None
         events = [event for child in list(self._children) for event in self._release(child)]
-        shutil.rmtree(f"{self._folder}/case", ignore_errors=True)
+        shutil.rmtree(self._case_folder, ignore_errors=True)
         return events
 
     def _release(self, child: Child) -> list[RankEvent]:

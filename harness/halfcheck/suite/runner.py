@@ -1,12 +1,12 @@
 """Runs one case: isolated ranks train, and the judge reads their trace as it comes."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from halfcheck.errors import NoReference
+from halfcheck.errors import BadInput, NoReference, Unavailable
 from halfcheck.judge.judge import Judge
 from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.processes.blame import RunFailed
@@ -109,7 +109,9 @@ class Runner:
         work = partial(train, source, case, files if resuming else None)
         try:
             # A step that only some ranks have recorded cannot be judged, and could hide a fault behind a known error.
-            launch = self.launcher.run(source.template, work, timeout, case.ranks, lambda: len(set(recorded)) == 1)
+            launch = self.launcher.run(
+                source.template, work, timeout, case.ranks, lambda: len(set(recorded)) == 1, case.id
+            )
             with closing(launch) as messages:
                 yield from records.read(watched(messages), case.ranks)
         except RunFailed as failure:
@@ -119,6 +121,13 @@ class Runner:
             if step != last:
                 made = f"{step - first + 1} of {last - first + 1} records"
                 raise RunFailed("miscounted", [rank], f"rank {rank} returned after {made}; {due}")
+
+
+def start_ahead(launcher: Launcher, source: Source, case: Case, timeout: float) -> None:
+    """Start the ranks of a case on the CPU before its turn. What fails here fails again then, and is reported."""
+    with suppress(BadInput, RunFailed, TemplateLost, Unavailable):
+        launcher.prepare(source.template, partial(prepare, source, case.scenario, "cpu"), "building")
+        launcher.start_ahead(case.id, source.template, partial(train, source, case, None), timeout)
 
 
 def _whereabouts(case: Case, reached: list[int], kind: str) -> str:

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import islice, takewhile
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Self
@@ -33,11 +34,12 @@ from halfcheck.suite.catalog.scenarios import SCENARIOS
 from halfcheck.suite.catalog.workloads import hf, hf_models
 from halfcheck.suite.declaration import Declaration, Request, declare
 from halfcheck.suite.options import Options
-from halfcheck.suite.runner import Runner
+from halfcheck.suite.runner import Runner, start_ahead
 
 BASE_TIMEOUT = 120.0  # seconds
 # Seconds more for each million parameters and micro-batch: most CPUs multiply fp16 matrices without vector units.
 TIMEOUT_PER_MILLION = 5.0
+AHEAD = 2  # cases that train while an earlier one is judged
 FEWEST_FOR_THREADS = 2**20  # elements of a weight: below that, the judge's threads only get in the ranks' way
 
 
@@ -131,8 +133,6 @@ class Session:
     def judge(self, case: Case) -> Verdict:
         """Train and judge one case, or raise `Unavailable` if this machine cannot run it."""
         scenario = case.scenario
-        millions = (self.fitted.size.trainable + self.fitted.size.frozen) / 1e6 if self.fitted else 0
-        timeout = BASE_TIMEOUT + TIMEOUT_PER_MILLION * millions * scenario.steps * scenario.accumulation
         issues = self._issues_of(case)
         runner = Runner(
             self.launcher,
@@ -142,7 +142,21 @@ class Session:
             lambda text: self._progress(f"{case.id}: {text}"),
             self.fitted.backward_trials if self.fitted else (),
         )
-        return runner.run(self.declarations[case.strategy].source, case, self.options.case_timeout or timeout)
+        return runner.run(self.declarations[case.strategy].source, case, self._timeout(case))
+
+    def expect(self, cases: Iterable[Case]) -> None:
+        """Start the ranks of the cases that come next, so that they train while an earlier one is judged.
+
+        Code or models of a user's may not bear a second case beside them, and GPUs are for one case at a time.
+        """
+        if self.device != "cpu" or self.fitted or torchrun.position() or not isinstance(self.launcher, Launcher):
+            return
+        soon = islice(cases, 1 + AHEAD)
+        ours = list(takewhile(lambda case: self.declarations[case.strategy].source.is_built_in, soon))
+        self.launcher.keep_ahead([case.id for case in ours])
+        for case in ours:
+            if not self.launcher.is_ahead(case.id):
+                start_ahead(self.launcher, self.declarations[case.strategy].source, case, self._timeout(case))
 
     def run(self, case: Case) -> outcome.Outcome:
         """Judge one case, and set its verdict against the known issues."""
@@ -159,6 +173,11 @@ class Session:
 
     def traits(self, case: Case) -> RunTraits:
         return RunTraits.of_case(case, self.declarations[case.strategy].versions)
+
+    def _timeout(self, case: Case) -> float:
+        millions = (self.fitted.size.trainable + self.fitted.size.frozen) / 1e6 if self.fitted else 0
+        micro_batches = case.scenario.steps * case.scenario.accumulation
+        return self.options.case_timeout or BASE_TIMEOUT + TIMEOUT_PER_MILLION * millions * micro_batches
 
     def _issues_of(self, case: Case) -> list[matching.Issue]:
         traits = self.traits(case)

@@ -35,6 +35,10 @@ class Source:
         return self.reference.rpartition(":")[0]
 
     @property
+    def is_built_in(self) -> bool:
+        return self.reference.startswith("halfcheck_strategies.") and not self.arguments
+
+    @property
     def missing(self) -> list[str]:
         return [package for package in self.needs if importlib.util.find_spec(package) is None]
 
