@@ -12,6 +12,7 @@ from halfcheck.record.scaling import ScalerState
 from halfcheck.replay.operators import register_stand_in
 from halfcheck.script.framework import Engine, Framework, LossScaler, Piece, Shard, Watch
 from halfcheck.script.result import ScriptFinding, ScriptResult
+from halfcheck.spec.factors import FactorValue
 from halfcheck.spec.objective import Promise
 from halfcheck.spec.policy import Policy, ScalerPolicy
 from halfcheck.spec.scenario import Group, Optim, Scaling, Scenario
@@ -24,6 +25,7 @@ __all__ = [
     "BadInput",
     "DiffResult",
     "Engine",
+    "FactorValue",
     "Framework",
     "Group",
     "Job",

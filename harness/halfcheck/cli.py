@@ -16,6 +16,7 @@ from halfcheck.errors import BadInput
 from halfcheck.report import compare
 from halfcheck.script import command
 from halfcheck.suite.adapter import registry
+from halfcheck.suite.catalog.factors import FACTORS
 from halfcheck.suite.catalog.scenarios import SCENARIOS
 
 PACKAGE = Path(__file__).parent
@@ -24,7 +25,7 @@ halfcheck [options]        run the suite; it takes pytest's options and those un
 halfcheck run SCRIPT       judge a training script as it is
 halfcheck profile SCRIPT   tell what half precision costs it, line by line
 halfcheck diff ONE TWO     find where two runs of a script part ways
-halfcheck list             show the strategies and scenarios
+halfcheck list             show the strategies, scenarios and factors
 halfcheck compare OLD NEW  tell which verdicts changed between two reports
 """
 
@@ -78,4 +79,6 @@ def listing() -> str:
         lines.append(f"  {label:38} {state}")
     for title, wide in (("Scenarios", False), ("Scenarios of the wide grid (--wide)", True)):
         lines += ["", title, *(f"  {each.name:38} {each.about}" for each in SCENARIOS if each.wide == wide)]
+    lines += ["", "Factors and their values (--pairs, --combine); most strategies add their framework's own"]
+    lines += [f"  {factor:12} {', '.join(values)}" for factor, values in FACTORS.items()]
     return "\n".join(lines)

@@ -1,9 +1,9 @@
 """Known issues: faults that are expected, each matched by its measured signature and nothing wider."""
 
+import fnmatch
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -11,6 +11,7 @@ from packaging.version import Version
 from halfcheck.issues.traits import RunTraits
 from halfcheck.judge.checks import SIGNATURES
 from halfcheck.judge.verdict import Finding
+from halfcheck.spec.factors import with_simpler
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Issue:
     """The finding must have all of these tags."""
     parameters: tuple[str, ...] = ()
     """The weight that the finding names must match one of these patterns."""
+    factors: tuple[str, ...] = ()
+    """The run must be a combination that has a value for each of these patterns, or a special case of one."""
 
     def applies(self, run: RunTraits) -> bool:
         version = run.versions.get(self.package)
@@ -54,6 +57,7 @@ class Issue:
             and any(_matches(name, self.strategies) for name in (run.strategy, *run.other_strategies))
             and _matches(run.scenario, self.scenarios)
             and run.contents.issuperset(self.contains)
+            and all(fnmatch.filter(with_simpler(run.factors or ()), pattern) for pattern in self.factors)
             and _matches(run.precision, self.precisions)
         )
 
@@ -81,7 +85,7 @@ class Issue:
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def explain(finding: Finding, issues: list[Issue]) -> list[Issue]:

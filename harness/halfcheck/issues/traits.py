@@ -32,6 +32,8 @@ class RunTraits:
     contents: frozenset[str] = frozenset()
     """The words out of `CONTENTS` for all that the run has."""
     versions: dict[str, str] = field(default_factory=dict)
+    factors: tuple[str, ...] | None = None
+    """The values of a combination."""
 
     @property
     def id(self) -> str:
@@ -48,6 +50,7 @@ class RunTraits:
             ranks=case.ranks,
             contents=frozenset(_contents_of_scenario(case.scenario)),
             versions=versions,
+            factors=case.scenario.factors,
         )
 
 

@@ -86,7 +86,7 @@ class Judge:
         if self.measurements.saw_gradient or self.failed:
             return
         if self.verdict.findings:
-            self.verdict.leave_open("any gradient, since a known issue left none to judge")
+            self.verdict.leave_behind_known_issue("any gradient, since a known issue left none to judge")
         else:
             message = "; ".join([f"no gradient could be judged: {self._why_no_gradient()}", *self.verdict.notes[:1]])
             self.verdict.findings.append(Finding("run", ("nothing_judged",), None, message))

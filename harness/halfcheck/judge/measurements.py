@@ -42,7 +42,7 @@ class Measurements:
         elif facts.first.gradients and facts.fp32.replayed and facts.gradient.was_dropped:
             self.saw_gradient = True  # fp32 applies none of it either
         elif facts.first.gradients and facts.replayed_other_weights:
-            self._verdict.leave_open("the gradient of the steps that ran on stale weights")
+            self._verdict.leave_behind_known_issue("the gradient of the steps that ran on stale weights")
 
     def conclude(self, history: Sequence[PastStep]) -> None:
         self.sensitivity.conclude(self._verdict)

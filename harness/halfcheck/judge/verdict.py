@@ -96,12 +96,19 @@ class Verdict:
     """Tensors whose budget was as large as their gradient on every step."""
     not_tested: list[str] = field(default_factory=list)
     """What else this case leaves open, a phrase each."""
+    cut_short: bool = False
+    """A known issue kept some of the run from being judged."""
     blind: bool = False
     """Every expected update was below the tolerance, so a stack that never trains would pass."""
     swallowed: float | None = None
     """Without masters, the share of the update that rounding lost."""
     notes: list[str] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
+
+    def leave_behind_known_issue(self, what: str) -> None:
+        """Note something that was not judged, since a known issue was in the way."""
+        self.cut_short = True
+        self.leave_open(what)
 
     def leave_open(self, what: str) -> None:
         if what not in self.not_tested:

@@ -1,6 +1,7 @@
 """The pytest plugin, which is opt-in, since options such as --device would collide with other projects' own."""
 
 import gc
+import re
 import signal
 import sys
 import time
@@ -42,6 +43,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "wide: part of halfcheck's wide grid, which runs only with --wide or -m wide")
+    config.addinivalue_line("markers", "pairs: a combination of features, which runs only with --pairs or -m pairs")
+    if re.search(r"(?<!not )\bpairs\b", config.option.markexpr):
+        config.option.pairs = True
     if (position := torchrun.position()) and not config.option.help:
         if getattr(config.option, "numprocesses", None):
             raise pytest.UsageError("-n cannot be used under torchrun, whose ranks all work on one case at a time")
@@ -146,6 +150,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def _parameter(case: Case) -> Any:
     marks = [pytest.mark.wide] if case.scenario.wide else []
+    if case.scenario.factors is not None:
+        marks.append(pytest.mark.pairs)
     return pytest.param(case, id=case.id, marks=marks)
 
 

@@ -63,6 +63,15 @@ def add(parser: pytest.Parser) -> None:
     )
     option("--forbid-skips", action="store_true", help="fail where this machine cannot run something")
     option("--wide", action="store_true", help="also run the wide grid: the cases marked `wide`")
+    option("--pairs", action="store_true", help="also try every pair of features: the cases marked `pairs`")
+    option("--triples", type=count, metavar="N", help="--pairs, and N more cases with triples that --seed draws")
+    option(
+        "--combine",
+        action="append",
+        default=[],
+        metavar="VALUES",
+        help="run only this combination, such as adamw+fused+clip_norm; `halfcheck list` shows the values",
+    )
     option("--workload", help="your model: file.py:function, module:function or hf:NAME_OR_FOLDER")
     option("--shrink", action="store_true", help="build an hf: workload small, from its config alone")
     option("--steps", type=count, help="length of the plain run on your --workload (default: 5)")

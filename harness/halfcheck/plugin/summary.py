@@ -10,6 +10,7 @@ from halfcheck.processes import devices
 from halfcheck.report import document, files, overview, terminal
 from halfcheck.report.faults import counted
 from halfcheck.report.outcome import Outcome
+from halfcheck.suite.pairs import coverage
 from halfcheck.suite.session import Session
 
 COLOURS = {"passed": "green", "affected": "yellow", "failed": "red", "incomplete": "red"}
@@ -94,6 +95,8 @@ class Summary:
         }
         strategies = {name: each.for_report() for name, each in ours.declarations.items()}
         self._report = document.build(environment, strategies, self._outcomes, ours.issues, int(session.exitstatus))
+        if pairs := list(coverage.of_run(ours.declarations, self._outcomes)):
+            self._report["pairs"] = pairs
         try:
             if folder:
                 self._written = f"report: {files.write(folder, self._report)}"

@@ -102,6 +102,12 @@ class Launcher:
     def warm(self, calls: dict[str, Call], doing: str, meanwhile: Call = lambda: None) -> dict[str, Any]:
         return self.local.templates.warm(calls, doing, meanwhile)
 
+    def ask(self, key: str, call: Call) -> Any:
+        """Return what a call gives in this machine's template."""
+        if isinstance(result := self.local.call(key, call, "asking"), Exception):
+            raise result
+        return result
+
     def prepare(self, key: str, call: Call, doing: str) -> None:
         """Run a call in the template of every host, outside any case's time limit."""
         try:
@@ -176,6 +182,9 @@ class InProcess:
 
     def warm(self, calls: dict[str, Call], doing: str, meanwhile: Call = lambda: None) -> dict[str, Any]:
         return {key: call() for key, call in calls.items()}
+
+    def ask(self, key: str, call: Call) -> Any:
+        return call()
 
     def prepare(self, key: str, call: Call, doing: str) -> None:
         call()

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from halfcheck.report import pairs
 from halfcheck.report.document import Report
 from halfcheck.report.faults import counted, short_reason
 from halfcheck.spec.policy import FEATURES, PRACTICES, SCALER_FEATURES
@@ -33,6 +34,7 @@ def of(report: Report) -> list[str]:
         for what in case.get("not_tested", ()):
             where[what].append(case["id"])
     found += [f"{what} ({counted(len(ids), 'case')}: {some(ids, 2)})" for what, ids in where.items()]
+    found += pairs.gaps(report)
     found += _undeclared(report)
     ran = Counter(case["strategy"] for case in cases if case["status"] != "skipped")
     if idle := [name for name in report["strategies"] if not ran[name]]:

@@ -47,6 +47,15 @@ class StoredRounding(TypedDict):
     is_pinned: bool
 
 
+class Shrunk(TypedDict):
+    """The fewest values with which a fault of a combination still shows."""
+
+    factors: list[str]
+    known: list[str]
+    text: str
+    command: str
+
+
 class Outcome(TypedDict):
     """One case of a report. docs/reports.md gives the meaning of each key."""
 
@@ -72,10 +81,14 @@ class Outcome(TypedDict):
     notes: list[str]
     layers: list[StoredLayer]
     series: dict[str, list[Any]]
+    factors: NotRequired[list[str]]
+    cut_short: NotRequired[bool]
+    shrunk: NotRequired[list[Shrunk]]
+    judged: NotRequired[list[list[str]]]
 
 
 def blank(run: RunTraits, status: Status) -> Outcome:
-    return {
+    outcome: Outcome = {
         "id": run.id,
         "scenario": run.scenario,
         "strategy": run.strategy,
@@ -97,6 +110,9 @@ def blank(run: RunTraits, status: Status) -> Outcome:
         "layers": [],
         "series": {},
     }
+    if run.factors is not None:
+        outcome["factors"] = list(run.factors)
+    return outcome
 
 
 def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -> Outcome:
@@ -138,6 +154,8 @@ def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -
         "layers": [asdict(layer) for layer in verdict.layers],
         "series": {key: [column[key] for column in columns] for key in (columns[0] if columns else ())},
     }
+    if run.factors is not None:
+        figures["cut_short"] = verdict.cut_short
     if verdict.rounding:
         figures["rounding"] = asdict(verdict.rounding)
     return outcome | _plain(figures)

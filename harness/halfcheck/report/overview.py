@@ -5,6 +5,7 @@ from statistics import median_low
 from typing import Any
 
 from halfcheck.judge.verdict import CHECKS
+from halfcheck.report import pairs
 from halfcheck.report.document import Report
 from halfcheck.report.faults import percent
 from halfcheck.report.outcome import Outcome
@@ -37,6 +38,8 @@ def headline(report: Report) -> tuple[str, str]:
     """Return one of "passed", "affected", "failed" and "incomplete", and a sentence."""
     counts = Counter(case["status"] for case in report["cases"])
     tally = ", ".join(f"{counts[status]:,} {words}" for status, words in COUNTED.items() if counts[status])
+    if report.get("pairs"):
+        tally += f"; {pairs.share(report['pairs'])}"
     if why := why_incomplete(report):
         return "incomplete", f"Incomplete: {why}; {tally}" if tally else f"Incomplete: {why}"
     if counts["failed"]:

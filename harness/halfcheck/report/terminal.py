@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from halfcheck.report import effects, gaps, overview
+from halfcheck.report import effects, gaps, overview, pairs
 from halfcheck.report.document import Report
 from halfcheck.report.faults import line, percent
 from halfcheck.report.outcome import Outcome
+from halfcheck.spec.factors import spelled
 from halfcheck.words import some
 
 SHOWN = 6  # findings of one case, and layers of one kind
@@ -44,7 +45,11 @@ def failure(outcome: Outcome) -> str:
     lines += [f"{text} (known issue {names})" for names, text in sorted(firsts.items()) if names]
     # The first line also stands in pytest's short summary, so it is the finding.
     case = f"{outcome['id']}: {outcome['about']}"
-    return "\n".join([*lines, *outcome["notes"][:SHOWN], case, f"reproduce: {outcome['command']}"])
+    lines += [*outcome["notes"][:SHOWN], case, f"reproduce: {outcome['command']}"]
+    for fault in outcome.get("shrunk", ()):
+        if not fault["known"] and fault["command"] != outcome["command"]:
+            lines.append(f"shrunk to {spelled(fault['factors'])}: {fault['command']}")
+    return "\n".join(lines)
 
 
 class TerminalSummary:
@@ -63,6 +68,7 @@ class TerminalSummary:
         if report["environment"]["workload"]:
             yield from self._workload()
         yield from self.listed("Lost to rounding", overview.lost_to_rounding(report))
+        yield from self.listed("Pairs of features", pairs.shares(report))
         yield from self.listed("Not tested", gaps.of(report))
         for effect in effects.of(report):
             yield from ("", f"Affected by known issue {line(effect['id'])}", *self.wrap(effect["description"], "  "))
@@ -70,6 +76,8 @@ class TerminalSummary:
                 yield from self.wrap(text, f"  {label + ':':12}")
         for name in effects.looking_fixed(report):
             yield from ("", *self.wrap(f"known issue {name} looks fixed here: the cases that should show it passed"))
+        for sentence, command in pairs.faults(report):
+            yield from ("", *self.wrap(sentence, "Fails with "), f"  {command}")
 
     def wrap(self, text: str, head: str = "") -> list[str]:
         return wrap(text, self._width, head)

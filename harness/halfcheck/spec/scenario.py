@@ -153,9 +153,14 @@ class Scenario:
     """The model is one of transformers', and `model(**batch).loss` is the workload's loss."""
     options: tuple[tuple[str, Any], ...] = ()
     """Names and values that only the strategy which offers this scenario reads."""
+    factors: tuple[str, ...] | None = None
+    """The values that the scenario was combined from. None: it was written as a whole."""
 
     def option(self, name: str, default: Any = None) -> Any:
         return dict(self.options).get(name, default)
+
+    def with_options(self, **options: Any) -> "Scenario":
+        return replace(self, options=tuple((dict(self.options) | options).items()))
 
     def window(self, step: int) -> int:
         """Return the number of micro-batches that each rank has in this step, counted from 1."""

@@ -3,6 +3,7 @@
 import importlib.metadata
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from halfcheck import loading
@@ -11,11 +12,14 @@ from halfcheck.processes.launcher import InProcess, Launcher
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.templates import Call
 from halfcheck.spec.case import Case
+from halfcheck.spec.factors import Combination, spelled
 from halfcheck.spec.policy import Policy
 from halfcheck.spec.precision import DTYPES
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite.adapter.registry import Source
 from halfcheck.suite.adapter.strategy import Strategy
+from halfcheck.suite.pairs import covering
+from halfcheck.suite.pairs.combining import Combiner, Plan, Rejection
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Request:
     seed: int
     own_scenarios: bool = False
     """Those that a strategy offers itself are wanted too."""
+    pairs: bool = False
+    triples: int = 0
+    """So many combinations follow those that cover the pairs."""
+    combinations: tuple[Combination, ...] = ()
 
 
 @dataclass
@@ -42,6 +50,8 @@ class Declaration:
     refusals: dict[str, list[str]] = field(default_factory=dict)
     """Scenario names, by the reason that the framework has for rejecting them."""
     notes: list[str] = field(default_factory=list)
+    plans: dict[str, Plan] = field(default_factory=dict)
+    """The pairs to cover, by precision."""
 
     def for_report(self) -> dict[str, Any]:
         policies = {name: asdict(each) | {"features": sorted(each.features)} for name, each in self.policies.items()}
@@ -85,17 +95,53 @@ def _declare(source: Source, request: Request) -> Declaration:
             if request.precisions and precision not in (*request.precisions, "fp32"):
                 continue
             for offered in (*request.scenarios, *(strategy.scenarios() if request.own_scenarios else ())):
-                scenario = strategy.adapt(offered, precision, request.ranks)
-                if scenario is None or not scenario.applies_to(policy := strategy.policy_in(scenario, precision)):
-                    continue
-                if reason := _refuses_ranks(strategy, request.ranks) or strategy.refuses(scenario, precision):
-                    declaration.refusals.setdefault(reason, []).append(f"{scenario.name}-{precision}")
-                else:
-                    where = (request.ranks, request.seed, strategy.same_as)
-                    declaration.cases.append(Case(scenario, source.name, precision, policy, *where))
+                made = _case(source, request, precision, offered)
+                if isinstance(made, Case) or made.is_refusal:
+                    _add(declaration, made, f"{offered.name}-{precision}")
+            if request.pairs or request.combinations:
+                _add_combinations(declaration, request, precision)
         declaration.notes = list(strategy.notes())
         strategy.warm_up(request.device)
     return declaration
+
+
+def combined_case(source: Source, request: Request, precision: str, combination: Combination) -> Case | Rejection:
+    """Return the case for one combination. Only a template process can call this."""
+    with loading.blaming(f"strategy {source.name}"):
+        return _combiner(source, request, precision).case(combination)
+
+
+def _combiner(source: Source, request: Request, precision: str) -> Combiner:
+    return Combiner(list(source.load().factor_values()), partial(_case, source, request, precision))
+
+
+def _add_combinations(declaration: Declaration, request: Request, precision: str) -> None:
+    combiner = _combiner(declaration.source, request, precision)
+    chosen = list(request.combinations)
+    if request.pairs:
+        plan = declaration.plans[precision] = combiner.plan()
+        chosen += covering.covering_array(plan.space, combiner.is_allowed)
+        triples = covering.further_triples(plan.space, combiner.is_allowed, list(chosen), request.seed)
+        chosen += islice(triples, request.triples)
+    for combination in chosen:
+        _add(declaration, combiner.case(combination), f"with+{spelled(sorted(combination))}-{precision}")
+
+
+def _add(declaration: Declaration, made: Case | Rejection, name: str) -> None:
+    if isinstance(made, Case):
+        declaration.cases.append(made)
+    else:
+        declaration.refusals.setdefault(made.reason, []).append(name)
+
+
+def _case(source: Source, request: Request, precision: str, offered: Scenario) -> Case | Rejection:
+    strategy = source.load()
+    scenario = strategy.adapt(offered, precision, request.ranks)
+    if scenario is None or not scenario.applies_to(policy := strategy.policy_in(scenario, precision)):
+        return Rejection("it does not declare the features that this needs, or not in this precision")
+    if reason := _refuses_ranks(strategy, request.ranks) or strategy.refuses(scenario, precision):
+        return Rejection(reason, is_refusal=True)
+    return Case(scenario, source.name, precision, policy, request.ranks, request.seed, strategy.same_as)
 
 
 def _refuses_ranks(strategy: Strategy, ranks: int) -> str | None:

@@ -44,7 +44,7 @@ class CaseJudging:
             judge.verdict.leave_open(copies.NOT_TESTED)
         if judge.stopped:
             if not judge.failed:
-                judge.verdict.leave_open(
+                judge.verdict.leave_behind_known_issue(
                     "the steps after a known issue had spoilt the state, but for crashes and hangs"
                 )
             return

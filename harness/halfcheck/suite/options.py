@@ -14,6 +14,9 @@ class Options:
     seed: int = 0
     case_timeout: float | None = None
     forbid_skips: bool = False
+    pairs: bool = False
+    triples: int | None = None
+    combine: Sequence[str] = ()
     workload: str | None = None
     shrink: bool = False
     steps: int | None = None

@@ -52,7 +52,9 @@ class Resumption:
                 judge.note_scaler_restart(self._saved)
             elif column := FOLLOWS.get(finding.signature[0]):
                 self._without.add(column)
-                judge.verdict.leave_open(f"the {column} after resuming, since a known issue loses its state")
+                judge.verdict.leave_behind_known_issue(
+                    f"the {column} after resuming, since a known issue loses its state"
+                )
         if just_loaded:
             self._judging.load(state, self._case, self._references)
         else:

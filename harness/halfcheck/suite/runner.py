@@ -65,7 +65,7 @@ class Runner:
                 tags = ("first_step",) if len(judge.history) == 1 else ()  # the judge has seen only the start
                 judge.verdict.findings.append(Finding("run", (failure.kind,), None, str(failure), tags=tags))
                 if not judge.failed:
-                    judge.verdict.leave_open("the steps from the one on which a known issue ends the run")
+                    judge.verdict.leave_behind_known_issue("the steps from the one on which a known issue ends the run")
 
     def _judge(self, judging: CaseJudging, source: Source, case: Case, timeout: float) -> None:
         saved, files = case.scenario.save_after, Files()

@@ -1,15 +1,17 @@
 """A session turns options into cases, and cases into outcomes. Every front end and script goes through it."""
 
 import gc
+import math
 import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice, takewhile
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -25,6 +27,7 @@ from halfcheck.processes.messages import RankPosition
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.worker import NoWorker, Worker
 from halfcheck.report import document, outcome
+from halfcheck.spec import factors
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite import trial
@@ -32,13 +35,15 @@ from halfcheck.suite.adapter import registry
 from halfcheck.suite.catalog import user_scenarios
 from halfcheck.suite.catalog.scenarios import SCENARIOS
 from halfcheck.suite.catalog.workloads import hf, hf_models
-from halfcheck.suite.declaration import Declaration, Request, declare
+from halfcheck.suite.declaration import Declaration, Request, combined_case, declare
 from halfcheck.suite.options import Options
+from halfcheck.suite.pairs.shrinking import Shrinker
 from halfcheck.suite.runner import Runner, start_ahead
 
 BASE_TIMEOUT = 120.0  # seconds
 # Seconds more for each million parameters and micro-batch: most CPUs multiply fp16 matrices without vector units.
 TIMEOUT_PER_MILLION = 5.0
+LIMIT_AFTER_A_HANG = 20.0  # seconds for each try in shrinking one: built-in models take a second or two
 AHEAD = 2  # cases that train while an earlier one is judged
 FEWEST_FOR_THREADS = 2**20  # elements of a weight: below that, the judge's threads only get in the ranks' way
 
@@ -60,6 +65,7 @@ class Session:
         self.options, self._progress = options, progress
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # for module:name
+        _check_combining(options)
         self._sources = self._select()
         self.own_issues = [issue for path in options.known_issues for issue in files.load(Path(path))]
         self.issues = self.own_issues + files.load(files.BUILT_IN)
@@ -83,6 +89,8 @@ class Session:
             torch.set_num_threads(1)
         self.scenarios = self.fitted.scenarios if self.fitted else SCENARIOS
         self.declarations: dict[str, Declaration] = {}
+        self._request = Request((), (), self.device, self.ranks, options.seed)
+        self._shrinkers: dict[tuple[str, str], Shrinker] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -111,7 +119,13 @@ class Session:
 
     def collect(self) -> list[Case]:
         """Return the cases that the options ask for, with those of the wide grid."""
-        if cases := self._declare(self._sources, self.scenarios, self.options.precision, own=not self.fitted):
+        options = self.options
+        if options.combine:
+            wanted: dict[str, Any] = {"combinations": tuple(dict.fromkeys(map(factors.parsed, options.combine)))}
+        else:
+            wanted = {"scenarios": tuple(self.scenarios), "own_scenarios": not self.fitted}
+            wanted |= {"pairs": bool(options.pairs or options.triples), "triples": options.triples or 0}
+        if cases := self._declare(self._sources, options.precision, **wanted):
             return cases
         if refused := [f"{name}: {why}" for name, each in self.declarations.items() for why in each.refusals]:
             raise BadInput(f"no scenario can run. {'; '.join(refused)}")
@@ -127,11 +141,12 @@ class Session:
         chosen = [by_name.get(each, each) if isinstance(each, str) else each for each in scenarios]
         given = [each for each in chosen if isinstance(each, Scenario)]
         names = {each if isinstance(each, str) else None for each in chosen} - {None}
-        own = self._declare(sources, (), precisions, own=True) if names else []
-        return self._declare(sources, given, precisions) + [case for case in own if case.scenario.name in names]
+        own = self._declare(sources, precisions, own_scenarios=True) if names else []
+        named = [case for case in own if case.scenario.name in names]
+        return self._declare(sources, precisions, scenarios=tuple(given)) + named
 
-    def judge(self, case: Case) -> Verdict:
-        """Train and judge one case, or raise `Unavailable` if this machine cannot run it."""
+    def judge(self, case: Case, limit: float = math.inf) -> Verdict:
+        """Train and judge one case, or raise `Unavailable` if this machine cannot run it. `limit` caps its timeout."""
         scenario = case.scenario
         issues = self._issues_of(case)
         runner = Runner(
@@ -142,7 +157,7 @@ class Session:
             lambda text: self._progress(f"{case.id}: {text}"),
             self.fitted.backward_trials if self.fitted else (),
         )
-        return runner.run(self.declarations[case.strategy].source, case, self._timeout(case))
+        return runner.run(self.declarations[case.strategy].source, case, min(limit, self._timeout(case)))
 
     def expect(self, cases: Iterable[Case]) -> None:
         """Start the ranks of the cases that come next, so that they train while an earlier one is judged.
@@ -159,10 +174,28 @@ class Session:
                 start_ahead(self.launcher, self.declarations[case.strategy].source, case, self._timeout(case))
 
     def run(self, case: Case) -> outcome.Outcome:
-        """Judge one case, and set its verdict against the known issues."""
+        """Judge one case, and set its verdict against the known issues. A combination that fails is shrunk."""
+        result = self._run_alone(case)
+        if case.scenario.factors is None:
+            return result
+        by_factors = {issue.id for issue in self.issues if issue.factors}
+        shrinker = self._shrinkers.setdefault((case.strategy, case.precision), Shrinker(by_factors))
+        hung = any("hung" in finding["signature"] for finding in result["findings"])
+        run = partial(self._run_in_place_of, case, LIMIT_AFTER_A_HANG if hung else math.inf)
+        return shrinker.look_behind(frozenset(case.scenario.factors), result, run)
+
+    def _run_in_place_of(self, case: Case, limit: float, combination: factors.Combination) -> outcome.Outcome | None:
+        source = self.declarations[case.strategy].source
+        call = partial(combined_case, source, self._request, case.precision, combination)
+        if not isinstance(other := self.launcher.ask(source.template, call), Case):
+            return None
+        self._progress(f"shrinking: {other.id}")
+        return self._run_alone(other, limit)
+
+    def _run_alone(self, case: Case, limit: float = math.inf) -> outcome.Outcome:
         try:
             where = "an emulator" if devices.is_emulated(self.device) else self.device  # which confirms no issue
-            result = outcome.settle(self.traits(case), self.judge(case), self._issues_of(case), where)
+            result = outcome.settle(self.traits(case), self.judge(case, limit), self._issues_of(case), where)
         except Unavailable as error:
             result = outcome.blank(self.traits(case), "skipped")
             result["reason"] = str(error)
@@ -183,14 +216,8 @@ class Session:
         traits = self.traits(case)
         return [issue for issue in self.issues if issue.applies(traits)]
 
-    def _declare(
-        self,
-        sources: list[registry.Source],
-        scenarios: Iterable[Scenario],
-        precisions: Sequence[str],
-        own: bool = False,
-    ) -> list[Case]:
-        request = Request(tuple(scenarios), tuple(precisions), self.device, self.ranks, self.options.seed, own)
+    def _declare(self, sources: list[registry.Source], precisions: Sequence[str], **wanted: Any) -> list[Case]:
+        request = replace(self._request, precisions=tuple(precisions), **wanted)
         declared = declare(self.launcher, sources, request, self._warm_up)
         self.declarations |= {each.source.name: each for each in declared}
         return [case for each in declared for case in each.cases]
@@ -275,4 +302,17 @@ class Session:
         if options.shrink:
             words.append("--shrink")
         words += [word for path in options.known_issues for word in ("--known-issues", path)]
+        if case.scenario.factors is not None:
+            words += [] if case.precision == "fp32" else ["--precision", case.precision]
+            return shlex.join([*words, "--combine", factors.spelled(case.scenario.factors)])
         return shlex.join([*words, *(["--wide"] if case.scenario.wide else []), "-k", f"[{case.id}]"])
+
+
+def _check_combining(options: Options) -> None:
+    given = {"--pairs": options.pairs, "--triples": options.triples, "--combine": options.combine}
+    flags = [flag for flag, value in given.items() if value]
+    if options.combine and len(flags) > 1:
+        raise BadInput(f"--combine runs only the values that it is given; leave out {flags[0]}")
+    if flags and (options.workload or options.deepspeed_config):
+        other = "--workload" if options.workload else "--deepspeed-config"
+        raise BadInput(f"{flags[0]} chooses the models and the settings itself; run {other} without it")

@@ -11,10 +11,11 @@ import torch
 from accelerate.utils import DistributedDataParallelKwargs, GradientAccumulationPlugin, GradScalerKwargs
 from torch.utils.data import DataLoader
 
-from halfcheck import Job, Policy, Scenario, State, StepStrategy
+from halfcheck import FactorValue, Job, Policy, Scenario, State, StepStrategy
 from halfcheck_strategies.accelerate import startup
 from halfcheck_strategies.accelerate.state import reported
 from halfcheck_strategies.common import offers, scaled
+from halfcheck_strategies.fsdp.adapters import FSDP2_VALUES
 from halfcheck_strategies.fsdp.state import fsdp2_state
 
 BY_HAND = Scenario(
@@ -26,6 +27,12 @@ BY_HAND = Scenario(
     options=(("calling", "accumulate_by_hand"),),
 )
 SETTINGS = {"sync_each_batch": {"sync_each_batch": True}, "no_dataloader_sync": {"sync_with_dataloader": False}}
+
+
+def own_values() -> list[FactorValue]:
+    """Return Accelerate's settings as values of factors. Without the loader's signal, a window would span epochs."""
+    each_batch, no_loader = offers.setting_values(SETTINGS)
+    return [each_batch, replace(no_loader, change=lambda old: None if old.epoch else no_loader.change(old))]
 
 
 class Accelerate(StepStrategy):
@@ -44,6 +51,9 @@ class Accelerate(StepStrategy):
 
     def scenarios(self) -> Sequence[Scenario]:
         return offers.scenarios(self, BY_HAND, *offers.settings(SETTINGS))
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, offers.calling("accumulate_by_hand"), *own_values(), *scaled.DDP_VALUES)
 
     def warm_up(self, device: str) -> None:
         scaled.warm_up_torch()
@@ -84,7 +94,7 @@ class Accelerate(StepStrategy):
         accelerator = self.accelerator
         if self.job.scenario.option("calling"):
             for batch in batches:
-                accelerator.backward(self.forward(batch) / len(batches))
+                accelerator.backward(self.forward(batch) / self.job.scenario.accumulation)
             self.update()
             return
         for batch, _ in zip(batches, self.loader_turns, strict=False):
@@ -130,6 +140,9 @@ class Fsdp2(Accelerate):
 
     def policy(self, precision: str) -> Policy:
         return replace(super().policy(precision), weights="half")
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, offers.calling("accumulate_by_hand"), *own_values(), *FSDP2_VALUES)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return startup.fsdp2_refuses(scenario)

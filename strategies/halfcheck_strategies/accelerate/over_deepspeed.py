@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.accelerate import adapters, startup
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.deepspeed import adapters as deepspeed_adapters
@@ -35,13 +35,18 @@ class AccelerateOverDeepSpeed(adapters.Accelerate):
     def scenarios(self) -> Sequence[Scenario]:
         return offers.scenarios(self, *offers.settings(adapters.SETTINGS))  # here every backward call may step
 
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *adapters.own_values(), *self.engine.setting_values())
+
     def warm_up(self, device: str) -> None:
         deepspeed_startup.warm_up(device)
 
     def make_accelerator(self, job: Job, **arguments: Any) -> Any:
         deepspeed_startup.shim(job.device.type)
         startup.pretend_gpus(job)
-        return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self.engine.config(job)), **arguments)
+        return Accelerator(
+            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self.engine.config_with_settings(job)), **arguments
+        )
 
     def forward(self, batch: Any) -> torch.Tensor:
         return self.model(self.job.to_half(batch))

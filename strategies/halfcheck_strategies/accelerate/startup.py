@@ -9,7 +9,7 @@ from packaging.version import Version
 from torch import nn
 
 from halfcheck import Job, Scenario
-from halfcheck_strategies.common import scaled
+from halfcheck_strategies.common import offers, scaled
 from halfcheck_strategies.fsdp import adapters as fsdp_adapters
 from halfcheck_strategies.fsdp import units as fsdp_units
 
@@ -48,7 +48,7 @@ def configure_fsdp2(job: Job) -> None:
     os.environ.update(
         ACCELERATE_USE_FSDP="true",
         FSDP_VERSION="2",
-        FSDP_RESHARD_AFTER_FORWARD="true",
+        FSDP_RESHARD_AFTER_FORWARD=str(offers.chosen(job.scenario, "fsdp").get("reshard_after_forward", True)).lower(),
         FSDP_STATE_DICT_TYPE="FULL_STATE_DICT",
         FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP" if blocks else "NO_WRAP",
     )

@@ -14,7 +14,7 @@ from halfcheck.suite.catalog.workloads import exact, language, models
 # The others have one layer, take more than a tensor, or draw random numbers, which each stage would draw on its own.
 CHAINS = frozenset(
     {"ledger", "mlp", "relu", "wide", "two_linears", "slivers", "matrices", "frozen", "unused"}
-    | {"transformer", "tied", "llama", "long_llama", "padded", "experts"}
+    | {"transformer", "tied", "llama", "long_llama", "padded", "padded_tied", "experts"}
 )
 COUNT_THEIR_BATCHES = ("convolution", "buffered")
 

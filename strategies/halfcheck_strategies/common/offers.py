@@ -6,9 +6,10 @@ its base sets `offers_all`.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from halfcheck import Group, Optim, Policy, Scenario, Strategy
+from halfcheck import FactorValue, Group, Optim, Policy, Scenario, Strategy
 
 SGD = Optim(kind="sgd", lr=2**-3)
 TWO_GROUPS = Optim(kind="sgd", lr=2**-5, momentum=0.9, groups=(Group(("*bias",), (("lr", 2**-7),)),))
@@ -36,6 +37,11 @@ def scenarios(strategy: Strategy, *offered: Scenario) -> tuple[Scenario, ...]:
     return offered if offers_all(strategy) else ()
 
 
+def values(strategy: Strategy, *offered: FactorValue) -> tuple[FactorValue, ...]:
+    """Return the offered values of factors, or none for a user's subclass that has not opted in."""
+    return offered if offers_all(strategy) else ()
+
+
 def settings(rows: Mapping[str, Mapping[str, Any]], under: str = "settings") -> Iterable[Scenario]:
     """Yield one scenario of the wide grid for each row of framework settings, stored in the option `under`."""
     for name, row in rows.items():
@@ -53,6 +59,32 @@ def settings(rows: Mapping[str, Mapping[str, Any]], under: str = "settings") -> 
             wide=True,
             options=((under, tuple(row.items())),),
         )
+
+
+def setting_values(rows: Mapping[str, Mapping[str, Any]], under: str = "settings") -> list[FactorValue]:
+    """Return a value for each row of framework settings. Rows that begin with the same key share a factor."""
+
+    def change(row: Mapping[str, Any], scenario: Scenario) -> Scenario:
+        return scenario.with_options(**{under: tuple((chosen(scenario, under) | dict(row)).items())})
+
+    return [FactorValue(next(iter(row)).rpartition(".")[2], name, partial(change, row)) for name, row in rows.items()]
+
+
+def calling(name: str) -> FactorValue:
+    """Return the value for another way to call a framework, which its adapter finds in the option `calling`."""
+    return FactorValue("calling", name, lambda scenario: scenario.with_options(calling=name))
+
+
+def own_schedule(lag: int = 0) -> FactorValue:
+    """Return the value for a framework's own linear decay, which stays at its start for `lag` more steps."""
+
+    def change(scenario: Scenario) -> Scenario:
+        factors = SCHEDULES["decay"]
+        return replace(scenario, steps=TOTAL_STEPS, schedule=factors[:1] * lag + factors).with_options(
+            scheduler="decay"
+        )
+
+    return FactorValue("schedule", "schedule.own", change)
 
 
 def chosen(scenario: Scenario, under: str = "settings") -> dict[str, Any]:

@@ -16,6 +16,11 @@ from halfcheck_strategies.common.checkpoints import InOneFile
 
 FEATURES = frozenset({"clip_norm", "clip_value", "scheduler", "resume", "scaler_off"})
 UNDER_DDP = ("epochs", "idle_ranks", "shaped_optimizer", "other_ranks")
+DDP_SETTINGS = {
+    "bucket_view": {"gradient_as_bucket_view": True},
+    "find_unused": {"find_unused_parameters": True},
+}
+DDP_VALUES = offers.setting_values(DDP_SETTINGS, "ddp")
 LATE_IMPORTS = ("numpy.ctypeslib", "torch._dynamo", "torch._inductor.config", "torch.profiler._cupti_monitor")
 
 

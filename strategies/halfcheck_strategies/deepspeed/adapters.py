@@ -9,7 +9,7 @@ import torch
 from packaging.version import Version
 from torch import nn
 
-from halfcheck import Job, Policy, ScalerPolicy, Scenario, State, StepStrategy
+from halfcheck import FactorValue, Job, Policy, ScalerPolicy, Scenario, State, StepStrategy
 from halfcheck_strategies.common import offers, scaled
 from halfcheck_strategies.deepspeed import checkpoints, scenarios, startup
 from halfcheck_strategies.deepspeed.startup import VERSION, deepspeed
@@ -48,8 +48,18 @@ class DeepSpeed(StepStrategy):
         return keeping_buffers(self.policy(precision), scenario)
 
     def scenarios(self) -> Sequence[Scenario]:
-        has_muon = not (self.offload or self.fp32_accumulation)
-        return offers.scenarios(self, *scenarios.offered(self.stage, has_muon))
+        return offers.scenarios(self, *scenarios.offered(self.stage, self._has_muon))
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *scenarios.own_values(self.stage, self._has_muon), *self.setting_values())
+
+    def setting_values(self) -> list[FactorValue]:
+        """Return the config's settings as values of factors, which any framework around the engine offers too."""
+        return scenarios.setting_values(self.stage)
+
+    @property
+    def _has_muon(self) -> bool:
+        return not (self.offload or self.fp32_accumulation)
 
     def engine_policy(self, precision: str) -> Policy:
         """Return what the engine promises, whoever drives it."""
@@ -82,7 +92,7 @@ class DeepSpeed(StepStrategy):
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if self.autocast and Version("0.17.2") > VERSION:  # such a release ignores the key, and trains in fp32
             return f"torch_autocast needs DeepSpeed 0.17.2, and this is {VERSION}"
-        return None
+        return scenarios.refuses(scenario)
 
     def warm_up(self, device: str) -> None:
         startup.warm_up(device)
@@ -136,6 +146,10 @@ class DeepSpeed(StepStrategy):
                 "min_loss_scale": scaling.floor or 1,
             }
         }
+
+    def config_with_settings(self, job: Job) -> dict[str, Any]:
+        """Return the config for a framework around the engine, which sees to accumulation and schedules itself."""
+        return scenarios.with_settings(offers.chosen(job.scenario, scenarios.UNDER), self.config(job))
 
     def optimizer(self, job: Job, parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
         settings = job.scenario.optimizer
@@ -191,13 +205,13 @@ class DeepSpeed(StepStrategy):
         calling = self.job.scenario.option("calling")
         by_hand = calling in ("several_backwards", "accumulate_by_hand")
         for index, batch in enumerate(batches, 1):
-            if calling == "accumulate_by_hand" or self.job.scenario.epoch:
+            if calling == "accumulate_by_hand" or (self.job.scenario.epoch and not by_hand):
                 engine.set_gradient_accumulation_boundary(index == len(batches))
             loss = self.forward(batch)
             if calling == "plain_backward":
                 engine.scale(loss).backward()
             else:
-                engine.backward(loss / len(batches) if by_hand else loss)
+                engine.backward(loss / self.job.scenario.accumulation if by_hand else loss)
             if index == len(batches) or not by_hand:
                 engine.step()
 

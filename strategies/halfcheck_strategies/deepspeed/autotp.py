@@ -9,8 +9,9 @@ import torch
 from packaging.version import Version
 from torch import nn
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import gathering, layers, offers
+from halfcheck_strategies.deepspeed import scenarios
 from halfcheck_strategies.deepspeed.adapters import DeepSpeed
 from halfcheck_strategies.deepspeed.startup import VERSION
 from halfcheck_strategies.deepspeed.state import read_state
@@ -44,8 +45,12 @@ class AutoTp(DeepSpeed):
         return offers.practices(self, self.engine_policy(precision), "epochs", "load_weights")
 
     def scenarios(self) -> Sequence[Scenario]:
-        settings = offers.settings(SETTINGS if self.stage else OVERLAP)
+        settings = offers.settings(SETTINGS if self.stage else OVERLAP, scenarios.UNDER)
         return offers.scenarios(self, *LLAMAS, *offers.schedulers(lag=1), *settings)
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        own = offers.setting_values(SETTINGS if self.stage else OVERLAP, scenarios.UNDER)
+        return offers.values(self, *scenarios.own_values(self.stage, has_muon=False), *own, *self.setting_values())
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if Version("0.18.6") > VERSION:

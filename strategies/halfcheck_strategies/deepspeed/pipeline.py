@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import gathering, layers, offers
 from halfcheck_strategies.deepspeed import scenarios, startup
 from halfcheck_strategies.deepspeed.adapters import DeepSpeed
@@ -36,8 +36,12 @@ class Pipeline(DeepSpeed):
         return offers.practices(self, self.engine_policy(precision), "load_weights")
 
     def scenarios(self) -> Sequence[Scenario]:
-        settings = offers.settings(SETTINGS if self.stage else RECOMPUTE)
+        settings = offers.settings(SETTINGS if self.stage else RECOMPUTE, scenarios.UNDER)
         return offers.scenarios(self, TIED_CLIPPED, *offers.schedulers(lag=1), *settings)
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        own = offers.setting_values(SETTINGS if self.stage else RECOMPUTE, scenarios.UNDER)
+        return offers.values(self, offers.own_schedule(lag=1), *own, *self.setting_values())
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return layers.refuses_stages(scenario)

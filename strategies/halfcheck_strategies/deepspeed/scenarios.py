@@ -7,12 +7,13 @@ from typing import Any
 
 from packaging.version import Version
 
-from halfcheck import Optim, Scenario
+from halfcheck import FactorValue, Optim, Scenario
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.common.offers import SGD, TWO_GROUPS
 from halfcheck_strategies.deepspeed.startup import VERSION, deepspeed
 
 ZERO = "zero_optimization"
+UNDER = "deepspeed"  # the option that holds settings for the config, apart from those of a framework around it
 MUON = Optim(kind="muon", kernel="own", lr=2**-3, momentum=0.95, nesterov=True)
 CALLS = {
     "several_backwards": "three backward calls for one step, with no accumulation in the config",
@@ -41,9 +42,8 @@ SETTINGS: dict[str, tuple[Any, tuple[int, ...]]] = {
 
 
 def offered(stage: int, has_muon: bool) -> Iterator[Scenario]:
-    for name, about in CALLS.items():
-        if name != "plain_backward" or (stage and Version("0.18.3") <= VERSION):
-            yield Scenario(name, about, SGD, steps=2, accumulation=3, options=(("calling", name),))
+    for name in _ways_to_call(stage):
+        yield Scenario(name, CALLS[name], SGD, steps=2, accumulation=3, options=(("calling", name),))
     yield Scenario(
         "load_module",
         "new processes load with load_module_only",
@@ -54,13 +54,53 @@ def offered(stage: int, has_muon: bool) -> Iterator[Scenario]:
         options=(("module_only", True),),
     )
     yield from offers.schedulers(lag=1)  # their first step takes them to position 0
-    if has_muon and Version("0.18.9" if stage == 3 else "0.17.6") <= VERSION:
+    if has_muon and _release_has_muon(stage):
         muon = Scenario("own_muon", "DeepSpeed's Muon", MUON, workload="matrices", steps=3, accumulation=2)
         yield muon
         yield replace(muon, name="own_muon_clip", about="the same, with a limit that no gradient reaches", clip_norm=1)
-    for scenario in offers.settings(_setting_rows(stage)):
+    for scenario in offers.settings(_setting_rows(stage), UNDER):
         # overlap_comm stays out of the wide grid, since on a GPU it is what puts a second stream to work.
         yield replace(scenario, wide=scenario.name != "setting_overlap_comm")
+
+
+def own_values(stage: int, has_muon: bool) -> Iterator[FactorValue]:
+    """Yield the values of factors that only an adapter which drives the engine itself can carry out."""
+    yield from map(offers.calling, _ways_to_call(stage))
+    yield offers.own_schedule(lag=1)
+    yield FactorValue("checkpoint", "resume.weights.module", _loading_the_module)
+    if has_muon and _release_has_muon(stage):
+        yield FactorValue("optimizer", "own_muon", _with_muon)
+
+
+def setting_values(stage: int) -> list[FactorValue]:
+    return offers.setting_values(_setting_rows(stage), UNDER)
+
+
+def refuses(scenario: Scenario) -> str | None:
+    optimizer = scenario.optimizer
+    if _is_own_muon(optimizer) and (optimizer.groups or (scenario.schedule and not scenario.option("scheduler"))):
+        return "DeepSpeed makes its Muon from the config, with groups and a scheduler of its own"
+    return None
+
+
+def _ways_to_call(stage: int) -> list[str]:
+    return [name for name in CALLS if name != "plain_backward" or (stage and Version("0.18.3") <= VERSION)]
+
+
+def _release_has_muon(stage: int) -> bool:
+    return Version("0.18.9" if stage == 3 else "0.17.6") <= VERSION
+
+
+def _is_own_muon(optimizer: Optim) -> bool:
+    return optimizer.kind == "muon" and optimizer.kernel == "own"
+
+
+def _loading_the_module(scenario: Scenario) -> Scenario:
+    return replace(scenario, save_after=2, load="weights").with_options(module_only=True)
+
+
+def _with_muon(scenario: Scenario) -> Scenario | None:
+    return replace(scenario, optimizer=MUON, workload="matrices") if scenario.workload == "ledger" else None
 
 
 def _setting_rows(stage: int) -> dict[str, dict[str, Any]]:
@@ -78,15 +118,21 @@ def _setting_rows(stage: int) -> dict[str, dict[str, Any]]:
 
 def with_own(scenario: Scenario, config: dict[str, Any]) -> dict[str, Any]:
     """Write into the config what one of DeepSpeed's own scenarios sets, and return the config."""
-    settings = offers.chosen(scenario)
+    settings = offers.chosen(scenario, UNDER)
     optimizer = scenario.optimizer
     if scenario.option("calling") in ("several_backwards", "accumulate_by_hand"):
         settings["gradient_accumulation_steps"] = 1
-    if optimizer.kind == "muon" and optimizer.kernel == "own":
-        settings["optimizer"] = {"type": "Muon", "params": {"lr": optimizer.lr, "momentum": optimizer.momentum}}
+    if _is_own_muon(optimizer):
+        params = {"lr": optimizer.lr, "momentum": optimizer.momentum, "weight_decay": optimizer.weight_decay}
+        settings["optimizer"] = {"type": "Muon", "params": params}
         settings[f"{ZERO}.reduce_scatter"] = False  # which its documentation asks for
     if kind := scenario.option("scheduler"):
         settings["scheduler"] = _scheduler(kind, optimizer)
+    return with_settings(settings, config)
+
+
+def with_settings(settings: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Write settings with dotted keys into the config, and return it."""
     for key, value in settings.items():
         section, _, last = key.rpartition(".")
         target = config.setdefault(section, {}) if section else config

@@ -8,7 +8,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.strategies import DDPStrategy
 
-from halfcheck import Job, Policy, Scenario, State, StepStrategy
+from halfcheck import FactorValue, Job, Policy, Scenario, State, StepStrategy
 from halfcheck_strategies.common import offers, scaled
 from halfcheck_strategies.fabric import startup
 
@@ -24,6 +24,9 @@ class Amp(StepStrategy):
         features = scaled.FEATURES | {"half_init"}
         policy = Policy(scaler=scaled.scaler_policy(precision), scheduler_on_skip="advances", features=features)
         return offers.practices(self, policy, *scaled.UNDER_DDP, "two_optimizers", "load_weights")
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *scaled.DDP_VALUES)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return startup.refuses_clipping(scenario, precision)
@@ -88,6 +91,7 @@ class Amp(StepStrategy):
             "optimizer": self.optimizer,
             "scheduler": self.scheduler,
             "scaler": self.scaler,
+            **{f"optimizer {number}": each for number, each in enumerate(self.later_optimizers, 2)},
         }
         return {name: part for name, part in parts.items() if part is not None}
 

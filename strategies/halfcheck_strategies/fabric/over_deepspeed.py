@@ -8,7 +8,7 @@ from lightning.fabric.accelerators import CPUAccelerator
 from lightning.fabric.plugins import DeepSpeedPrecision
 from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.deepspeed import adapters as deepspeed_adapters
 from halfcheck_strategies.deepspeed import scenarios as deepspeed_scenarios
@@ -55,14 +55,18 @@ class FabricOverDeepSpeed(adapters.Amp):
 
         A known issue makes the second way raise, which would hide what the scenarios chosen here are about.
         """
-        if scenario.needs or scenario.workload in ("padded", "idle_steps", "slivers"):
-            return replace(scenario, options=BY_HAND)
+        about_more = scenario.needs or scenario.workload in ("padded", "idle_steps", "slivers")
+        if (about_more or scenario.factors is not None) and not scenario.option("calling"):
+            return scenario.with_options(**dict(BY_HAND))
         return scenario
 
     def scenarios(self) -> Sequence[Scenario]:
         plain = Scenario("accumulate_by_hand", "Fabric's documented loop", offers.SGD, accumulation=4, options=BY_HAND)
         clipped = replace(plain, name="accumulate_by_hand_clipped", workload="mlp", clip_norm=2**-5)
         return offers.scenarios(self, plain, clipped)
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, offers.calling("accumulate_by_config"), *self.engine.setting_values())
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return None  # DeepSpeed does the clipping
@@ -82,7 +86,7 @@ class FabricOverDeepSpeed(adapters.Amp):
         }
 
     def step(self, batches: list[Any]) -> None:
-        if self.job.scenario.options == BY_HAND:
+        if self.job.scenario.option("calling") == "accumulate_by_hand":
             for index, batch in enumerate(batches, 1):
                 with self.fabric.no_backward_sync(self.model, enabled=index < len(batches)):
                     self.fabric.backward(self.model(self.job.to_half(batch)) / len(batches))

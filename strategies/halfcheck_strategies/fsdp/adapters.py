@@ -21,7 +21,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.common.scaled import Scaled, scaler_settings
 from halfcheck_strategies.fsdp import units as fsdp_units
@@ -37,6 +37,9 @@ FSDP1_SETTINGS: dict[str, dict[str, Any]] = {
 FSDP2_SETTINGS = {"no_reshard": {"reshard_after_forward": False}}
 HYBRID_SETTINGS = {"no_all_reduce": {"no_all_reduce": True}}
 SETTINGS: dict[str, dict[str, Any]] = {"reduce_fp32": {"reduce_dtype": torch.float32}, "no_sync": {"no_sync": True}}
+
+FSDP1_VALUES = offers.setting_values(FSDP1_SETTINGS, "fsdp")
+FSDP2_VALUES = offers.setting_values(FSDP2_SETTINGS, "fsdp")
 
 
 def wrap_policy(job: Job) -> Any:
@@ -113,6 +116,9 @@ class Fsdp1(Fsdp):
     def scenarios(self) -> Sequence[Scenario]:
         return offers.scenarios(self, *offers.settings(FSDP1_SETTINGS, "fsdp"), *offers.settings(SETTINGS))
 
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *FSDP1_VALUES, *offers.setting_values(SETTINGS))
+
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         if offers.chosen(self.job.scenario).get("no_sync") and not last:
             return self.model.no_sync()
@@ -152,6 +158,9 @@ class Fsdp2(Fsdp):
 
     def scenarios(self) -> Sequence[Scenario]:
         return offers.scenarios(self, *offers.settings(FSDP2_SETTINGS, "fsdp"), *offers.settings(SETTINGS))
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *FSDP2_VALUES, *offers.setting_values(SETTINGS))
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return fsdp2_refuses(scenario)
@@ -194,6 +203,9 @@ class Hybrid(Fsdp2):
 
     def scenarios(self) -> Sequence[Scenario]:
         return offers.scenarios(self, *super().scenarios(), *offers.settings(HYBRID_SETTINGS))
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *super().factor_values(), *offers.setting_values(HYBRID_SETTINGS))
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:

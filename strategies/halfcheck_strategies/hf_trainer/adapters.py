@@ -9,10 +9,11 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
-from halfcheck import Job, Policy, Scenario, State, Strategy
+from halfcheck import FactorValue, Job, Policy, Scenario, State, Strategy
 from halfcheck_strategies.accelerate import startup as accelerate_startup
 from halfcheck_strategies.accelerate.state import reported
 from halfcheck_strategies.common import offers, scaled
+from halfcheck_strategies.fsdp.adapters import FSDP2_VALUES
 from halfcheck_strategies.fsdp.state import fsdp2_state
 from halfcheck_strategies.hf_trainer import scenarios, training
 from halfcheck_strategies.hf_trainer.promises import counts_across_ranks
@@ -48,6 +49,9 @@ class Ddp(Strategy):
     def scenarios(self) -> Sequence[Scenario]:
         return offers.scenarios(self, *scenarios.offered())
 
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *scenarios.own_values(under_ddp=True))
+
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.option("loss") == "function" and "compute_loss_func" not in inspect.signature(Trainer).parameters:
             return "this release of the Trainer has no compute_loss_func"
@@ -82,6 +86,9 @@ class Fsdp2(Ddp):
 
     def policy(self, precision: str) -> Policy:
         return replace(super().policy(precision), weights="half")
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *scenarios.own_values(under_ddp=False), *FSDP2_VALUES)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return accelerate_startup.fsdp2_refuses(scenario) or super().refuses(scenario, precision)

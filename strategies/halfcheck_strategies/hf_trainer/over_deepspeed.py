@@ -1,15 +1,16 @@
 """Hugging Face's Trainer over DeepSpeed."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.accelerate import startup as accelerate_startup
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.deepspeed import adapters as deepspeed_adapters
 from halfcheck_strategies.deepspeed import startup as deepspeed_startup
 from halfcheck_strategies.deepspeed.state import read_state
-from halfcheck_strategies.hf_trainer import adapters, training
+from halfcheck_strategies.hf_trainer import adapters, scenarios, training
 
 # As its documentation advises, the Trainer fills these in from its arguments.
 AUTO = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto")
@@ -35,13 +36,16 @@ class HfTrainerOverDeepSpeed(adapters.Ddp):
     def policy_in(self, scenario: Scenario, precision: str) -> Policy:
         return deepspeed_adapters.keeping_buffers(super().policy_in(scenario, precision), scenario)
 
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *scenarios.own_values(under_ddp=False), *self.engine.setting_values())
+
     def warm_up(self, device: str) -> None:
         deepspeed_startup.warm_up(device)
 
     def make_trainer(self, job: Job) -> Any:
         deepspeed_startup.start(job)
         accelerate_startup.pretend_gpus(job)
-        return training.make_trainer(job, deepspeed=self.engine.config(job) | AUTO)
+        return training.make_trainer(job, deepspeed=self.engine.config_with_settings(job) | AUTO)
 
     def state(self, job: Job, trainer: Any) -> State:
         skipped = trainer.accelerator.optimizer_step_was_skipped

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from halfcheck import Group, Optim, Scenario
+from halfcheck import FactorValue, Group, Optim, Scenario
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.common.offers import SGD
 
@@ -28,6 +29,37 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "sync_each_batch": {"accelerator_config": "sync_each_batch"},
     "tokens_seen": {"include_num_input_tokens_seen": True},
 }
+
+# For each shared model that has one, a model of transformers with the same trait, and the options that it needs.
+ALIKE: dict[str, tuple[str, dict[str, Any]]] = {
+    "ledger": ("hf_padded", {}),
+    "frozen": ("hf_frozen_embedding", {}),
+    "recomputed_reentrant": ("hf_padded", {"reentrant": True}),
+    "tied": ("hf_gemma", {}),
+    "lora": ("hf_lora", {"reentrant": False}),
+}
+LOSSES: dict[str, dict[str, Any]] = {
+    "model_loss": {},
+    "model_loss.function": {"loss": "function"},
+    "model_loss.subclass": {"loss": "subclass", "counts_targets": False},
+}
+
+
+def own_values(under_ddp: bool) -> Iterator[FactorValue]:
+    """Yield the Trainer's own losses, schedule and settings as values of factors."""
+    for name, options in LOSSES.items():
+        yield FactorValue("loss", name, partial(_with_model_loss, options))
+    yield offers.own_schedule()
+    yield from offers.setting_values(
+        {name: row for name, row in SETTINGS.items() if under_ddp or name != "find_unused"}
+    )
+
+
+def _with_model_loss(options: dict[str, Any], scenario: Scenario) -> Scenario | None:
+    if scenario.workload not in ALIKE:
+        return None
+    workload, more = ALIKE[scenario.workload]
+    return replace(scenario, workload=workload, model_loss=True).with_options(**options, **more)
 
 
 def _scenario(

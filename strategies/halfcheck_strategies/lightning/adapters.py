@@ -1,6 +1,6 @@
 """Lightning's Trainer, which owns the loop, under DDP."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 
-from halfcheck import Job, Policy, Scenario, State, Strategy
+from halfcheck import FactorValue, Job, Policy, Scenario, State, Strategy
 from halfcheck_strategies.common import offers, scaled
 from halfcheck_strategies.fabric import startup as fabric_startup
 
@@ -118,6 +118,9 @@ class Amp(Strategy):
         scaler = scaled.scaler_policy(precision)
         policy = Policy(scaler=scaler, scheduler_on_skip="advances", short_window="full", features=features)
         return offers.practices(self, policy, *self.practices)
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *scaled.DDP_VALUES)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return fabric_startup.refuses_clipping(scenario, precision)

@@ -1,15 +1,17 @@
 """Lightning's Trainer over its ModelParallelStrategy, with tensor parallelism and FSDP2."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
-from halfcheck import Job, Scenario, State
+from halfcheck import FactorValue, Job, Scenario, State
+from halfcheck_strategies.common import offers
 from halfcheck_strategies.fabric import startup as fabric_startup
 from halfcheck_strategies.fsdp import units as fsdp_units
-from halfcheck_strategies.fsdp.adapters import fsdp2_refuses
+from halfcheck_strategies.fsdp.adapters import FSDP2_VALUES, fsdp2_refuses
 from halfcheck_strategies.fsdp.state import fsdp2_state
 from halfcheck_strategies.lightning import adapters
 from halfcheck_strategies.parallel import plan
@@ -26,7 +28,7 @@ class Module(adapters.Module):
         plan.apply(self.task.to(self.job.device).model, mesh["tensor_parallel"])
         if mesh["data_parallel"].size() > 1:
             for module in [*fsdp_units.units(self.job), self.task]:
-                fully_shard(module, mesh=mesh["data_parallel"])
+                fully_shard(module, mesh=mesh["data_parallel"], **offers.chosen(self.job.scenario, "fsdp"))
 
 
 class ModelParallel(adapters.Amp):
@@ -37,6 +39,9 @@ class ModelParallel(adapters.Amp):
     rank_multiple = RANKS
     module = Module
     practices = ("epochs",)
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *FSDP2_VALUES)
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return plan.refuses(scenario) or fsdp2_refuses(scenario)

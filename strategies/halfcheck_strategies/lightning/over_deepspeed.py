@@ -1,5 +1,6 @@
 """Lightning's Trainer over DeepSpeed. Here 16-mixed means DeepSpeed's own fp16."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import nn
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.deepspeed import adapters as deepspeed_adapters
 from halfcheck_strategies.deepspeed import startup as deepspeed_startup
@@ -50,6 +51,9 @@ class LightningOverDeepSpeed(adapters.Amp):
     def policy_in(self, scenario: Scenario, precision: str) -> Policy:
         return deepspeed_adapters.keeping_buffers(self.policy(precision), scenario)
 
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *self.engine.setting_values())
+
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return None  # DeepSpeed does the clipping
 
@@ -58,7 +62,7 @@ class LightningOverDeepSpeed(adapters.Amp):
 
     def stack(self, job: Job) -> dict[str, Any]:
         deepspeed_startup.shim(job.device.type)
-        config = self.engine.config(job)
+        config = self.engine.config_with_settings(job)
         for key in ("gradient_accumulation_steps", "gradient_clipping"):  # the Trainer writes these
             del config[key]
         on_cpu = job.device.type == "cpu"

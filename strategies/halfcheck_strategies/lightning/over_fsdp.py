@@ -1,6 +1,7 @@
 """Lightning's Trainer over FSDP."""
 
 import importlib.metadata
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,8 @@ from torch.distributed.fsdp import (
     StateDictType,
 )
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
+from halfcheck_strategies.common import offers
 from halfcheck_strategies.fabric import startup as fabric_startup
 from halfcheck_strategies.fsdp import adapters as fsdp_adapters
 from halfcheck_strategies.fsdp import units as fsdp_units
@@ -41,7 +43,11 @@ class CpuFsdpStrategy(FSDPStrategy):
     def _setup_model(self, model: nn.Module) -> nn.Module:
         # Lightning names the device by its index, which FSDP takes for a GPU.
         wrapped = FullyShardedDataParallel(
-            model, mixed_precision=self.mixed_precision_config, device_id=torch.device("cpu"), **self.kwargs
+            model,
+            mixed_precision=self.mixed_precision_config,
+            sharding_strategy=self.sharding_strategy,
+            device_id=torch.device("cpu"),
+            **self.kwargs,
         )
         self.kwargs.pop("auto_wrap_policy")
         return super()._setup_model(wrapped)
@@ -78,6 +84,9 @@ class Fsdp(adapters.Amp):
             return replace(policy, weights="half", fp32_layers=("BatchNorm",))
         return replace(policy, buffers="half")
 
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *fsdp_adapters.FSDP1_VALUES)
+
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.clip_norm is not None:
             return "Lightning's FSDP plugin does not clip by norm"
@@ -93,7 +102,11 @@ class Fsdp(adapters.Amp):
             if not CASTS_PARAMETERS or fsdp_units.mixes_dtypes(job):
                 plugin.forward_context = lambda: torch.autocast("cpu", job.dtype)  # type: ignore[method-assign]
         strategy_class = CpuFsdpStrategy if on_cpu else FSDPStrategy
-        strategy = strategy_class(auto_wrap_policy=fsdp_adapters.wrap_policy(job), **fabric_startup.launched())
+        strategy = strategy_class(
+            auto_wrap_policy=fsdp_adapters.wrap_policy(job),
+            **offers.chosen(job.scenario, "fsdp"),
+            **fabric_startup.launched(),
+        )
         return {"accelerator": CpuAsCuda() if on_cpu else "cuda", "strategy": strategy, "plugins": [plugin]}
 
     def state(self, job: Job, trainer: Trainer) -> State:

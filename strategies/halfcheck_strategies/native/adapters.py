@@ -10,14 +10,11 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import offers
-from halfcheck_strategies.common.scaled import FEATURES, UNDER_DDP, Scaled, ddp_settings
+from halfcheck_strategies.common.scaled import DDP_SETTINGS, DDP_VALUES, FEATURES, UNDER_DDP, Scaled, ddp_settings
 
-DDP_SETTINGS = {
-    "bucket_view": {"gradient_as_bucket_view": True},
-    "find_unused": {"find_unused_parameters": True},
-}
+COMPRESS = {"compress_hook": {"compress": True}}
 
 
 class Fp32(Scaled):
@@ -33,8 +30,11 @@ class Fp32(Scaled):
     def scenarios(self) -> Sequence[Scenario]:
         offered = list(offers.settings(DDP_SETTINGS, "ddp"))
         if "fp32" not in self.precisions:
-            offered += offers.settings({"compress_hook": {"compress": True}})
+            offered += offers.settings(COMPRESS)
         return offers.scenarios(self, *offered)
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *DDP_VALUES)
 
     def wrap(self, job: Job) -> nn.Module:
         model = DistributedDataParallel(job.model(), **ddp_settings(job))
@@ -60,6 +60,7 @@ class Fp32(Scaled):
             "optimizer": self.optimizer,
             "scheduler": self.scheduler,
             "scaler": self.scaler,
+            **{f"optimizer {number}": each for number, each in enumerate(self.later_optimizers, 2)},
         }
 
 
@@ -71,6 +72,9 @@ class NativeAmp(Fp32):
     def policy(self, precision: str) -> Policy:
         policy = super().policy(precision)
         return replace(policy, features=policy.features | FEATURES | {"scaler_pickle"})
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        return offers.values(self, *DDP_VALUES, *offers.setting_values(COMPRESS))
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         compresses = offers.chosen(scenario).get("compress") and precision == "bf16"

@@ -13,9 +13,9 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from halfcheck import Job, Policy, Scenario, State
+from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import gathering, layers, offers
-from halfcheck_strategies.common.scaled import Scaled, ddp_settings
+from halfcheck_strategies.common.scaled import DDP_VALUES, Scaled, ddp_settings
 from halfcheck_strategies.fsdp.adapters import sharded_scaler
 
 RANKS = 2  # in one pipeline
@@ -45,10 +45,14 @@ class Pipelining(Scaled):
         names = [name for name in STAGES if name != DEFAULT_SCHEDULE and hasattr(pipelining, name)]
         return offers.scenarios(self, *map(_with_schedule, names))
 
+    def factor_values(self) -> Sequence[FactorValue]:
+        """The other schedules need four stages, for which most of the models have too few layers."""
+        return offers.values(self, *offers.setting_values({"gpipe": {"schedule": "ScheduleGPipe"}}), *DDP_VALUES)
+
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if torch.__version__ < "2.11" and not torch.cuda.device_count():
             return "on a CPU, pipelining needs torch 2.11; earlier stages greet each other in sizes that gloo rejects"
-        if scenario.workload == "tied":
+        if scenario.workload in ("tied", "padded_tied"):
             return "torch's pipelining does not tie weights across stages"
         return layers.refuses_stages(scenario)
 

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-from halfcheck import Job, Policy, Scenario
+from halfcheck import FactorValue, Job, Policy, Scenario
+from halfcheck_strategies.common import offers
 from halfcheck_strategies.native.adapters import NativeAmp
 
 MULTIPLE = 16  # the fp8 kernels take only matrices whose sizes are multiples of this
 FIRST_GPU_WITH_FP8 = (8, 9)  # as a compute capability
+
+MODELS = {"fp8_mlp": "aligned_mlp", "fp8_decoder": "aligned_decoder", "fp8_decoder.recomputed": "aligned_recomputed"}
 
 
 class Float8(NativeAmp):
@@ -27,6 +31,13 @@ class Float8(NativeAmp):
 
     def scenarios(self) -> Sequence[Scenario]:
         return ()  # DDP's settings are tried on a model that has no layer for fp8
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        models = (
+            FactorValue("model", name, partial(replace, workload=workload, requires=("fp8",)))
+            for name, workload in MODELS.items()
+        )
+        return offers.values(self, *models, *super().factor_values())
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         is_users_model = ":" in scenario.workload

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from halfcheck.spec.factors import FactorValue
 from halfcheck.spec.policy import Policy
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite.adapter.job import Job
@@ -38,6 +39,10 @@ class Strategy(ABC):
 
     def scenarios(self) -> Sequence[Scenario]:
         """Return scenarios of this framework's own, which run beside the built-in ones."""
+        return ()
+
+    def factor_values(self) -> Sequence[FactorValue]:
+        """Return this framework's own settings and ways of calling, which --pairs combines with all other values."""
         return ()
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:

@@ -14,7 +14,7 @@ from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite.adapter.batches import pack
 from halfcheck.suite.adapter.placement import use_true_fp32
-from halfcheck.suite.adapter.task import Task, Workload
+from halfcheck.suite.adapter.task import SplitWorkload, Task, Workload
 from halfcheck.suite.catalog.workloads import aligned, compiled, exact, hf, hf_models, language, models, user
 
 BUILT_IN = exact.WORKLOADS | models.WORKLOADS | language.WORKLOADS | compiled.WORKLOADS | hf_models.WORKLOADS
@@ -67,6 +67,8 @@ def construct(case: Case) -> Workload:
     np.random.seed(case.seed)
     name = case.scenario.workload
     workload = BUILT_IN[name](case) if is_built_in(case.scenario) else user.construct(name)
+    if "side_loss" in case.scenario.needs and not isinstance(workload, SplitWorkload):
+        workload = models.with_side_loss(workload)
     use_true_fp32()
     return workload
 

@@ -157,8 +157,8 @@ class Lora(nn.Module):
         return result + self.lora_B(self.lora_A(x.to(self.lora_A.weight.dtype))).to(result.dtype)
 
 
-def _lora(case: Case) -> Workload:
-    workload = counting(partial(Llama, SwiGlu, layers=2, recomputes=True), 1, 16)(case)
+def _lora(case: Case, pads: bool = False) -> Workload:
+    workload = counting(partial(Llama, SwiGlu, layers=2, recomputes=True), 1, 16, pads)(case)
     for weight in workload.model.parameters():
         weight.requires_grad_(False).data = weight.data.to(case.dtype)
     for attention in [each for each in workload.model.modules() if isinstance(each, Attention)]:
@@ -192,6 +192,8 @@ WORKLOADS = {
     "llama": counting(partial(Llama, SwiGlu, layers=1), 1, 64),
     "long_llama": counting(partial(Llama, SwiGlu, layers=2), 1, 1024),
     "padded": counting(partial(Llama, SwiGlu, layers=1), 2, 16, pads=True),
+    "padded_tied": counting(partial(Transformer, tied=True), 4, LENGTH, pads=True),
     "lora": _lora,
+    "padded_lora": partial(_lora, pads=True),
     "experts": counting(partial(Llama, Experts, layers=1), 2, 24),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from halfcheck.spec.case import Case
-from halfcheck.suite.adapter.task import Workload
+from halfcheck.suite.adapter.task import SplitWorkload, Workload
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 INPUTS, HIDDEN, OUTPUTS, ROWS = 13, 29, 5, 16
@@ -121,6 +122,18 @@ def regression(
         return F.mse_loss(model(batch[0]).float(), batch[1].float())
 
     return lambda _: Workload(model(), batches(), loss)
+
+
+def with_side_loss(workload: Workload) -> SplitWorkload:
+    """Add a loss term that calls the model's last linear layer once more, on an input of its own."""
+    name = [name for name, layer in workload.model.named_modules() if isinstance(layer, nn.Linear)][-1]
+
+    def side(model: nn.Module, batch: Pair) -> torch.Tensor:
+        layer: Any = model.get_submodule(name)
+        x = (torch.arange(layer.in_features, device=batch[0].device) % 3 - 0.75) / 4  # exact in every precision
+        return layer(x[None].to(layer.weight.dtype)).float().square().mean()
+
+    return SplitWorkload(workload.model, workload.batches, workload.loss, side=side)
 
 
 WORKLOADS = {
