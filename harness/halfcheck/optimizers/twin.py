@@ -1,5 +1,6 @@
 """The rule for any optimizer: a second one of its class takes the same steps in plain PyTorch."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,12 @@ class Twin:
         self._build = build
         self._twins: list[tuple[Tensors, Optimizer]] = []
         self._steps = 0
+
+    def copy(self) -> "Twin":
+        """Return a twin with this one's state, which then goes its own way."""
+        other = Twin(self._build)
+        other._twins, other._steps = copy.deepcopy(self._twins), self._steps
+        return other
 
     def step(self, masters: Tensors, gradients: Mapping[str, torch.Tensor], lrs: list[float]) -> dict[str, TwinWeight]:
         self._steps += 1

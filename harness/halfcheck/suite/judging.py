@@ -71,12 +71,15 @@ class CaseJudging:
         except Incomplete as error:
             return [self._add_incomplete(resumed, error)]
 
-    def load(self, state: StepState, case: Case, references: TapedReferences | None) -> None:
-        """Go on from the state that a checkpoint gave. `references` are given if the number of ranks has changed."""
+    def resume(self, after: int) -> None:
+        """Judge the later steps as those of the resumed run, which may have another number of ranks."""
+        reader = self.reader
+        self.reader = replace(reader, case=reader.case.resumed, references=reader.references.resumed(after))
+
+    def load(self, state: StepState) -> None:
+        """Go on from the state that a checkpoint gave."""
         self.judge.note_loaded_scale(state.first.scale)
         self.reader = self.reader.going_on_from(state)
-        if references:
-            self.reader = replace(self.reader, case=case, references=references)
 
     def fork(self) -> "CaseJudging":
         """Return a judging that goes on from here on another run, and adds to the same findings."""

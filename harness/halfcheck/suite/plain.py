@@ -99,6 +99,7 @@ class PlainRun:
         dtypes = (x.dtype for x in (*self._weights.values(), *data))
         key = (
             case.scenario.workload,
+            "side_loss" in case.scenario.needs,
             case.scenario.accumulation,
             case.ranks,
             case.dtype,

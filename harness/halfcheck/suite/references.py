@@ -47,7 +47,8 @@ class TapedReferences(RemoteObject):
                 f"nothing would run in fp8: the model has no nn.Linear whose sizes are multiples of {multiple}"
             )
         self._trainable = [name for name, value in self.plain.model.named_parameters() if value.requires_grad]
-        self._twin: Twin | None = None
+        self._twin = Twin(self._build_optimizer)
+        self._twin_before: dict[int, Twin] = {}  # by step, for a resumed run to go back to
 
     def describe(self) -> ModelInfo:
         """Return the model as it is before training."""
@@ -93,10 +94,22 @@ class TapedReferences(RemoteObject):
             device=self.plain.device,
         )
 
-    def update(self, masters: TensorStore, gradients: TensorStore, lrs: list[float]) -> dict[str, TwinWeight]:
+    def update(
+        self, masters: TensorStore, gradients: TensorStore, lrs: list[float], step: int = 0
+    ) -> dict[str, TwinWeight]:
         """Take the next step of the case's optimizer in plain PyTorch. The twin keeps its state between calls."""
-        self._twin = self._twin or Twin(self._build_optimizer)
+        scenario = self._case.scenario
+        if scenario.save_after is not None and workloads.is_built_in(scenario):
+            self._twin_before[step] = self._twin.copy()
         return self._twin.step({name: masters[name].to(self.plain.device) for name in self._trainable}, gradients, lrs)
+
+    def resumed(self, after: int) -> "TapedReferences":
+        """Return the references for the run that loads the checkpoint, and is judged after this step."""
+        other = TapedReferences(self._case.resumed, self._device)
+        if self._case.scenario.load != "weights":
+            later = (twin for step, twin in self._twin_before.items() if step > after)
+            other._twin = next(later, self._twin).copy()
+        return other
 
     def _build_optimizer(self, parameters: Tensors) -> torch.optim.Optimizer:
         return optimizers.build(self._case.scenario.optimizer, parameters, self.plain.task.user_optimizer)

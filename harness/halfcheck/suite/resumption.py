@@ -4,7 +4,6 @@ from halfcheck.spec.case import Case
 from halfcheck.suite.catalog import workloads
 from halfcheck.suite.judging import CaseJudging
 from halfcheck.suite.recording.records import RankState, StepState
-from halfcheck.suite.references import TapedReferences
 
 # A scale or a rate that a checkpoint has lost stays wrong, which the checks of these columns would go on reporting.
 FOLLOWS = {"scale_differs": "scaler", "lrs_differs": "schedule"}
@@ -13,10 +12,8 @@ FOLLOWS = {"scale_differs": "scaler", "lrs_differs": "schedule"}
 class Resumption:
     """Keeps the steps of the run that never stops, and holds those of the resumed run against them."""
 
-    def __init__(self, case: Case, saved: int, references: TapedReferences | None = None) -> None:
-        """`references` are given if the resumed `case` has another number of ranks than the one that saved."""
+    def __init__(self, case: Case, saved: int) -> None:
         self._case = case
-        self._references = references
         self._saved = saved
         self._apart = case.scenario.load in ("weights", "other_ranks")  # the run is not meant to repeat the first
         self._bitwise = case.policy.bitwise_resume and not self._apart
@@ -45,7 +42,9 @@ class Resumption:
             return True
         just_loaded = state.number == self._saved
         if self._judging is None:
-            _, self._judging = self._unbroken[state.number if just_loaded else state.number - 1]
+            last_alike = state.number if just_loaded else state.number - 1
+            _, self._judging = self._unbroken[last_alike]
+            self._judging.resume(after=last_alike)
         judge = self._judging.judge
         for finding in found:
             if finding.as_if == "new_scaler":
@@ -56,7 +55,7 @@ class Resumption:
                     f"the {column} after resuming, since a known issue loses its state"
                 )
         if just_loaded:
-            self._judging.load(state, self._case, self._references)
+            self._judging.load(state)
         else:
             self._judging.see(state, self._without)
         return not (judge.stopped and judge.failed)

@@ -69,8 +69,7 @@ class Runner:
 
     def _judge(self, judging: CaseJudging, source: Source, case: Case, timeout: float) -> None:
         saved, files = case.scenario.save_after, Files()
-        anew = None if case.resumed is case else self.worker.call(TapedReferences, case.resumed, self.device)
-        resumption = None if saved is None else Resumption(case.resumed, saved, anew)
+        resumption = None if saved is None else Resumption(case.resumed, saved)
         with closing(self._steps(source, case, timeout, files, resuming=False)) as steps:
             for step in steps:
                 judging.see(step)

@@ -32,7 +32,7 @@ SETTINGS = {"sync_each_batch": {"sync_each_batch": True}, "no_dataloader_sync": 
 def own_values() -> list[FactorValue]:
     """Return Accelerate's settings as values of factors. Without the loader's signal, a window would span epochs."""
     each_batch, no_loader = offers.setting_values(SETTINGS)
-    return [each_batch, replace(no_loader, change=lambda old: None if old.epoch else no_loader.change(old))]
+    return [each_batch, offers.unless(no_loader, lambda scenario: scenario.epoch is not None)]
 
 
 class Accelerate(StepStrategy):
@@ -53,7 +53,7 @@ class Accelerate(StepStrategy):
         return offers.scenarios(self, BY_HAND, *offers.settings(SETTINGS))
 
     def factor_values(self) -> Sequence[FactorValue]:
-        return offers.values(self, offers.calling("accumulate_by_hand"), *own_values(), *scaled.DDP_VALUES)
+        return offers.values(self, offers.calling("accumulate_by_hand"), *own_values(), *scaled.ddp_values())
 
     def warm_up(self, device: str) -> None:
         scaled.warm_up_torch()

@@ -4,7 +4,7 @@ A user's subclass may have replaced the very methods that carry those out. So a 
 its base sets `offers_all`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,6 +68,11 @@ def setting_values(rows: Mapping[str, Mapping[str, Any]], under: str = "settings
         return scenario.with_options(**{under: tuple((chosen(scenario, under) | dict(row)).items())})
 
     return [FactorValue(next(iter(row)).rpartition(".")[2], name, partial(change, row)) for name, row in rows.items()]
+
+
+def unless(value: FactorValue, is_ruled_out: Callable[[Scenario], bool]) -> FactorValue:
+    """Return a value that does not go with some scenarios."""
+    return replace(value, change=lambda scenario: None if is_ruled_out(scenario) else value.change(scenario))
 
 
 def calling(name: str) -> FactorValue:

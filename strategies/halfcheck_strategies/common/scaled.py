@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfcheck import Job, Policy, ScalerPolicy
+from halfcheck import FactorValue, Job, Policy, ScalerPolicy, Scenario
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.common.checkpoints import InOneFile
 
@@ -20,7 +20,8 @@ DDP_SETTINGS = {
     "bucket_view": {"gradient_as_bucket_view": True},
     "find_unused": {"find_unused_parameters": True},
 }
-DDP_VALUES = offers.setting_values(DDP_SETTINGS, "ddp")
+# DDP's documentation rules these out where it looks for unused parameters: its search cannot see their weights.
+HIDDEN_FROM_DDP = ("recomputed_reentrant", "side_loss")
 LATE_IMPORTS = ("numpy.ctypeslib", "torch._dynamo", "torch._inductor.config", "torch.profiler._cupti_monitor")
 
 
@@ -37,6 +38,16 @@ def scaler_settings(job: Job) -> dict[str, Any]:
 
 def grad_scaler(job: Job) -> torch.amp.GradScaler:
     return torch.amp.GradScaler(job.device.type, **scaler_settings(job))
+
+
+def ddp_values() -> list[FactorValue]:
+    """Return DDP's settings as values of factors."""
+    bucket_view, find_unused = offers.setting_values(DDP_SETTINGS, "ddp")
+    return [bucket_view, offers.unless(find_unused, hides_weights_from_ddp)]
+
+
+def hides_weights_from_ddp(scenario: Scenario) -> bool:
+    return scenario.workload in HIDDEN_FROM_DDP or bool(scenario.option("reentrant"))
 
 
 def ddp_settings(job: Job) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from halfcheck import FactorValue, Optim, Scenario
+from halfcheck.suite.catalog import factors
 from halfcheck_strategies.common import offers
 from halfcheck_strategies.common.offers import SGD, TWO_GROUPS
 from halfcheck_strategies.deepspeed.startup import VERSION, deepspeed
@@ -80,6 +81,8 @@ def refuses(scenario: Scenario) -> str | None:
     optimizer = scenario.optimizer
     if _is_own_muon(optimizer) and (optimizer.groups or (scenario.schedule and not scenario.option("scheduler"))):
         return "DeepSpeed makes its Muon from the config, with groups and a scheduler of its own"
+    if scenario.load == "other_ranks" and optimizer.kind not in ("adam", "adamw"):
+        return "a universal checkpoint takes only Adam's state"
     return None
 
 
@@ -95,8 +98,9 @@ def _is_own_muon(optimizer: Optim) -> bool:
     return optimizer.kind == "muon" and optimizer.kernel == "own"
 
 
-def _loading_the_module(scenario: Scenario) -> Scenario:
-    return replace(scenario, save_after=2, load="weights").with_options(module_only=True)
+def _loading_the_module(scenario: Scenario) -> Scenario | None:
+    loading = factors.loading_weights(scenario)
+    return loading and loading.with_options(module_only=True)
 
 
 def _with_muon(scenario: Scenario) -> Scenario | None:

@@ -26,7 +26,7 @@ class Amp(StepStrategy):
         return offers.practices(self, policy, *scaled.UNDER_DDP, "two_optimizers", "load_weights")
 
     def factor_values(self) -> Sequence[FactorValue]:
-        return offers.values(self, *scaled.DDP_VALUES)
+        return offers.values(self, *scaled.ddp_values())
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return startup.refuses_clipping(scenario, precision)

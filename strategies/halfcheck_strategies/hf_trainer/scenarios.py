@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from halfcheck import FactorValue, Group, Optim, Scenario
-from halfcheck_strategies.common import offers
+from halfcheck_strategies.common import offers, scaled
 from halfcheck_strategies.common.offers import SGD
 
 # The Trainer's own AdamW has the weights that decay in its first group.
@@ -50,9 +50,11 @@ def own_values(under_ddp: bool) -> Iterator[FactorValue]:
     for name, options in LOSSES.items():
         yield FactorValue("loss", name, partial(_with_model_loss, options))
     yield offers.own_schedule()
-    yield from offers.setting_values(
-        {name: row for name, row in SETTINGS.items() if under_ddp or name != "find_unused"}
-    )
+    for value in offers.setting_values(SETTINGS):
+        if value.name != "find_unused":
+            yield value
+        elif under_ddp:
+            yield offers.unless(value, scaled.hides_weights_from_ddp)
 
 
 def _with_model_loss(options: dict[str, Any], scenario: Scenario) -> Scenario | None:

@@ -120,7 +120,7 @@ class Amp(Strategy):
         return offers.practices(self, policy, *self.practices)
 
     def factor_values(self) -> Sequence[FactorValue]:
-        return offers.values(self, *scaled.DDP_VALUES)
+        return offers.values(self, *scaled.ddp_values())
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         return fabric_startup.refuses_clipping(scenario, precision)

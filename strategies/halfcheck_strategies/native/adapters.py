@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import offers
-from halfcheck_strategies.common.scaled import DDP_SETTINGS, DDP_VALUES, FEATURES, UNDER_DDP, Scaled, ddp_settings
+from halfcheck_strategies.common.scaled import DDP_SETTINGS, FEATURES, UNDER_DDP, Scaled, ddp_settings, ddp_values
 
 COMPRESS = {"compress_hook": {"compress": True}}
 
@@ -34,7 +34,7 @@ class Fp32(Scaled):
         return offers.scenarios(self, *offered)
 
     def factor_values(self) -> Sequence[FactorValue]:
-        return offers.values(self, *DDP_VALUES)
+        return offers.values(self, *ddp_values())
 
     def wrap(self, job: Job) -> nn.Module:
         model = DistributedDataParallel(job.model(), **ddp_settings(job))
@@ -74,7 +74,7 @@ class NativeAmp(Fp32):
         return replace(policy, features=policy.features | FEATURES | {"scaler_pickle"})
 
     def factor_values(self) -> Sequence[FactorValue]:
-        return offers.values(self, *DDP_VALUES, *offers.setting_values(COMPRESS))
+        return offers.values(self, *ddp_values(), *offers.setting_values(COMPRESS))
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         compresses = offers.chosen(scenario).get("compress") and precision == "bf16"

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from halfcheck import FactorValue, Job, Policy, Scenario, State
 from halfcheck_strategies.common import gathering, layers, offers
-from halfcheck_strategies.common.scaled import DDP_VALUES, Scaled, ddp_settings
+from halfcheck_strategies.common.scaled import Scaled, ddp_settings, ddp_values
 from halfcheck_strategies.fsdp.adapters import sharded_scaler
 
 RANKS = 2  # in one pipeline
@@ -47,7 +47,7 @@ class Pipelining(Scaled):
 
     def factor_values(self) -> Sequence[FactorValue]:
         """The other schedules need four stages, for which most of the models have too few layers."""
-        return offers.values(self, *offers.setting_values({"gpipe": {"schedule": "ScheduleGPipe"}}), *DDP_VALUES)
+        return offers.values(self, *offers.setting_values({"gpipe": {"schedule": "ScheduleGPipe"}}), *ddp_values())
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if torch.__version__ < "2.11" and not torch.cuda.device_count():

@@ -10,6 +10,7 @@ from torch import nn
 
 from halfcheck.errors import BadInput
 from halfcheck.spec.case import Case
+from halfcheck.spec.scenario import Optim
 from halfcheck.suite.adapter import optimizers
 from halfcheck.suite.adapter.batches import unpack
 from halfcheck.suite.adapter.task import EXTRAS, Task, Workload, own_name
@@ -115,17 +116,20 @@ class Job:
         return {own_name(name): value for name, value in model.named_parameters() if value.requires_grad}
 
     def optimizer(self, parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
-        optimizer = optimizers.build(self.scenario.optimizer, parameters, self._task.user_optimizer)
-        if self.scenario.optimizer.kind not in optimizers.STATE_SHOWS_GRADIENT:
-            optimizers.keep_received(optimizer)
-        return optimizer
+        return self._optimizer(self.scenario.optimizer, parameters)
 
     def optimizers(self, parameters: dict[str, torch.Tensor]) -> list[torch.optim.Optimizer]:
         """Return one optimizer for each parameter group in a scenario that needs `two_optimizers`, or else one."""
         if "two_optimizers" not in self.scenario.needs:
             return [self.optimizer(parameters)]
         groups = self.scenario.optimizer.split(parameters)
-        return [settings.build({name: parameters[name] for name in names}) for settings, names in groups]
+        return [self._optimizer(settings, {name: parameters[name] for name in names}) for settings, names in groups]
+
+    def _optimizer(self, settings: Optim, parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
+        optimizer = optimizers.build(settings, parameters, self._task.user_optimizer)
+        if settings.kind not in optimizers.STATE_SHOWS_GRADIENT:
+            optimizers.keep_received(optimizer)
+        return optimizer
 
     def scheduler(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler | None:
         if not self.scenario.schedule:

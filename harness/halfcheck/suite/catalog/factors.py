@@ -78,6 +78,13 @@ def _scaler(scaling: Scaling, steps: int = PLAIN.steps) -> Change:
     )
 
 
+def loading_weights(scenario: Scenario) -> Scenario | None:
+    """Frameworks differ in whether a scheduler and the scaler's counts come along with the weights."""
+    scaling = scenario.scaling
+    counts = scaling.mode == "dynamic" and (scaling.interval <= scenario.steps or scaling.hysteresis > 1)
+    return None if scenario.schedule or counts else replace(scenario, save_after=SAVE_AFTER, load="weights")
+
+
 # The factors are applied in this order. A strategy's own values join them, and its own factors come last.
 FACTORS: dict[str, dict[str, Change]] = {
     "model": {
@@ -135,7 +142,7 @@ FACTORS: dict[str, dict[str, Change]] = {
     "buckets": {"small_buckets": _with(bucket=16)},
     "checkpoint": {
         "resume": _with(save_after=SAVE_AFTER),
-        "resume.weights": _with(save_after=SAVE_AFTER, load="weights"),
+        "resume.weights": loading_weights,
         "resume.export": _with(save_after=SAVE_AFTER, load="export"),
         "resume.other_ranks": _with(save_after=SAVE_AFTER, load="other_ranks"),
     },

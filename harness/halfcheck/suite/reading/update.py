@@ -137,7 +137,7 @@ class Transition:
         gradients = self.after.tensors[RECEIVED]
         if self.hides_gradient:
             gradients = TensorStore({name: self._clipped_true_gradient(name) for name in self.fp32.result.gradients})
-        twins = self.references.update(before, gradients, self.before.first.lrs)
+        twins = self.references.update(before, gradients, self.before.first.lrs, self.after.number)
         found: list[Deviation] = []
         for name, twin in twins.items():
             found += deviations.from_twin(name, before[name], after[name], twin)

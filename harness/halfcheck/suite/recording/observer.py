@@ -105,7 +105,8 @@ class Observer:
             self._read(loss, self._note_loss)
 
     def add_to_loss(self, term: torch.Tensor) -> None:
-        self._read(term, self._note_term)
+        if not self._evaluating:
+            self._read(term, self._note_term)
 
     def take(self, keep_watching: bool) -> Observation:
         """Return what happened since the last call."""
