@@ -38,8 +38,8 @@ class DeclaredSchedule:
     base_rates: list[float]
     factors: tuple[float, ...] = ()
     """The factors on the rates, by the scheduler's position. The last one holds from there on."""
-    stride: int = 1
-    """The number of positions that the scheduler advances in one optimizer step."""
+    steps_per_rank: bool = False
+    """One optimizer step advances the scheduler once for each rank."""
     holds_on_skip: bool = True
 
     def rates_at(self, position: int) -> list[float]:

@@ -106,9 +106,10 @@ class TapedReferences(RemoteObject):
     def resumed(self, after: int) -> "TapedReferences":
         """Return the references for the run that loads the checkpoint, and is judged after this step."""
         other = TapedReferences(self._case.resumed, self._device)
-        if self._case.scenario.load != "weights":
-            later = (twin for step, twin in self._twin_before.items() if step > after)
-            other._twin = next(later, self._twin).copy()
+        if self._case.scenario.load == "weights":  # the optimizer is as the first run had it at its start
+            after = 0
+        later = (twin for step, twin in self._twin_before.items() if step > after)
+        other._twin = next(later, self._twin).copy()
         return other
 
     def _build_optimizer(self, parameters: Tensors) -> torch.optim.Optimizer:

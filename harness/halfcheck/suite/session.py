@@ -178,8 +178,7 @@ class Session:
         result = self._run_alone(case)
         if case.scenario.factors is None:
             return result
-        by_factors = {issue.id for issue in self.issues if issue.factors}
-        shrinker = self._shrinkers.setdefault((case.strategy, case.precision), Shrinker(by_factors))
+        shrinker = self._shrinkers.setdefault((case.strategy, case.precision), Shrinker(self.issues))
         hung = any("hung" in finding["signature"] for finding in result["findings"])
         run = partial(self._run_in_place_of, case, LIMIT_AFTER_A_HANG if hung else math.inf)
         return shrinker.look_behind(frozenset(case.scenario.factors), result, run)

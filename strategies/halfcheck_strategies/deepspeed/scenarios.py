@@ -146,7 +146,7 @@ def with_settings(settings: dict[str, Any], config: dict[str, Any]) -> dict[str,
 
 def _scheduler(kind: str, optimizer: Optim) -> dict[str, Any]:
     params: dict[str, Any] = {"warmup_num_steps": offers.WARMUP_STEPS, "warmup_type": "linear"}
-    peaks = {"warmup_max_lr": [settings.lr for settings, _ in optimizer.split(["bias", "weight"])]}
+    peaks = {"warmup_max_lr": [*(dict(group.settings)["lr"] for group in optimizer.groups), optimizer.lr]}
     if kind == "decay":
         return {"type": "WarmupDecayLR", "params": params | peaks | {"total_num_steps": offers.TOTAL_STEPS}}
     return {"type": "WarmupLR", "params": params if _takes_the_optimizers_rates() else params | peaks}

@@ -55,6 +55,8 @@ class Ddp(Strategy):
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.option("loss") == "function" and "compute_loss_func" not in inspect.signature(Trainer).parameters:
             return "this release of the Trainer has no compute_loss_func"
+        if scenario.save_after and scenario.workload in ("tied", "padded_tied"):
+            return "the Trainer saves a plain module with safetensors, which rejects tied weights"
         unknown = [key for key in offers.chosen(scenario) if key not in ARGUMENTS]
         return f"this release of the Trainer has no {unknown[0]}" if unknown else None
 

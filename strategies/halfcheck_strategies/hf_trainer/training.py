@@ -69,7 +69,8 @@ class WithOwnLoss(WithOptimizer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        return model(**inputs).loss
+        outputs = model(**inputs)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
 
 
 def make_trainer(job: Job, **more: Any) -> Any:

@@ -26,14 +26,15 @@ def rates_follow_the_schedule(facts: Facts) -> Iterator[Finding]:
         return all(math.isclose(got, wanted, rel_tol=SAME_RATE) for got, wanted in pairs)
 
     observed = facts.first.schedule.next_rates
-    steps = [(past.overflowed, past.first.schedule.next_rates) for past in facts.earlier]
+    steps = [(past.overflowed, past.first) for past in facts.earlier]
     if facts.number:
-        steps.append((facts.overflowed, observed))
+        steps.append((facts.overflowed, facts.first))
     position = due = 0
     signature = "wrong_lr"
-    for overflowed, rates in steps:
+    for overflowed, record in steps:
+        rates = record.schedule.next_rates
         holds = overflowed and schedule.holds_on_skip
-        advanced = position + schedule.stride
+        advanced = position + (record.ranks if schedule.steps_per_rank else 1)
         due, other = (position, advanced) if holds else (advanced, position)
         # A scheduler that is one move off is followed from there, so that one fault does not show as several.
         if not fits(due, rates) and fits(other, rates):

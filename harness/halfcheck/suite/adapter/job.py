@@ -45,7 +45,7 @@ class Job:
         self.device = device
         self.resuming = resuming
         self._send = send
-        self._task = task
+        self._task = self._trained = task
         self._data = data
         self._construct = construct
         self._observer = Observer(task, task.model)
@@ -71,7 +71,7 @@ class Job:
 
     def side_loss(self, batch: dict[str, Any]) -> torch.Tensor:
         """Return the term that the model leaves out in a scenario that needs `side_loss`. Call it after the model."""
-        term = self._task.side_loss(batch)
+        term = self._trained.side_loss(batch)
         self._observer.add_to_loss(term)
         return term
 
@@ -104,7 +104,7 @@ class Job:
 
     def create_model(self) -> nn.Module:
         """Construct the model anew, inside a framework's init context. Follow with `load_weights`."""
-        task = Task(self._construct(), self._task.from_user)
+        task = self._trained = Task(self._construct(), self._task.from_user)
         self._observer = Observer(task, task.model, created=True)
         return task
 

@@ -95,8 +95,11 @@ class Task(nn.Module):
 
         def after(_: nn.Module, __: Any, output: Any) -> None:
             stack.close()
-            if extras["gain"] != 1:
-                output["loss"] = output["loss"] * extras["gain"]
+            gain = extras["gain"]
+            if gain != 1 and "loss" in output:
+                output["loss"] = output["loss"] * gain
+            elif gain != 1:  # the framework has kept the labels, and computes the loss itself
+                output["logits"].register_hook(lambda gradient: gradient * gain)
 
         self.model.register_forward_pre_hook(before, with_kwargs=True)
         self.model.register_forward_hook(after)

@@ -78,6 +78,11 @@ def _scaler(scaling: Scaling, steps: int = PLAIN.steps) -> Change:
     )
 
 
+def _half_init(scenario: Scenario) -> Scenario | None:
+    """A model with a half base chooses its own dtypes, whatever the framework's context."""
+    return None if "half_base" in scenario.needs else replace(scenario, half_init=True)
+
+
 def loading_weights(scenario: Scenario) -> Scenario | None:
     """Frameworks differ in whether a scheduler and the scaler's counts come along with the weights."""
     scaling = scenario.scaling
@@ -137,7 +142,7 @@ FACTORS: dict[str, dict[str, Change]] = {
         "scaler_off": _scaler(Scaling(mode="off")),
         "scaler_pickled": _scaler(Scaling(interval=2, pickled=True)),
     },
-    "start": {"half_init": _with(half_init=True)},
+    "start": {"half_init": _half_init},
     "evaluation": {"evaluation": _with("evaluation")},
     "buckets": {"small_buckets": _with(bucket=16)},
     "checkpoint": {

@@ -1,7 +1,8 @@
 """Finds the fewest values that a fault needs, and judges the rest of its combination without them."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from halfcheck.issues.matching import Issue
 from halfcheck.report.outcome import Outcome, Shrunk
 from halfcheck.spec.factors import Combination, simpler, with_simpler
 
@@ -14,11 +15,11 @@ MOST_RESTS = 16  # for one combination, since each further fault in it can doubl
 class Shrinker:
     """Runs the combinations of one strategy in one precision, each at most once."""
 
-    def __init__(self, by_factors: Collection[str]) -> None:
-        """`by_factors` names the known issues that match by values."""
-        self._by_factors = by_factors
+    def __init__(self, issues: Iterable[Issue]) -> None:
+        by_factors = [issue for issue in issues if issue.factors]
+        self._by_factors = {issue.id for issue in by_factors}
         self._outcomes: dict[Combination, Outcome | None] = {}
-        self._smallest: list[Combination] = []
+        self._smallest = list(dict.fromkeys(frozenset(issue.factors) for issue in by_factors))  # to be tried first
 
     def look_behind(self, combination: Combination, outcome: Outcome, run: Run) -> Outcome:
         """Return a combination's outcome with its faults shrunk, and with what ran behind them.

@@ -8,16 +8,22 @@ from halfcheck.spec.state_kinds import MASTER
 from halfcheck.suite.recording.records import EXPORTED, Incomplete, StepState
 from halfcheck.tensors import store
 from halfcheck.tensors.store import TensorStore
+from halfcheck.tensors.values import digest
+
+Digests = dict[tuple[str, str], int]  # by kind and weight
 
 
-def read(case: Case, saved: TensorStore, loaded: StepState) -> Checkpoint:
-    """`saved` has every weight of the model, as it was when the checkpoint was written."""
+def read(case: Case, saved: TensorStore, loaded: StepState, at_start: Digests) -> Checkpoint:
+    """`saved` has every weight of the model, as it was when the checkpoint was written.
+
+    State that the first run had `at_start` too did not come from the checkpoint, and has a finding of its own.
+    """
     checkpoint = Checkpoint()
     if case.scenario.load == "weights":
         for kind, name, value in loaded.state():
             if kind == MASTER and not _is_loaded(case, store.load(value), saved[name]):
                 checkpoint.not_loaded.append(name)
-            elif kind != MASTER and not store.is_zero(value):
+            elif kind != MASTER and not (store.is_zero(value) or digest(value) == at_start.get((kind, name))):
                 checkpoint.unwanted_state.append(StateChange(kind, name))
     exported, must_export = loaded.tensors[EXPORTED], case.scenario.load == "export"
     if must_export and not exported:

@@ -38,7 +38,7 @@ def of_step(case: Case, model: ModelInfo, number: int) -> Expectations:
         schedule=DeclaredSchedule(
             base_rates=[settings.lr for settings, _ in groups],
             factors=scenario.schedule,
-            stride=case.ranks if policy.scheduler_per_rank else 1,
+            steps_per_rank=policy.scheduler_per_rank,
             holds_on_skip=policy.scheduler_on_skip == "holds",
         ),
         resume=resume,

@@ -1,6 +1,6 @@
 """Reads each state of a case against the one before it, into step records."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NoReturn, cast
 
 from halfcheck.errors import NoReference
@@ -65,6 +65,7 @@ class StateReader:
     references: TapedReferences
     model: ModelInfo
     before: StepState | None = None
+    at_start: checkpoint.Digests = field(default_factory=dict)
 
     @property
     def groups(self) -> list[tuple[Optim, list[str]]]:
@@ -134,7 +135,7 @@ class StateReader:
         """Read a state of a resumed run, for comparing it with this reader's own last one."""
         records = self.records(state.records)
         if state.number == self.case.scenario.save_after:
-            records[0].checkpoint = checkpoint.read(self.case, self.model.weights, state)
+            records[0].checkpoint = checkpoint.read(self.case, self.model.weights, state, self.at_start)
         return Evidence(records, self._expected(state))
 
     def records(self, ranks: list[RankState]) -> list[StepRecord]:
@@ -145,7 +146,8 @@ class StateReader:
     def going_on_from(self, state: StepState) -> "StateReader":
         weights = self.model.weights | state.tensors[MASTER]
         buffers = {**self.model.buffers, **state.tensors[BUFFER]}
-        return replace(self, before=state, model=replace(self.model, weights=weights, buffers=buffers))
+        model = replace(self.model, weights=weights, buffers=buffers)
+        return replace(self, before=state, model=model, at_start=self.at_start if self.before else state.first.digests)
 
     def after_a_dummy_step(self) -> "StateReader":
         """Return a reader that knows the weights from before that step, on which the layers may go on running."""

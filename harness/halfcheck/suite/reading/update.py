@@ -150,10 +150,12 @@ class Transition:
 
     def _how_treated_as_a_gradient(self, twins: dict[str, TwinWeight]) -> tuple[bool, bool]:
         """Tell whether the whole update is the twin's after clipping, after unscaling, or after both."""
-        before, after = self.before.tensors[MASTER], self.after.tensors[MASTER]
+        after, lr = self.after.tensors[MASTER], self.before.first.lrs[0]
+        kept = 1 - lr * self.case.scenario.optimizer.weight_decay  # the decay is no part of that update
+        before = {name: kept * self.before.tensors[MASTER][name] for name in twins}
         moves = {name: twin.value - before[name] for name, twin in twins.items()}
         norm, limit = math.hypot(*(move.norm() for move in moves.values())), self.case.scenario.clip_norm
-        clip_factor = min(1, limit * self.before.first.lrs[0] / norm) if limit and norm else 1
+        clip_factor = min(1, limit * lr / norm) if limit and norm else 1
         for clipped, unscaled in ((True, False), (False, True), (True, True)):
             factor = (clip_factor if clipped else 1) / (self.fp32.scale if unscaled else 1)
             errors = {name: (after[name] - before[name] - factor * move).norm() for name, move in moves.items()}
