@@ -65,18 +65,16 @@ def fsdp2_refuses(scenario: Scenario) -> str | None:
 class FullState:
     """The unsharded state of a model and its optimizer, as one part of a checkpoint."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, has_idle_weights: bool) -> None:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         self.model = model
         self.optimizer = optimizer
-        # A weight that never had a gradient has no state to load, for which torch asks for this.
-        self.loading = replace(WHOLE, strict=not has_idle_weights)
 
     def state_dict(self) -> dict[str, Any]:
         model, optimizer = states.get_state_dict(self.model, self.optimizer, options=WHOLE)
         return {"model_state_dict": model, "optim_state_dict": optimizer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        states.set_state_dict(self.model, self.optimizer, **state, options=self.loading)
+        states.set_state_dict(self.model, self.optimizer, **state, options=WHOLE)
 
 
 class Fsdp(Scaled):
@@ -102,7 +100,7 @@ class Fsdp(Scaled):
 
     def parts(self) -> dict[str, Any]:
         return {
-            "whole": FullState(self.model, self.optimizer, self.job.scenario.unused_parameters),
+            "whole": FullState(self.model, self.optimizer),
             "scheduler": self.scheduler,
             "scaler": self.scaler,
         }
