@@ -1,13 +1,14 @@
 """Takes the built-in models apart for ranks that share them, as users of model parallelism do with their own."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
 import torch
 from torch import nn
 
-from halfcheck import Scenario
+from halfcheck import Policy, Scenario
 from halfcheck.suite.catalog import workloads
 from halfcheck.suite.catalog.workloads import exact, language, models
 
@@ -41,12 +42,19 @@ def refuses_sharing(scenario: Scenario) -> str | None:
 
 
 def refuses_stages(scenario: Scenario) -> str | None:
+    if scenario.workload == "matrices" and scenario.optimizer.groups:
+        return "each stage would have the weights of only one parameter group"
     if scenario.workload in CHAINS:
         return None
     return (
         refuses_sharing(scenario)
         or "the adapter cuts into stages only models that are a chain of layers, without dropout"
     )
+
+
+def for_stages(policy: Policy) -> Policy:
+    """Return a policy without evaluation. A pipeline never calls the model, so its passes could not be told apart."""
+    return replace(policy, features=policy.features - {"evaluation"})
 
 
 def input_of(batch: dict[str, Any]) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from halfcheck import FactorValue, Job, Policy, Scenario, State
+from halfcheck.suite.catalog.workloads import language
 from halfcheck_strategies.common import gathering, layers, offers
 from halfcheck_strategies.deepspeed import scenarios, startup
 from halfcheck_strategies.deepspeed.adapters import DeepSpeed
@@ -33,7 +34,7 @@ class Pipeline(DeepSpeed):
     rank_multiple = STAGES
 
     def policy(self, precision: str) -> Policy:
-        return offers.practices(self, self.engine_policy(precision), "load_weights")
+        return layers.for_stages(offers.practices(self, self.engine_policy(precision), "load_weights"))
 
     def scenarios(self) -> Sequence[Scenario]:
         settings = offers.settings(SETTINGS if self.stage else RECOMPUTE, scenarios.UNDER)
@@ -44,6 +45,9 @@ class Pipeline(DeepSpeed):
         return offers.values(self, offers.own_schedule(lag=1), *own, *self.setting_values())
 
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        recomputes = RECOMPUTE["recompute"].keys() & offers.chosen(scenario, scenarios.UNDER).keys()
+        if recomputes and scenario.workload in language.WORKLOADS:
+            return "DeepSpeed's reentrant checkpointing cannot begin with an embedding, whose input has no gradient"
         return layers.refuses_stages(scenario)
 
     def setup(self, job: Job) -> None:

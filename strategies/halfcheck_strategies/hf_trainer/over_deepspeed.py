@@ -39,6 +39,11 @@ class HfTrainerOverDeepSpeed(adapters.Ddp):
     def factor_values(self) -> Sequence[FactorValue]:
         return offers.values(self, *scenarios.own_values(under_ddp=False), *self.engine.setting_values())
 
+    def refuses(self, scenario: Scenario, precision: str) -> str | None:
+        if scenario.workload == "hf_lora" and scenario.load == "export":
+            return "under DeepSpeed, the Trainer leaves a PEFT model's frozen weights out of its checkpoints"
+        return super().refuses(scenario, precision)
+
     def warm_up(self, device: str) -> None:
         deepspeed_startup.warm_up(device)
 

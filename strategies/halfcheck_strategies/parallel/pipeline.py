@@ -39,7 +39,8 @@ class Pipelining(Scaled):
     rank_multiple = RANKS
 
     def policy(self, precision: str) -> Policy:
-        return offers.practices(self, super().policy(precision), "load_weights", "shaped_optimizer", "zero_bubble")
+        policy = offers.practices(self, super().policy(precision), "load_weights", "shaped_optimizer", "zero_bubble")
+        return layers.for_stages(policy)
 
     def scenarios(self) -> Sequence[Scenario]:
         names = [name for name in STAGES if name != DEFAULT_SCHEDULE and hasattr(pipelining, name)]

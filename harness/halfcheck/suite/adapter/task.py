@@ -98,7 +98,7 @@ class Task(nn.Module):
             gain = extras["gain"]
             if gain != 1 and "loss" in output:
                 output["loss"] = output["loss"] * gain
-            elif gain != 1:  # the framework has kept the labels, and computes the loss itself
+            elif gain != 1 and torch.is_grad_enabled():  # the framework has kept the labels for a loss of its own
                 output["logits"].register_hook(lambda gradient: gradient * gain)
 
         self.model.register_forward_pre_hook(before, with_kwargs=True)
