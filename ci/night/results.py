@@ -38,7 +38,8 @@ class Results:
         part = self._output / "parts" / task.name
         if task.report and (part / files.JSON).exists():
             new = files.read(part)
-            self._reports[task.report] = _merged(self._reports.get(task.report, new | {"cases": []}), new)
+            earlier = self._reports.get(task.report)
+            self._reports[task.report] = _merged(earlier, new) if earlier else new
             files.write(self._output / "reports" / task.report, self._reports[task.report])
             shutil.rmtree(part)
         self._write()
@@ -87,6 +88,7 @@ def _merged(one: Report, other: Report) -> Report:
         "strategies": one["strategies"] | other["strategies"],
         "known_issues": one["known_issues"] | other["known_issues"],
         "cases": sorted([*one["cases"], *other["cases"]], key=lambda case: case["id"]),
+        "pairs": [*one.get("pairs", ()), *other.get("pairs", ())],
     }
 
 

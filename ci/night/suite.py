@@ -4,7 +4,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from halfcheck.processes import devices
@@ -31,6 +31,8 @@ TELLING = (
 SUITE = "harness/halfcheck/test_suite.py::test_case"
 MOST_CASES = 200  # in one task, so that results come often
 START_UP = 15  # a task's imports take as long as this many cases
+TRIPLES = 40  # combinations for each strategy and precision, beyond those that cover the pairs
+COMBINATIONS = 2 * (100 + TRIPLES)  # about so many has a strategy, and each costs two ordinary cases
 Tier = tuple[str, int, list[Case]]  # a launcher, a world size and their cases
 
 
@@ -103,6 +105,14 @@ def tasks(device: str, chosen: Iterable[Tier], every: int, output: Path, options
                 selection = ["-phalfcheck.plugin", *options, f"--strategy={strategies}"]
                 selection += [f"{SUITE}[{case.id}]" for case in some]
                 yield task(device, launcher, size, output, selection, len(some), f"-{counts[launcher, size]}")
+
+
+def pair_tasks(device: str, strategies: Sequence[str], seed: int, output: Path, options: list[str]) -> Iterator[Task]:
+    """Yield a task for each strategy's pairs, with the triples that this seed draws. The core strategies lead."""
+    for name in sorted(strategies, key=lambda name: name not in CORE):
+        selection = ["harness", *options, f"--strategy={name}", "-m", "pairs", f"--triples={TRIPLES}", f"--seed={seed}"]
+        found = task(device, "own", devices.DEFAULT_RANKS, output, selection, None, f"-pairs-{name}")
+        yield replace(found, cost=START_UP + 2 * COMBINATIONS, report="pairs")
 
 
 def _sample(cases: list[Case], every: int, draws: random.Random) -> set[str]:

@@ -34,8 +34,12 @@ def cases(old: Report, new: Report) -> Changes:
     changes = Changes()
     before = {case["id"]: case for case in old["cases"] if case["status"] != "skipped"}
     after = {case["id"]: case for case in new["cases"]}
+    planned = {(row["strategy"], row["precision"]) for row in new.get("pairs", ())}
     for name, was in before.items():
         if name not in after:
+            # A release with other features has other combinations for its pairs, and says which it has not judged.
+            if "factors" in was and (was["strategy"], was["precision"]) in planned:
+                continue
             changes.gone[_why_missing(was, new)].append(name)
         elif after[name]["status"] == "skipped":
             changes.gone[f"skipped: {faults.short_reason(after[name]['reason'] or '')}"].append(name)

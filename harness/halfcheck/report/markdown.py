@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from halfcheck.errors import BadInput
-from halfcheck.report import effects, faults, files, gaps, overview
+from halfcheck.report import effects, faults, files, gaps, overview, pairs
 from halfcheck.report.document import Report
 
 MOST_BYTES = 60_000  # fits a GitHub comment as well as a job summary
@@ -61,6 +61,8 @@ def _details(report: Report) -> Iterator[str]:
     yield escape(", ".join(f"{name} {value}" for name, value in facts.items() if value is not None))
     groups = faults.grouped(fault for case in cases if case["status"] == "failed" for fault in faults.of(case))
     yield from _list("Failures", [_counted(f"{each[0].case}: {each[0].text}", len(each)) for each in groups])
+    smallest = [f"{escape(sentence)} Repeat it with: {escape(command)}" for sentence, command in pairs.faults(report)]
+    yield from _list("The fewest values that fail", smallest)
     known = effects.of(report)
     if known:
         yield from ("", "**Affected by known issues**")

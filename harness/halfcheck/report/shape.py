@@ -7,6 +7,7 @@ import msgspec
 
 from halfcheck.report.document import Report
 from halfcheck.report.outcome import Outcome
+from halfcheck.report.pairs import Coverage
 
 
 class Environment(TypedDict):
@@ -45,6 +46,7 @@ class Format1(TypedDict):
     strategies: dict[str, StoredStrategy]
     known_issues: NotRequired[dict[str, Advice]]
     cases: list[Outcome]
+    pairs: NotRequired[list[Coverage]]
 
 
 def first_problem(report: Report) -> str | None:

@@ -92,7 +92,7 @@ class DeepSpeed(StepStrategy):
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if self.autocast and Version("0.17.2") > VERSION:  # such a release ignores the key, and trains in fp32
             return f"torch_autocast needs DeepSpeed 0.17.2, and this is {VERSION}"
-        return scenarios.refuses(scenario)
+        return scenarios.refuses(scenario, self.offload)
 
     def warm_up(self, device: str) -> None:
         startup.warm_up(device)

@@ -77,12 +77,14 @@ def setting_values(stage: int) -> list[FactorValue]:
     return offers.setting_values(_setting_rows(stage), UNDER)
 
 
-def refuses(scenario: Scenario) -> str | None:
+def refuses(scenario: Scenario, offloads: bool) -> str | None:
     optimizer = scenario.optimizer
     if _is_own_muon(optimizer) and (optimizer.groups or (scenario.schedule and not scenario.option("scheduler"))):
         return "DeepSpeed makes its Muon from the config, with groups and a scheduler of its own"
     if scenario.load == "other_ranks" and optimizer.kind not in ("adam", "adamw"):
         return "a universal checkpoint takes only Adam's state"
+    if offloads and scenario.unused_parameters and f"{ZERO}.ignore_unused_parameters" in offers.chosen(scenario, UNDER):
+        return "offload without ignore_unused_parameters is meant to raise for an unused weight"
     return None
 
 
