@@ -14,7 +14,7 @@ jobs:
       matrix:
         frameworks: [pinned]
         job: [1/4, 2/4, 3/4, 4/4]
-        options: ["--only suite,findings,regressions,proof"]
+        options: ["--only suite,pairs,findings,regressions,proof"]
         include:
           - frameworks: newest
             job: 1/1

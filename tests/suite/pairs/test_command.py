@@ -64,11 +64,9 @@ def test_bad_input_names_its_cause(options, says):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "strategy", ["lightning_deepspeed_zero2", "fabric_deepspeed_zero2", "accelerate_deepspeed_zero2", "hf_trainer_deepspeed_zero2"]
-)  # fmt: skip
-def test_a_setting_reaches_deepspeed_through_each_framework(tmp_path, strategy):
-    seeded = launch.strategies("second_faults.py", f"{strategy}__fails_with_round_robin")
+@pytest.mark.parametrize("framework", ["lightning", "fabric", "accelerate", "hf_trainer"])
+def test_a_setting_reaches_deepspeed_through_each_framework(tmp_path, framework):
+    seeded = launch.strategies("second_faults.py", f"{framework}_deepspeed_zero2__fails_with_round_robin")
     result = launch.run(tmp_path, *seeded, "--precision=bf16", "--combine=adam+round_robin_gradients")
     (case,) = result.cases.values()
     assert [fault["factors"] for fault in case["shrunk"]] == [["round_robin_gradients"]], result.output

@@ -56,12 +56,11 @@ class Shrinker:
         def has_it(other: Combination) -> bool:
             return bool(self._trouble(self._outcome(other, run)) & trouble)
 
-        for earlier in self._smallest:
-            if earlier <= with_simpler(combination) and has_it(earlier):
-                return earlier
+        held = with_simpler(combination)
+        combination = next((each for each in self._smallest if each <= held and has_it(each)), combination)
         while (smaller := next(filter(has_it, _smaller(combination)), None)) is not None:
             combination = smaller
-        self._smallest.append(combination)
+        self._smallest.insert(0, combination)
         return combination
 
 
