@@ -1,6 +1,6 @@
 """Under FSDP1's NO_SHARD, state_dict() raises once a unit of frozen weights has run, as in LoRA.
 
-Nothing before the frozen layer needs a gradient, so no backward hook gives that unit its parameters back.
+The unit's input needs no gradient, so nothing after the backward pass gives that unit its parameters back.
 """
 
 import sys
@@ -9,7 +9,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.fsdp.wrap import CustomPolicy
 
 warnings.simplefilter("ignore")
@@ -21,7 +21,7 @@ class Block(torch.nn.Module):
         self.base, self.adapter = torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 2)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.base(x) + self.adapter(x)
+        return self.adapter(self.base(x))
 
 
 def run(sharding: ShardingStrategy) -> str:
@@ -30,7 +30,6 @@ def run(sharding: ShardingStrategy) -> str:
         torch.nn.Sequential(block),
         sharding_strategy=sharding,
         auto_wrap_policy=CustomPolicy(lambda module: module in (block, block.adapter)),
-        mixed_precision=MixedPrecision(torch.bfloat16),
         device_id=torch.device("cpu"),
         use_orig_params=True,
     )

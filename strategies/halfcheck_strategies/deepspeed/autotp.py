@@ -89,10 +89,11 @@ class AutoTp(DeepSpeed):
         held = {name: weight for name, weight in self.parameters.items() if weight.numel()}  # the rest is not stepped
         replicas = self.engine.mpu.get_data_parallel_group()
         own = read_state(self.engine, held, not self.engine.was_step_applied(), replicas)
+        of_rank = {name: gathering.on_cpu({MASTER: own.masters[name], **own.optimizer[name]}) for name in held}
+        of_ranks = gathering.from_ranks(of_rank, self._group)
         masters, optimizer = {}, {}
         for name in self.parameters:
-            shard = gathering.on_cpu({MASTER: own.masters[name], **own.optimizer[name]}) if name in held else {}
-            shards = [each for each in gathering.from_ranks(shard, self._group) if each]
+            shard, shards = of_rank.get(name), [each[name] for each in of_ranks if name in each]
             whole = {
                 key: self._joined(name, value, [each[key] for each in shards])
                 for key, value in (shard or shards[0]).items()
@@ -107,6 +108,8 @@ class AutoTp(DeepSpeed):
 
     def _whole(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         own = weight.detach().cpu().clone()
+        if not getattr(weight, "tensor_model_parallel", False):
+            return own
         return self._joined(name, own, gathering.from_ranks(own, self._group))
 
     def _joined(self, name: str, own: Any, shards: list[Any]) -> Any:
