@@ -10,6 +10,7 @@ from packaging.version import Version
 from torch import nn
 
 from halfcheck import FactorValue, Job, Policy, Scenario, State
+from halfcheck.suite.catalog.workloads import exact
 from halfcheck_strategies.common import gathering, layers, offers
 from halfcheck_strategies.deepspeed import scenarios
 from halfcheck_strategies.deepspeed.adapters import DeepSpeed
@@ -59,6 +60,11 @@ class AutoTp(DeepSpeed):
             return f"the rules for the built-in models are written for DeepSpeed 0.19.6, and this is {VERSION}"
         if scenario.workload == "one_weight":
             return "a model of one weight would leave a rank with nothing to train"
+        has_thin_layers = scenario.workload in (*exact.WORKLOADS, "slivers")
+        if has_thin_layers and OVERLAP["tp_overlap_comm"].keys() & offers.chosen(scenario, scenarios.UNDER).keys():
+            return "tp_overlap_comm cannot take a layer with fewer rows than ranks"
+        if scenario.optimizer.kernel == "fused" and scenario.workload not in exact.WORKLOADS:
+            return "a fused kernel rounds by an element's place in the rank's buffer, so copies part in their last bit"
         return layers.refuses_sharing(scenario)
 
     def config(self, job: Job) -> dict[str, Any]:
@@ -83,7 +89,8 @@ class AutoTp(DeepSpeed):
             return self.engine(**self.job.keywords(batch)).loss
         others = self.job.to_half(batch)
         data = others.pop("data")
-        return self.engine(others, *(data if isinstance(data, tuple) else [data]))
+        self.engine.module.others = others
+        return self.engine(*(data if isinstance(data, tuple) else [data]))
 
     def state(self) -> State:
         held = {name: weight for name, weight in self.parameters.items() if weight.numel()}  # the rest is not stepped
@@ -122,14 +129,19 @@ class AutoTp(DeepSpeed):
 
 
 class _Spread(nn.Module):
-    """Takes a batch's tensors as arguments. The engine compares the ranks' inputs, and cannot look into a tuple."""
+    """Takes only a batch's tensors as arguments, since the engine compares those between the ranks.
+
+    It cannot look into a tuple, and to it a gain of NaN differs from itself.
+    """
+
+    others: dict[str, Any]
 
     def __init__(self, task: nn.Module) -> None:
         super().__init__()
         self.task = task
 
-    def forward(self, others: dict[str, Any], *data: Any) -> torch.Tensor:
-        return self.task(others | {"data": data if len(data) > 1 else data[0]})
+    def forward(self, *data: Any) -> torch.Tensor:
+        return self.task(self.others | {"data": data if len(data) > 1 else data[0]})
 
 
 def _rules(model: nn.Module) -> Iterator[dict[str, Any]]:

@@ -42,7 +42,7 @@ class Float8(NativeAmp):
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         is_users_model = ":" in scenario.workload
         if is_users_model or "fp8" in scenario.requires:
-            return None
+            return super().refuses(scenario, precision)
         return (
             f"fp8 needs layers whose sizes are multiples of {MULTIPLE}, "
             "and of the built-in models only those of the `fp8_*` scenarios have any"
