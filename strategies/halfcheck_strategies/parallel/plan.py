@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from halfcheck import Scenario
+from halfcheck.suite.catalog.workloads import language
 from halfcheck_strategies.common import layers
 
 SEQUENCE = Shard(1)
@@ -29,6 +30,8 @@ SEQUENCE = Shard(1)
 def refuses(scenario: Scenario) -> str | None:
     if "compile" in scenario.needs:
         return "torch has no parallel style for the block of the compiled models"
+    if scenario.clip_value and scenario.workload in language.WORKLOADS:
+        return "DTensor cannot clip by value the partial gradient of a sequence-parallel norm"
     return layers.refuses_sharing(scenario)
 
 

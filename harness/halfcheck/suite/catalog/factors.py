@@ -132,7 +132,7 @@ FACTORS: dict[str, dict[str, Change]] = {
     "overflow": {
         "inf": _with(events=(Event(2, "inf"),)),
         "inf.first_step": _with(events=(Event(1, "inf"),), poison_memory=True),
-        "inf.nan": _with(events=(Event(3, "nan", micro=0, rank=0),)),
+        "inf.nan": _with(events=(Event(3, "nan", micro=0, rank=0),), poison_memory=True),  # the first after a load
         "inf.element": _element,
     },
     "scaler": {
