@@ -4,8 +4,10 @@ Adam has no state for such a weight, and the load insists on one.
 """
 
 import sys
+import tempfile
 
 import torch
+from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 
@@ -24,6 +26,14 @@ try:
     sys.exit("fault not shown: the load does not raise")
 except RuntimeError as error:
     print(f"observed RuntimeError: {str(error)[:70]}, expected it to load")
+
+with tempfile.TemporaryDirectory() as folder:
+    checkpoint.save({"optimizer": saved["optim_state_dict"]}, checkpoint_id=folder, no_dist=True)
+    try:
+        checkpoint.load({"optimizer": get_state_dict(*start())[1]}, checkpoint_id=folder, no_dist=True)
+        sys.exit("fault not shown: the distributed checkpoint loads")
+    except checkpoint.CheckpointException as error:
+        print(f"a distributed checkpoint raises too: {str(error).splitlines()[-1]}")
 
 model, optimizer = start()
 set_state_dict(model, optimizer, **saved, options=StateDictOptions(strict=False))

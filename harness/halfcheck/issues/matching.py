@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
@@ -57,9 +57,13 @@ class Issue:
             and any(_matches(name, self.strategies) for name in (run.strategy, *run.other_strategies))
             and _matches(run.scenario, self.scenarios)
             and run.contents.issuperset(self.contains)
-            and all(fnmatch.filter(with_simpler(run.factors or ()), pattern) for pattern in self.factors)
+            and self.has_its_factors_in(run.factors or ())
             and _matches(run.precision, self.precisions)
         )
+
+    def has_its_factors_in(self, values: Iterable[str]) -> bool:
+        held = with_simpler(values)
+        return all(fnmatch.filter(held, pattern) for pattern in self.factors)
 
     def covers(self, finding: Finding, signature: str) -> bool:
         return (

@@ -178,10 +178,13 @@ class Session:
         result = self._run_alone(case)
         if case.scenario.factors is None:
             return result
-        shrinker = self._shrinkers.setdefault((case.strategy, case.precision), Shrinker(self.issues))
+        if (key := (case.strategy, case.precision)) not in self._shrinkers:
+            traits = self.traits(case)
+            possible = (issue for issue in self.issues if replace(issue, factors=(), contains=()).applies(traits))
+            self._shrinkers[key] = Shrinker(possible)
         hung = any("hung" in finding["signature"] for finding in result["findings"])
         run = partial(self._run_in_place_of, case, LIMIT_AFTER_A_HANG if hung else math.inf)
-        return shrinker.look_behind(frozenset(case.scenario.factors), result, run)
+        return self._shrinkers[key].look_behind(frozenset(case.scenario.factors), result, run)
 
     def _run_in_place_of(self, case: Case, limit: float, combination: factors.Combination) -> outcome.Outcome | None:
         source = self.declarations[case.strategy].source

@@ -48,7 +48,10 @@ def _optimizer(scenario: Scenario, **settings: Any) -> Scenario:
 def _kernel(kernel: str) -> Change:
     def change(scenario: Scenario) -> Scenario | None:
         has_it = scenario.optimizer.kernel == "default" and scenario.optimizer.kind in KERNELS[kernel]
-        return _optimizer(scenario, kernel=kernel) if has_it else None
+        if not has_it:
+            return None
+        # A fused kernel gets its state uninitialised. What it leaves unwritten then shows on every run.
+        return replace(_optimizer(scenario, kernel=kernel), poison_memory=scenario.poison_memory or kernel == "fused")
 
     return change
 
@@ -131,8 +134,8 @@ FACTORS: dict[str, dict[str, Change]] = {
     "groups": {"groups": _groups, "groups.two_optimizers": _two_optimizers},
     "overflow": {
         "inf": _with(events=(Event(2, "inf"),)),
-        "inf.first_step": _with(events=(Event(1, "inf"),), poison_memory=True),
-        "inf.nan": _with(events=(Event(3, "nan", micro=0, rank=0),), poison_memory=True),  # the first after a load
+        "inf.first_step": _with(events=(Event(1, "inf"),)),
+        "inf.nan": _with(events=(Event(3, "nan", micro=0, rank=0),)),
         "inf.element": _element,
     },
     "scaler": {

@@ -16,10 +16,10 @@ class Shrinker:
     """Runs the combinations of one strategy in one precision, each at most once."""
 
     def __init__(self, issues: Iterable[Issue]) -> None:
-        by_factors = [issue for issue in issues if issue.factors]
-        self._by_factors = {issue.id for issue in by_factors}
+        """`issues` are those that can apply to some combination of this strategy."""
+        self._by_factors = [issue for issue in issues if issue.factors]
         self._outcomes: dict[Combination, Outcome | None] = {}
-        self._smallest = list(dict.fromkeys(frozenset(issue.factors) for issue in by_factors))  # to be tried first
+        self._smallest = [frozenset(issue.factors) for issue in self._by_factors]  # these are tried first
 
     def look_behind(self, combination: Combination, outcome: Outcome, run: Run) -> Outcome:
         """Return a combination's outcome with its faults shrunk, and with what ran behind them.
@@ -50,7 +50,8 @@ class Shrinker:
             return frozenset()
         if outcome["status"] == "failed":
             return frozenset([UNKNOWN])
-        return frozenset(name for name in outcome["known"] if outcome.get("cut_short") or name in self._by_factors)
+        by_factors = {issue.id for issue in self._by_factors if issue.has_its_factors_in(outcome["factors"])}
+        return frozenset(name for name in outcome["known"] if outcome["cut_short"] or name in by_factors)
 
     def _shrunk(self, combination: Combination, trouble: Trouble, run: Run) -> Combination:
         def has_it(other: Combination) -> bool:
