@@ -2,7 +2,7 @@
 
 import pytest
 
-from halfcheck.plugin import OUTCOME, SESSION
+from halfcheck.plugin.hooks import OUTCOME, SESSION
 from halfcheck.report import terminal
 from halfcheck.report.outcome import blank
 from halfcheck.spec.case import Case

@@ -5,29 +5,15 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
-import psutil
-
 from halfcheck.errors import BadInput, Unavailable
 from halfcheck.processes import devices, rank, system
-
-
-def kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
-
-
-def kill_session(leader: int) -> None:
-    """Kill a template and all that it started. Each rank and each compiler has a process group of its own."""
-    for pid in psutil.pids():
-        with suppress(ProcessLookupError, PermissionError):
-            if os.getsid(pid) == leader and (group := os.getpgid(pid)) != leader:
-                kill_group(group)
-    kill_group(leader)
+from halfcheck.processes.system import kill_group, kill_session
 
 
 class Forker:
@@ -51,13 +37,27 @@ class Forker:
                     self.wake.recv(4096)
                     self.reap()
                 if self.control in ready:
-                    command, argument = self.control.recv()
-                    self.control.send(self.call(argument) if command == "call" else self.fork(argument))
+                    self.obey(*self.control.recv())
         except (EOFError, ConnectionError):
             pass
         except BaseException:
             traceback.print_exc()
         self.leave()
+
+    def obey(self, command: str, argument: Any) -> None:
+        if command == "call":
+            self.control.send(self.call(argument))
+        elif command == "fork":
+            self.control.send(self.fork(argument))
+        else:
+            self.adopt(argument)
+
+    def adopt(self, environment: dict[str, str]) -> None:
+        """Go on as if this process had been started with these variables."""
+        os.environ.clear()
+        os.environ.update(environment)
+        sys.path[:] = dict.fromkeys([*environment["PYTHONPATH"].split(os.pathsep), *sys.path])
+        tempfile.tempdir = None
 
     def call(self, function: Any) -> tuple[str, Any, str | None]:
         try:

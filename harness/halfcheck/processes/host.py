@@ -14,9 +14,9 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from halfcheck.processes import devices
-from halfcheck.processes.forker import kill_group
 from halfcheck.processes.messages import Exited, Printed, RankEvent, RankPosition, RunRequest
 from halfcheck.processes.rank import STACK_SIGNAL
+from halfcheck.processes.system import kill_group
 from halfcheck.processes.template import Template, TemplateLost, describe_exit
 from halfcheck.processes.templates import Call, Templates
 

@@ -1,9 +1,12 @@
-"""System calls that only Linux has. Elsewhere they do nothing, and ranks are spawned instead of forked."""
+"""System calls on processes. Those that only Linux has do nothing elsewhere, where ranks are spawned, not forked."""
 
 import ctypes
 import os
+import signal
 import sys
 from contextlib import suppress
+
+import psutil
 
 LINUX = sys.platform == "linux"
 PR_SET_PDEATHSIG = 1
@@ -13,6 +16,20 @@ M_MMAP_THRESHOLD = -3
 def die_with_parent(signal_number: int) -> None:
     if LINUX:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal_number)
+
+
+def kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def kill_session(leader: int) -> None:
+    """Kill a template and all that it started. Each rank and each compiler has a process group of its own."""
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == leader and (group := os.getpgid(pid)) != leader:
+                kill_group(group)
+    kill_group(leader)
 
 
 def never_preempt() -> None:

@@ -7,10 +7,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from halfcheck.processes.forker import kill_session
+from halfcheck.processes.system import kill_session
 
 # Imports make many objects and little garbage, so the collector stays off until the first call has returned.
 START = "import gc, sys; gc.disable(); from halfcheck.processes.forker import Forker; Forker(int(sys.argv[1])).serve()"
@@ -61,6 +62,11 @@ class Template:
             self.control.send(("call", function))
         except OSError:
             raise self.lost() from None
+
+    def adopt(self, environment: dict[str, str]) -> None:
+        """Have a template that was started early take on the variables that it would have been started with."""
+        with suppress(OSError):  # its first call reports that
+            self.control.send(("adopt", environment))
 
     def result(self, timeout: float, waiting: Callable[[float], None]) -> Any:
         """Wait for the result of the submitted call, which may be an exception."""

@@ -1,5 +1,6 @@
 """Keeps one template process for each key on this machine, and restarts any that has died."""
 
+import atexit
 import os
 import sys
 from collections import defaultdict
@@ -20,6 +21,8 @@ LAUNCHER_VARIABLES = (
     "WORLD_SIZE",
     "MASTER_",
 )
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+_spares: list[Template] = []
 
 
 def child_environment(own: dict[str, str]) -> dict[str, str]:
@@ -29,19 +32,29 @@ def child_environment(own: dict[str, str]) -> dict[str, str]:
     return inherited | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"} | own
 
 
+def _template_environment(own: dict[str, str]) -> dict[str, str]:
+    return {
+        "TORCH_FR_BUFFER_SIZE": "256",  # collectives that the flight recorder keeps
+        # With the heap in huge pages, a fork has few page tables to copy, and an exit few to free.
+        "PYTHONMALLOC": "malloc",
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+        **child_environment(own),
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else older torch starts a thread as soon as it is imported
+    }
+
+
+def start_spare() -> None:
+    """Start a template for the CPU before any option is known. This module imports no torch, so that can be early."""
+    _spares.append(Template(_template_environment(NO_GPUS)))
+    atexit.register(_spares[-1].close)
+
+
 class Templates:
     def __init__(self, spawn: bool, environment: dict[str, str], progress: Callable[[str], None]) -> None:
         self._spawn = spawn
         self._progress = progress
-        self._environment = {
-            "TORCH_FR_BUFFER_SIZE": "256",  # collectives that the flight recorder keeps
-            # With the heap in huge pages, a fork has few page tables to copy, and an exit few to free.
-            "PYTHONMALLOC": "malloc",
-            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-            **child_environment(environment),
-            **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else older torch starts a thread as soon as it is imported
-        }
+        self._environment = _template_environment(environment)
         self._live: dict[str, Template] = {}
         self._warm_ups: dict[str, list[Call]] = defaultdict(list)
         self._unforkable: set[str] = set()
@@ -67,13 +80,22 @@ class Templates:
         if key in self._live and not self._live[key].alive:
             self._live.pop(key).close()
         if key not in self._live:
-            self._live[key] = Template(self._environment)
+            self._live[key] = self._new()
             if not self.spawns(key):
                 for call in self._warm_ups[key]:
                     self.call(key, call, "restarting the template")
         if key not in self._live:  # a warm-up made it unsafe to fork, and so it was closed
             return self.get(key)
         return self._live[key]
+
+    def _new(self) -> Template:
+        if _spares:
+            spare = _spares.pop()
+            if spare.alive and NO_GPUS.items() <= self._environment.items():
+                spare.adopt(self._environment)
+                return spare
+            spare.close()
+        return Template(self._environment)
 
     def _result(self, key: str, doing: str) -> Any:
         template = self._live[key]

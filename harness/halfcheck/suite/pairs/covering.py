@@ -54,7 +54,7 @@ def survey(factor_of: dict[str, str], is_allowed: Callable[[Combination], bool])
     unusable = set(needy) - {name for name, _ in helped}
     factor_of = {name: factor for name, factor in factor_of.items() if name not in unusable}
     with_plain = factor_of | {plain(factor): factor for factor in factor_of.values()}
-    smallest = {}
+    smallest: dict[Pair, Combination] = {}
     for pair in combinations(sorted(with_plain), 2):
         factors = {with_plain[name] for name in pair}
         if len(factors) == 2:

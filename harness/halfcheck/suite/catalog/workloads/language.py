@@ -186,7 +186,7 @@ def uneven_lengths(most: int) -> list[int]:
     return [most, 3, most // 2, 2, most - 1, 4, 2]
 
 
-WORKLOADS = {
+WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     "transformer": counting(partial(Transformer, tied=False), 4, LENGTH),
     "tied": counting(partial(Transformer, tied=True), 4, LENGTH),
     "llama": counting(partial(Llama, SwiGlu, layers=1), 1, 64),
