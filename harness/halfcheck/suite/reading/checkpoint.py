@@ -31,13 +31,18 @@ def read(case: Case, saved: TensorStore, loaded: StepState, at_start: Digests) -
     for name in saved if must_export else exported:
         if name not in exported:
             checkpoint.not_exported.append(name)
-        elif not torch.equal(exported[name].float(), saved[name].float()):
+        elif not _are_same(exported[name], saved[name]):
             checkpoint.misexported.append(name)
     return checkpoint
 
 
 def _is_loaded(case: Case, master: torch.Tensor, saved: torch.Tensor) -> bool:
     """A stack with half weights may load those, and make its masters from them."""
-    if torch.equal(master, saved):
+    if _are_same(master, saved):
         return True
-    return case.policy.weights == "half" and torch.equal(master, saved.to(case.dtype).to(saved.dtype))
+    return case.policy.weights == "half" and _are_same(master, saved.to(case.dtype).to(saved.dtype))
+
+
+def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """A weight that was NaN when it was saved has a finding of its own, and rightly comes back as NaN."""
+    return one.shape == other.shape and torch.allclose(one.float(), other.float(), rtol=0, atol=0, equal_nan=True)
