@@ -19,7 +19,7 @@ from halfcheck.spec.scenario import Scenario
 from halfcheck.suite.adapter.registry import Source
 from halfcheck.suite.adapter.strategy import Strategy
 from halfcheck.suite.pairs import covering
-from halfcheck.suite.pairs.combining import Combiner, Plan, Rejection
+from halfcheck.suite.pairs.combining import Combiner, PairPlan, Rejection
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Declaration:
     refusals: dict[str, list[str]] = field(default_factory=dict)
     """Scenario names, by the reason that the framework has for rejecting them."""
     notes: list[str] = field(default_factory=list)
-    plans: dict[str, Plan] = field(default_factory=dict)
+    plans: dict[str, PairPlan] = field(default_factory=dict)
     """The pairs to cover, by precision."""
 
     def for_report(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Rejection:
 
 
 @dataclass
-class Plan:
+class PairPlan:
     """The pairs that --pairs sets out to judge."""
 
     space: covering.Space
@@ -60,9 +60,9 @@ class Combiner:
     def is_allowed(self, combination: Combination) -> bool:
         return isinstance(self.case(combination), Case)
 
-    def plan(self) -> Plan:
+    def plan(self) -> PairPlan:
         space = covering.survey(self.factor_of, self.is_allowed)
         left_out = (pair for pair in combinations(sorted(self.factor_of), 2) if pair not in space.smallest)
         answers = (self.case(frozenset(pair)) for pair in left_out)
         refusals = (each.reason for each in answers if isinstance(each, Rejection) and each.is_refusal)
-        return Plan(space, dict(Counter(refusals)))
+        return PairPlan(space, dict(Counter(refusals)))

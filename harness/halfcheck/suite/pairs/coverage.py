@@ -8,7 +8,7 @@ from halfcheck.report.outcome import Outcome
 from halfcheck.report.pairs import Coverage
 from halfcheck.spec.factors import spelled
 from halfcheck.suite.declaration import Declaration
-from halfcheck.suite.pairs.combining import Plan
+from halfcheck.suite.pairs.combining import PairPlan
 from halfcheck.suite.pairs.covering import Pair
 
 NOT_RUN = "whose cases did not run"
@@ -29,7 +29,7 @@ def of_run(declarations: Mapping[str, Declaration], outcomes: list[Outcome]) -> 
             }
 
 
-def _not_judged(plan: Plan, outcomes: Iterable[Outcome]) -> dict[str, list[str]]:
+def _not_judged(plan: PairPlan, outcomes: Iterable[Outcome]) -> dict[str, list[str]]:
     space = plan.space
     judged: set[Pair] = set()
     reasons: dict[Pair, str] = {}
