@@ -27,6 +27,7 @@ class Ddp(Strategy):
     offers_all = True
     cpu_shims: tuple[str, ...] = (accelerate_startup.FP16_SHIM,)
     practices: tuple[str, ...] = scaled.UNDER_DDP
+    saves_safetensors = True
 
     @property
     def packages(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -55,7 +56,7 @@ class Ddp(Strategy):
     def refuses(self, scenario: Scenario, precision: str) -> str | None:
         if scenario.option("loss") == "function" and "compute_loss_func" not in inspect.signature(Trainer).parameters:
             return "this release of the Trainer has no compute_loss_func"
-        if scenario.save_after and scenario.workload in ("tied", "padded_tied"):
+        if self.saves_safetensors and scenario.save_after and scenario.workload in ("tied", "padded_tied"):
             return "the Trainer saves a plain module with safetensors, which rejects tied weights"
         unknown = [key for key in offers.chosen(scenario) if key not in ARGUMENTS]
         return f"this release of the Trainer has no {unknown[0]}" if unknown else None

@@ -20,6 +20,7 @@ class HfTrainerOverDeepSpeed(adapters.Ddp):
     """The Trainer drives an engine that has the config of one of the DeepSpeed strategies."""
 
     cpu_shims = (*deepspeed_startup.CPU_SHIMS, accelerate_startup.SHARDING_SHIM)
+    saves_safetensors = False
 
     def __init__(self, engine: deepspeed_adapters.DeepSpeed) -> None:
         self.engine = engine
