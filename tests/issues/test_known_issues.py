@@ -172,4 +172,4 @@ def test_an_id_alone_stands_for_every_entry_of_a_built_in_issue(tmp_path):
     (file := tmp_path / "issues.toml").write_text("[[issue]]\nid = 'accelerate-shared-scaler'")
     built_in = [issue for issue in files.load(files.BUILT_IN) if issue.id == "accelerate-shared-scaler"]
     assert files.load(file) == built_in
-    assert len(built_in) > 1
+    assert len(built_in) == 3

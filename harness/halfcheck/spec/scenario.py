@@ -53,6 +53,11 @@ class Optim:
     """"own" is the framework's Adam or Muon in place of torch's."""
     groups: tuple[Group, ...] = ()
 
+    @property
+    def is_own_muon(self) -> bool:
+        """Whether this is a framework's own Muon, which may replace the gradient before any optimizer sees it."""
+        return (self.kind, self.kernel) == ("muon", "own")
+
     def split(self, names: Iterable[str]) -> list[tuple["Optim", list[str]]]:
         """Return the non-empty parameter groups in order, each with its full settings."""
         rest = list(names)
@@ -160,6 +165,7 @@ class Scenario:
         return dict(self.options).get(name, default)
 
     def with_options(self, **options: Any) -> "Scenario":
+        """Return the scenario with these options added to those that it has."""
         return replace(self, options=tuple((dict(self.options) | options).items()))
 
     def window(self, step: int) -> int:

@@ -79,7 +79,7 @@ def setting_values(stage: int) -> list[FactorValue]:
 
 def refuses(scenario: Scenario, offloads: bool) -> str | None:
     optimizer = scenario.optimizer
-    if _is_own_muon(optimizer) and (optimizer.groups or (scenario.schedule and not scenario.option("scheduler"))):
+    if optimizer.is_own_muon and (optimizer.groups or (scenario.schedule and not scenario.option("scheduler"))):
         return "DeepSpeed makes its Muon from the config, with groups and a scheduler of its own"
     if scenario.load == "other_ranks" and optimizer.kind not in ("adam", "adamw"):
         return "a universal checkpoint takes only Adam's state"
@@ -94,10 +94,6 @@ def _ways_to_call(stage: int) -> list[str]:
 
 def _release_has_muon(stage: int) -> bool:
     return Version("0.18.9" if stage == 3 else "0.17.6") <= VERSION
-
-
-def _is_own_muon(optimizer: Optim) -> bool:
-    return optimizer.kind == "muon" and optimizer.kernel == "own"
 
 
 def _loading_the_module(scenario: Scenario) -> Scenario | None:
@@ -128,7 +124,7 @@ def with_own(scenario: Scenario, config: dict[str, Any]) -> dict[str, Any]:
     optimizer = scenario.optimizer
     if scenario.option("calling") in ("several_backwards", "accumulate_by_hand"):
         settings["gradient_accumulation_steps"] = 1
-    if _is_own_muon(optimizer):
+    if optimizer.is_own_muon:
         params = {"lr": optimizer.lr, "momentum": optimizer.momentum, "weight_decay": optimizer.weight_decay}
         settings["optimizer"] = {"type": "Muon", "params": params}
         settings[f"{ZERO}.reduce_scatter"] = False  # which its documentation asks for

@@ -45,7 +45,8 @@ class Job:
         self.device = device
         self.resuming = resuming
         self._send = send
-        self._task = self._trained = task
+        self._task = task
+        self._trained = task  # until `create_model` makes another
         self._data = data
         self._construct = construct
         self._observer = Observer(task, task.model)

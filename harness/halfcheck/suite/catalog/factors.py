@@ -6,7 +6,18 @@ from typing import Any
 
 from halfcheck.spec.factors import FactorValue
 from halfcheck.spec.scenario import Event, Group, Optim, Scaling, Scenario
-from halfcheck.suite.catalog.settings import ADAM, ADAMW, DECAY, LOOSE, MOMENTUM, OWN_ADAM, SGD, TIGHT, TIGHT_VALUE
+from halfcheck.suite.catalog.settings import (
+    ADAM,
+    ADAMW,
+    DECAY,
+    LOOSE,
+    MOMENTUM,
+    MUON,
+    OWN_ADAM,
+    SGD,
+    TIGHT,
+    TIGHT_VALUE,
+)
 from halfcheck.suite.catalog.workloads import exact
 
 Change = Callable[[Scenario], Scenario | None]
@@ -37,8 +48,7 @@ def _side_loss(scenario: Scenario) -> Scenario | None:
 def _muon(scenario: Scenario) -> Scenario | None:
     if scenario.workload != PLAIN.workload:  # it takes nothing but matrices
         return None
-    muon = Optim(kind="muon", lr=2**-3, momentum=0.95, nesterov=True)
-    return _with("shaped_optimizer", optimizer=muon, workload="matrices")(scenario)
+    return _with("shaped_optimizer", optimizer=MUON, workload="matrices")(scenario)
 
 
 def _optimizer(scenario: Scenario, **settings: Any) -> Scenario:

@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from halfcheck.spec.scenario import Event, Group, Optim, Scaling, Scenario
-from halfcheck.suite.catalog.settings import ACCUMULATES, ADAMW, BIASES_APART, MOMENTUM, SGD, TIGHT, inf
+from halfcheck.suite.catalog.settings import ACCUMULATES, ADAMW, BIASES_APART, MOMENTUM, MUON, SGD, TIGHT, inf
 
 FUSED = replace(ADAMW, kernel="fused")
 TWO_RATES = replace(ADAMW, groups=(Group(("*bias",), (("lr", 2**-4),)),))
 RMSPROP = Optim(kind="rmsprop", lr=2**-7, momentum=0.5, weight_decay=0.1, groups=BIASES_APART)
-MUON = Optim(kind="muon", lr=2**-3, momentum=0.95, nesterov=True)
 IDLE: dict[str, Any] = {"unused_parameters": True}
 SHAPED: dict[str, Any] = {"needs": ("shaped_optimizer",)}
 

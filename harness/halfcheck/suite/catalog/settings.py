@@ -10,6 +10,7 @@ MOMENTUM = replace(SGD, lr=2**-5, momentum=0.9)
 ADAM = Optim(kind="adam", lr=2**-7)
 ADAMW = replace(ADAM, kind="adamw", weight_decay=0.1)
 OWN_ADAM = replace(ADAMW, kernel="own")
+MUON = Optim(kind="muon", lr=2**-3, momentum=0.95, nesterov=True)
 BIASES_APART = (Group(("*bias",), (("weight_decay", 0.0), ("lr", 2**-4))),)
 
 GROWING = Scaling(interval=2)

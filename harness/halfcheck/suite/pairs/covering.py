@@ -14,7 +14,7 @@ from itertools import combinations, product
 from halfcheck.spec.factors import Combination
 
 Pair = tuple[str, ...]  # two values, sorted; `plain(factor)` stands for a factor that is left as it is
-# Further values would save few cases. They would make ids long, and one fault would hide more.
+# More values in one case would make its id long, and one fault would hide more of its pairs.
 MOST_VALUES = 8
 PLAIN = "plain "
 
@@ -36,9 +36,6 @@ class Space:
         taken = {self.factor_of[name]: name for name in combination}
         values = (taken.get(factor, plain(factor)) for factor in set(self.factor_of.values()))
         return set(combinations(sorted(values), 2))
-
-    def in_order(self, combination: Combination) -> list[str]:
-        return [name for name in self.factor_of if name in combination]
 
 
 def survey(factor_of: dict[str, str], is_allowed: Callable[[Combination], bool]) -> Space:

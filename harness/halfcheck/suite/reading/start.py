@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from halfcheck.optimizers import RULES, rule_for
+from halfcheck.optimizers.twin import TwinWeight
 from halfcheck.record.step import EarlyChange
 from halfcheck.spec.case import Case
 from halfcheck.spec.state_kinds import MASTER, MOMENTS, STEP_COUNT
@@ -30,10 +29,10 @@ def early_changes(case: Case, model: ModelInfo, state: StepState) -> Iterator[Ea
 def _fits_a_dummy_step(case: Case, model: ModelInfo, state: StepState, name: str) -> bool:
     """Tell whether a weight's state is what one step on a zero gradient gives."""
     tensors, optimizer = state.tensors, case.scenario.optimizer
-    if (optimizer.kind, optimizer.kernel) == ("muon", "own"):  # its gradient is out of sight, and only decay is left
-        rates = (optimizer.lr, *state.first.lrs)
-        decayed = (model.weights[name] * (1 - lr * optimizer.weight_decay) for lr in rates)
-        return any(torch.allclose(tensors[MASTER][name], each) for each in decayed)
+    if optimizer.is_own_muon:  # its gradient is out of sight, and only decay is left
+        weight, rates = model.weights[name], (optimizer.lr, *state.first.lrs)
+        twins = (TwinWeight.of(weight, weight * (1 - lr * optimizer.weight_decay)) for lr in rates)
+        return any(norm(tensors[MASTER][name] - twin.value) <= twin.allowed for twin in twins)
     if optimizer.kind not in RULES:
         return name in tensors[RECEIVED] and not tensors[RECEIVED][name].any()
     for (settings, names), scheduled in zip(optimizer.split(model.trainable), state.first.lrs, strict=True):

@@ -39,9 +39,7 @@ class Transition:
 
     @property
     def hides_gradient(self) -> bool:
-        """A framework's own Muon may replace the gradient by its update before any optimizer sees it."""
-        optimizer = self.case.scenario.optimizer
-        return (optimizer.kind, optimizer.kernel) == ("muon", "own")
+        return self.case.scenario.optimizer.is_own_muon
 
     @cached_property
     def readings(self) -> dict[str, applied.Reading]:
