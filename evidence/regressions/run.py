@@ -43,8 +43,12 @@ def arguments(row: Regression, folder: str) -> list[str]:
     if row.script:
         ranks = [f"--world-size={row.ranks}"] if row.ranks else []
         return ["run", "--report", folder, *ranks, str(HERE / "scripts" / row.script)]
-    selection = ["--strategy", row.case.split("-")[1], "--wide", "-k", f"[{row.case}]"]
-    return [*selection, "--device=cpu", "--case-timeout=20", "--report", folder]
+    scenario, strategy, precision = row.case.split("-")[:3]
+    if scenario.startswith("with+"):
+        selection = ["--combine", scenario, "--precision", precision]
+    else:
+        selection = ["--wide", "-k", f"[{row.case}]"]
+    return ["--strategy", strategy, *selection, "--device=cpu", "--case-timeout=20", "--report", folder]
 
 
 def judge(row: Regression, version: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Runs the suite on earlier releases of a framework, and prints the faults that each one has.
 
 Run it as `ci/venv python evidence/regressions/sweep.py PACKAGE VERSION... [-- OPTIONS]`.
-The options go to halfcheck, and the reports to build/releases/reports.
+The options, such as `-m pairs`, go to halfcheck, and the reports to build/releases/reports.
 """
 
 import json
@@ -9,7 +9,11 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 
+from halfcheck.report import pairs
+from halfcheck.report.document import Report
+from halfcheck.words import some
 from old_releases import RELEASES, InstallFailed, install
 
 STRATEGIES = {
@@ -32,18 +36,25 @@ def run(package: str, version: str, options: list[str]) -> bool:
     if done.returncode not in (0, 1):
         print(f"{package} {version}: no verdict\n{done.stdout}{done.stderr}", flush=True)
         return False
-    cases, faults = json.loads((folder / "report.json").read_text())["cases"], defaultdict(list)
-    for case in cases:
-        new = next((each for each in case["findings"] if not each["known"]), None)
-        if case["status"] in ("failed", "skipped"):
-            faults[f"{new['check']}:{'+'.join(new['signature'])}" if new else case["reason"][:80]].append(case["id"])
-    known = sorted({issue for case in cases for issue in case["known"]})
-    print(f"{package} {version}: {len(cases)} cases. Known issues: {', '.join(known) or 'none'}")
-    for fault, ids in faults.items():
-        shown = ids if len(ids) <= 6 else [*ids[:6], "..."]
-        print(f"  {fault} in {len(ids)}: {', '.join(shown)}")
-    sys.stdout.flush()
+    print(f"{package} {version}:", *summary(json.loads((folder / "report.json").read_text())), sep="\n  ", flush=True)
     return True
+
+
+def summary(report: Report) -> Iterator[str]:
+    """Yield a line for each fault: by its signature in a scenario, and by its fewest values in a combination."""
+    cases, faults = report["cases"], defaultdict(list)
+    known = sorted({issue for case in cases for issue in case["known"]})
+    yield f"{len(cases)} cases. Known issues: {', '.join(known) or 'none'}"
+    yield from pairs.shares(report)
+    for case in cases:
+        if case["status"] == "skipped" or (case["status"] == "failed" and "shrunk" not in case):
+            new = next((each for each in case["findings"] if not each["known"]), None)
+            fault = f"{new['check']}:{'+'.join(new['signature'])}" if new else (case["reason"] or "")[:80]
+            faults[fault].append(case["id"])
+    for fault, ids in faults.items():
+        yield f"{fault} in {len(ids)}: {some(ids, 6)}"
+    for sentence, _ in pairs.faults(report):
+        yield sentence
 
 
 def main(words: list[str]) -> int:
