@@ -63,7 +63,7 @@ class AutoTp(DeepSpeed):
         has_thin_layers = scenario.workload in (*exact.WORKLOADS, "slivers")
         if has_thin_layers and OVERLAP["tp_overlap_comm"].keys() & offers.chosen(scenario, scenarios.UNDER).keys():
             return "tp_overlap_comm cannot take a layer with fewer rows than ranks"
-        if scenario.optimizer.kernel == "fused" and scenario.workload not in exact.WORKLOADS:
+        if scenario.optimizer.kernel in ("fused", "own") and scenario.workload not in exact.WORKLOADS:
             return "a fused kernel rounds by an element's place in the rank's buffer, so copies part in their last bit"
         return layers.refuses_sharing(scenario)
 

@@ -129,6 +129,7 @@ class GradientAnalysis:
             scale=first.loss_scale,
             next_scale=next_scale,
             earlier_noise=self.earlier_noise,
+            reported_norm=None if self.unseen else self.recorded.reported_norm,
         )
 
     def _slack(self, name: str, shape: torch.Size) -> float:

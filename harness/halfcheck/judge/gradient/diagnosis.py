@@ -10,7 +10,7 @@ from itertools import compress
 import numpy as np
 
 from halfcheck.judge.gradient.causes import Cause, explanations, possible_causes
-from halfcheck.judge.gradient.comparison import HOPELESS, Comparison, Fit, Hypothesis
+from halfcheck.judge.gradient.comparison import CLIP_EPS, HOPELESS, Comparison, Fit, Hypothesis
 from halfcheck.judge.gradient.products import StepNoise
 from halfcheck.judge.verdict import Finding
 from halfcheck.optimizers.rule import Recovered
@@ -29,6 +29,7 @@ class AppliedGradient:
     scale: float
     next_scale: float
     earlier_noise: StepNoise | None = None
+    reported_norm: float | None = None
 
 
 class Diagnosis:
@@ -51,6 +52,7 @@ class Diagnosis:
         self._expected = expected
         self._step = applied.step
         self._scale = applied.scale
+        self._reported_norm = applied.reported_norm
         self._causes = possible_causes(expected, applied.scale, applied.next_scale)
         self._compare = cache(
             partial(
@@ -125,7 +127,7 @@ class Diagnosis:
         true = self.comparison.true.norm
         if self.comparison.norm_used(reported, 1) <= 1:
             return []
-        if self.findings and self._norm_follows_the_gradient(reported):
+        if self.findings and self._norm_follows_from(self.findings[0].signature, reported):
             return []
         # The applied gradient was right, which rules out clipping while scaled wherever that would have cut it.
         told = [
@@ -144,9 +146,9 @@ class Diagnosis:
         message = f"the framework reports a gradient norm of {reported:.6g}; the true one is {true:.6g}{words}"
         return [Finding("gradient", names, self._step, message, 0, None, reported / true if true else None)]
 
-    def _norm_follows_the_gradient(self, reported: float) -> bool:
+    def _norm_follows_from(self, signature: tuple[str, ...], reported: float) -> bool:
         """Tell whether the causes of a wrong gradient, or some of them, also account for the reported norm."""
-        causes = [cause for cause in self._causes if cause.name in self.findings[0].signature]
+        causes = [cause for cause in self._causes if cause.name in signature]
         if not causes:
             return True  # nothing predicts the norm of such a gradient
         true = self.comparison.true.norm
@@ -167,8 +169,22 @@ class Diagnosis:
         """A diagnosis holds only if the gradient that it predicts passes the same test, tensor by tensor."""
         for causes, hypothesis in self._likeliest():
             if self._comparison_for(causes).holds(hypothesis):
-                return tuple(cause.name for cause in causes), " and ".join(cause.message for cause in causes)
-        return self._diagnose_rest()
+                names = tuple(cause.name for cause in causes)
+                return self._diagnose_norm(names) or (names, " and ".join(cause.message for cause in causes))
+        return self._diagnose_norm() or self._diagnose_rest()
+
+    def _diagnose_norm(self, rival: tuple[str, ...] = ()) -> tuple[tuple[str, ...], str] | None:
+        """Name a gradient that was clipped by the reported norm, unless a rival diagnosis predicts that norm too."""
+        limit, reported = self._expected.clip_norm, self._reported_norm
+        if not (limit and reported and math.isfinite(reported)):
+            return None
+        hypothesis = Hypothesis(None, 1.0, min(1.0, limit / (reported + CLIP_EPS)))
+        rounded = self._compare(self._scale, self._expected.clip_value, False)
+        if rounded.fit(hypothesis).used > HOPELESS or (rival and self._norm_follows_from(rival, reported)):
+            return None
+        if rounded.norm_used(reported, 1) <= 1 or not rounded.holds(hypothesis):
+            return None
+        return ("wrong_norm",), f"as if clipped by the reported norm of {reported:.6g}, not {rounded.true.norm:.6g}"
 
     def _likeliest(self) -> list[tuple[tuple[Cause, ...], Hypothesis]]:
         """Return at most one explanation, since putting it to the test can take every noise sample."""
