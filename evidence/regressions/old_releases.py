@@ -14,8 +14,8 @@ REQUESTS = ["requests", "urllib3", "charset-normalizer", "certifi"]
 BESIDE = {
     r"transformers-4\.4[56]": ["tokenizers==0.20.3"],
     r"transformers-4\.(4[7-9]|5[0-5])": ["tokenizers==0.21.4"],
-    r"transformers-(4\.5[67]|5\.0)": ["tokenizers==0.22.2"],
-    r"transformers-5\.0": ["huggingface_hub==1.3.0", "httpx", "httpcore", "certifi"],
+    r"transformers-(4\.5[67]|5\.[0-5]\.)": ["tokenizers==0.22.2"],
+    r"transformers-5\.1?\d\.": ["huggingface_hub==1.5.0", "httpx", "httpcore", "certifi"],
     r"peft-0\.1[12]": ["transformers==4.45.2", "tokenizers==0.20.3"],
     r"accelerate-1\.[0-5]\.": ["transformers==4.45.2", "tokenizers==0.20.3"],
     r"transformers-4|peft|accelerate-1\.[0-5]\.": ["huggingface_hub==0.36.0", *REQUESTS],
