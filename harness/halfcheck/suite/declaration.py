@@ -20,6 +20,7 @@ from halfcheck.suite.adapter.registry import Source
 from halfcheck.suite.adapter.strategy import Strategy
 from halfcheck.suite.pairs import covering
 from halfcheck.suite.pairs.combining import Combiner, PairPlan, Rejection
+from halfcheck.words import some
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,25 @@ def combined_case(source: Source, request: Request, precision: str, combination:
         return _combiner(source, request, precision).case(combination)
 
 
+def require_a_case(combination: Combination, declarations: dict[str, Declaration]) -> None:
+    """Raise if no strategy runs a combination that was asked for, since the others would then pass without it."""
+    made = (case.scenario.factors or () for each in declarations.values() for case in each.cases)
+    if combination in map(frozenset, made):
+        return
+    refused: dict[str, list[str]] = {}
+    for name, declaration in declarations.items():
+        for reason, left_out in declaration.refusals.items():
+            if any(each.startswith(_name(combination, "")) for each in left_out):
+                refused.setdefault(reason, []).append(name)
+    if refused:
+        reasons = "; ".join(f"{some(names, 3)}: {reason}" for reason, names in refused.items())
+        raise BadInput(f"--combine {spelled(sorted(combination))} cannot run. {reasons}")
+
+
+def _name(combination: Combination, precision: str) -> str:
+    return f"with+{spelled(sorted(combination))}-{precision}"
+
+
 def _combiner(source: Source, request: Request, precision: str) -> Combiner:
     return Combiner(list(source.load().factor_values()), partial(_case, source, request, precision))
 
@@ -124,7 +144,7 @@ def _add_combinations(declaration: Declaration, request: Request, precision: str
         triples = covering.further_triples(plan.space, combiner.is_allowed, list(chosen), request.seed)
         chosen += islice(triples, request.triples)
     for combination in chosen:
-        _add(declaration, combiner.case(combination), f"with+{spelled(sorted(combination))}-{precision}")
+        _add(declaration, combiner.case(combination), _name(combination, precision))
 
 
 def _add(declaration: Declaration, made: Case | Rejection, name: str) -> None:

@@ -35,7 +35,7 @@ from halfcheck.suite.adapter import registry
 from halfcheck.suite.catalog import user_scenarios
 from halfcheck.suite.catalog.scenarios import SCENARIOS
 from halfcheck.suite.catalog.workloads import hf, hf_models
-from halfcheck.suite.declaration import Declaration, Request, combined_case, declare
+from halfcheck.suite.declaration import Declaration, Request, combined_case, declare, require_a_case
 from halfcheck.suite.options import Options
 from halfcheck.suite.pairs.shrinking import Shrinker
 from halfcheck.suite.runner import Runner, start_ahead
@@ -125,7 +125,10 @@ class Session:
         else:
             wanted = {"scenarios": tuple(self.scenarios), "own_scenarios": not self.fitted}
             wanted |= {"pairs": bool(options.pairs or options.triples), "triples": options.triples or 0}
-        if cases := self._declare(self._sources, options.precision, **wanted):
+        cases = self._declare(self._sources, options.precision, **wanted)
+        for combination in wanted.get("combinations", ()):
+            require_a_case(combination, self.declarations)
+        if cases:
             return cases
         if refused := [f"{name}: {why}" for name, each in self.declarations.items() for why in each.refusals]:
             raise BadInput(f"no scenario can run. {'; '.join(refused)}")

@@ -51,6 +51,7 @@ def test_the_verdict_says_which_pairs_were_not_judged(tmp_path):
     ("options", "says"),
     [
         ({"combine": ["adam+fusd"]}, "no value fusd"),
+        ({"combine": ["adam", "adam+fusd"]}, "adam.fusd cannot run. native_amp: it has no value fusd"),
         ({"combine": ["adam+momentum"]}, "both values of the factor optimizer"),
         ({"combine": ["rmsprop+fused"]}, "fused does not go with rmsprop"),
         ({"combine": ["hysteresis"], "precision": ["fp16"]}, "does not declare"),
@@ -84,3 +85,10 @@ def test_a_setting_reaches_deepspeed_through_each_framework(tmp_path, framework)
 def test_right_combinations_pass(values):
     with Rig(strategy=["native_amp"], precision=["fp16"], combine=["mlp", values]) as rig:
         assert [rig.run(case)["findings"] for case in rig.collect()] == [[], []]
+
+
+def test_a_checkpoint_behind_a_known_issue_is_not_held_against_earlier_weights():
+    with Rig(strategy=["fsdp1"], precision=["fp16"], combine=["mlp+fused+clip_value+inf+resume.weights"]) as rig:
+        (case,) = rig.collect()
+        outcome = rig.run(case)
+    assert (outcome["status"], list(outcome["known"])) == ("known", ["torch-fsdp-fused-overflow-applied"])
