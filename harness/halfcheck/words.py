@@ -1,5 +1,6 @@
 """Phrases that messages share."""
 
+import difflib
 import os
 from collections.abc import Iterable
 
@@ -14,6 +15,11 @@ def either(phrases: Iterable[str]) -> str:
     """Return the phrases as a list that ends with "or"."""
     *others, last = phrases
     return f"{', '.join(others)}, or {last}" if others else last
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return a guess in brackets, with a space before it, or nothing if no known word is close."""
+    return "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, known, 1))
 
 
 def place(file: str, line: int) -> str:

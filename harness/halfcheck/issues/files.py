@@ -1,10 +1,8 @@
 """Reads a file of known issues, and names the mistakes in it."""
 
-import difflib
 import re
 import tomllib
-from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ from halfcheck.errors import BadInput
 from halfcheck.issues.matching import Issue
 from halfcheck.issues.traits import CONTENTS
 from halfcheck.judge.verdict import AS_IF, CHECKS
+from halfcheck.words import did_you_mean
 
 FORMAT = 1
 SHARED = ("description", "workaround", "package")
@@ -65,12 +64,8 @@ def _built_in(name: str) -> list[Issue]:
     issues = load(BUILT_IN)
     if found := [issue for issue in issues if issue.id == name]:
         return found
-    guess = _guess(name, {issue.id for issue in issues})
+    guess = did_you_mean(name, {issue.id for issue in issues})
     raise ValueError(f"no built-in issue has this id{guess}; one of your own needs description, package and signatures")
-
-
-def _guess(word: str, known: Iterable[str]) -> str:
-    return "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(word, known, 1))
 
 
 def _toml(text: str) -> dict[str, Any]:
@@ -82,7 +77,7 @@ def _toml(text: str) -> dict[str, Any]:
 def _parse(entry: dict[str, Any]) -> Issue:
     kinds = {field.name: field.type for field in fields(Issue)}
     for key in entry.keys() - kinds.keys():
-        raise ValueError(f"unknown key {key!r}{_guess(key, kinds)}; the keys are {', '.join(kinds)}")
+        raise ValueError(f"unknown key {key!r}{did_you_mean(key, kinds)}; the keys are {', '.join(kinds)}")
     if missing := [key for key in ("id", "description", "package", "signatures") if not entry.get(key)]:
         raise ValueError(f"{missing[0]} is missing")
     # A single value stands for a list of one.
@@ -113,4 +108,5 @@ def _parse(entry: dict[str, Any]) -> Issue:
             raise ValueError("of failed runs only run:raised can be known, and it needs a message to match")
         if name == "unexplained" and not issue.ratio:
             raise ValueError(f"{signature} would match any wrong gradient; add ratio = [lowest, highest]")
-    return issue
+    # Values may be written as the summary prints them.
+    return replace(issue, factors=tuple(value for each in issue.factors for value in each.split("+")))

@@ -12,6 +12,7 @@ from halfcheck.issues.traits import RunTraits
 from halfcheck.judge.checks import SIGNATURES
 from halfcheck.judge.verdict import Finding
 from halfcheck.spec.factors import with_simpler
+from halfcheck.words import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -99,18 +100,22 @@ def explain(finding: Finding, issues: list[Issue]) -> list[Issue]:
 
 
 def warnings(
-    own: list[Issue], matched: Collection[str], packages: Collection[str], strategies: Collection[str]
+    own: list[Issue],
+    matched: Collection[str],
+    packages: Collection[str],
+    strategies: Collection[str],
+    values: Collection[str] = (),
 ) -> list[str]:
     """Return a warning for each of a user's issues whose id is not among those that `matched` in a run."""
     unmatched = {issue.id: issue for issue in own if issue.id not in matched}
-    return [
-        f"warning: your known issue {name} matched nothing in this run; {why_unmatched(issue, packages, strategies)}"
-        for name, issue in unmatched.items()
-    ]
+    reasons = {name: why_unmatched(issue, packages, strategies, values) for name, issue in unmatched.items()}
+    return [f"warning: your known issue {name} matched nothing in this run; {why}" for name, why in reasons.items()]
 
 
-def why_unmatched(issue: Issue, packages: Collection[str], strategies: Collection[str]) -> str:
-    """Say what to do about an entry that matched nothing in a run of these packages and strategies."""
+def why_unmatched(
+    issue: Issue, packages: Collection[str], strategies: Collection[str], values: Collection[str] = ()
+) -> str:
+    """Say what to do about an entry that matched nothing in a run of these packages, strategies and values."""
     if issue.package not in packages:
         return f"its package is {issue.package}, and this run has {', '.join(packages)}"
     if not any(_matches(name, issue.strategies) for name in strategies):
@@ -118,4 +123,7 @@ def why_unmatched(issue: Issue, packages: Collection[str], strategies: Collectio
     for check, _, name in (signature.partition(":") for signature in issue.signatures):
         if name not in SIGNATURES[check]:
             return f"{check} has no signature {name}; it has {', '.join(SIGNATURES[check])}"
+    held = with_simpler(values)
+    if lacking := [pattern for pattern in issue.factors if not fnmatch.filter(held, pattern)]:
+        return f"no case has the value {lacking[0]}{did_you_mean(lacking[0], held)} that its factors ask for"
     return "if it is fixed, remove it; if not, one of its keys differs from the finding"

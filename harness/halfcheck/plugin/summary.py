@@ -71,7 +71,8 @@ class Summary:
             for line in summary.lines():
                 terminalreporter.line(line, yellow=line.startswith("Affected by"))
             matched, strategies = self._report["known_issues"], self._report["strategies"]
-            for warning in matching.warnings(self._ours.own_issues, matched, self._ours.versions, strategies):
+            values = {value for case in self._report["cases"] for value in case.get("factors", ())}
+            for warning in matching.warnings(self._ours.own_issues, matched, self._ours.versions, strategies, values):
                 for line in summary.wrap(warning):
                     terminalreporter.line(line, yellow=True)
         if self._written:

@@ -10,6 +10,7 @@ from halfcheck.report import faults, overview
 from halfcheck.report.document import Report
 from halfcheck.report.faults import Fault
 from halfcheck.report.outcome import Outcome
+from halfcheck.report.pairs import NOT_RUN
 
 SETTINGS = ("device", "hardware", "ranks", "seed", "workload")
 
@@ -34,11 +35,11 @@ def cases(old: Report, new: Report) -> Changes:
     changes = Changes()
     before = {case["id"]: case for case in old["cases"] if case["status"] != "skipped"}
     after = {case["id"]: case for case in new["cases"]}
-    planned = {(row["strategy"], row["precision"]) for row in new.get("pairs", ())}
+    whole = {(row["strategy"], row["precision"]) for row in new.get("pairs", ()) if NOT_RUN not in row["not_judged"]}
     for name, was in before.items():
         if name not in after:
-            # A release with other features has other combinations for its pairs, and says which it has not judged.
-            if "factors" in was and (was["strategy"], was["precision"]) in planned:
+            # A release with other features covers its pairs with other combinations.
+            if "factors" in was and (was["strategy"], was["precision"]) in whole:
                 continue
             changes.gone[_why_missing(was, new)].append(name)
         elif after[name]["status"] == "skipped":

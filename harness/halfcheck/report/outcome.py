@@ -52,6 +52,10 @@ class Shrunk(TypedDict):
 
     factors: list[str]
     known: list[str]
+    near: NotRequired[list[str]]
+    """The known issues whose factors it has, but which do not explain it."""
+    repeats: NotRequired[bool]
+    """False if these values failed once, and passed when they ran again."""
     text: str
     command: str
 

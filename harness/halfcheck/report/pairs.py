@@ -9,6 +9,8 @@ from halfcheck.report.faults import counted, line
 from halfcheck.spec.factors import spelled
 from halfcheck.words import some
 
+NOT_RUN = "whose cases did not run"
+
 
 class Coverage(TypedDict):
     """The pairs of one strategy in one precision, as they stand in a report."""
@@ -59,4 +61,8 @@ def faults(report: Report) -> Iterator[tuple[str, str]]:
                 cases[case["strategy"], case["precision"], spelled(fault["factors"])].append(fault)
     for (strategy, precision, values), found in cases.items():
         text = line(found[0]["text"].partition("\n")[0])
+        if not found[0].get("repeats", True):
+            text += ". It passed when it ran again, as a race would, so it may need fewer values"
+        if near := found[0].get("near"):
+            text += f". It has the factors of {some(near)}, so it may be another effect of that known issue"
         yield f"{values}, in {counted(len(found), 'case')} of {strategy} {precision}: {text}", found[0]["command"]

@@ -46,5 +46,6 @@ def spelled(names: Iterable[str]) -> str:
 
 
 def parsed(text: str) -> Combination:
-    """Read what `spelled` wrote. Commas may stand for the plus signs, and a test id's first word may lead."""
-    return frozenset(re.split(r"[+,\s]+", text)) - {"", "nothing", "with"}
+    """Read what `spelled` wrote. Commas may stand for the plus signs, and a whole test id for its values."""
+    values = text.partition("-")[0] if text.startswith("with+") else text
+    return frozenset(re.split(r"[+,\s]+", values)) - {"", "nothing", "with"}

@@ -181,7 +181,7 @@ class Scenario:
     def lr_factor(self, position: int) -> float:
         return self.schedule[min(position, len(self.schedule) - 1)] if self.schedule else 1.0
 
-    def applies_to(self, policy: Policy) -> bool:
+    def features_lacking_in(self, policy: Policy) -> list[str]:
         scaling = self.scaling
         scaler_features = {
             "static_scale": scaling.mode == "static",
@@ -204,7 +204,10 @@ class Scenario:
             **dict.fromkeys(self.needs, True),
             **(scaler_features if policy.scaler else {}),
         }
-        if any(wanted and feature not in policy.features for feature, wanted in needed.items()):
+        return [feature for feature, wanted in needed.items() if wanted and feature not in policy.features]
+
+    def applies_to(self, policy: Policy) -> bool:
+        if self.features_lacking_in(policy):
             return False
         if not hasattr(torch.optim, TORCH_CLASSES.get(self.optimizer.kind, "Optimizer")):
             return False

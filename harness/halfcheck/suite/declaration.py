@@ -157,8 +157,12 @@ def _add(declaration: Declaration, made: Case | Rejection, name: str) -> None:
 def _case(source: Source, request: Request, precision: str, offered: Scenario) -> Case | Rejection:
     strategy = source.load()
     scenario = strategy.adapt(offered, precision, request.ranks)
-    if scenario is None or not scenario.applies_to(policy := strategy.policy_in(scenario, precision)):
-        return Rejection("it does not declare the features that this needs, or not in this precision")
+    if scenario is None:
+        return Rejection("its own settings leave no room for this")
+    if lacking := scenario.features_lacking_in(policy := strategy.policy_in(scenario, precision)):
+        return Rejection(f"it does not declare the feature {lacking[0]}")
+    if not scenario.applies_to(policy):
+        return Rejection(f"this needs a loss scaler, or something else that it does not have in {precision}")
     if reason := _refuses_ranks(strategy, request.ranks) or strategy.refuses(scenario, precision):
         return Rejection(reason, is_refusal=True)
     return Case(scenario, source.name, precision, policy, request.ranks, request.seed, strategy.same_as)

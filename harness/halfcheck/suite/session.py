@@ -316,6 +316,8 @@ class Session:
 def _check_combining(options: Options) -> None:
     given = {"--pairs": options.pairs, "--triples": options.triples, "--combine": options.combine}
     flags = [flag for flag, value in given.items() if value]
+    if not all(map(str.strip, options.combine)):
+        raise BadInput("--combine is empty; give it values such as adam+clip_norm, or `nothing` for plain training")
     if options.combine and len(flags) > 1:
         raise BadInput(f"--combine runs only the values that it is given; leave out {flags[0]}")
     if flags and (options.workload or options.deepspeed_config):

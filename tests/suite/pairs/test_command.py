@@ -26,7 +26,7 @@ def test_ten_faults_that_each_need_two_features_are_caught_and_shrunk_to_those(t
 
 
 def test_the_printed_command_repeats_the_shrunk_fault(tmp_path):
-    large = "mlp+adamw+accumulate.short_window+clip_norm+groups"
+    large = "with+mlp+adamw+accumulate.short_window+clip_norm+groups-TenFaults-fp16"
     first = launch.run(tmp_path, *TEN_FAULTS, "--combine", large)
     command = next(line for line in first.output.splitlines() if line.startswith("shrunk to accumulate+clip_norm: "))
     again = launch.run(tmp_path, *shlex.split(command.partition(": halfcheck ")[2]))
@@ -43,18 +43,21 @@ def test_the_verdict_says_which_pairs_were_not_judged(tmp_path):
     assert "mlp.slivers+rmsprop" not in left and "adam+tied" in left
     assert f"% of {coverage['pairs']:,} pairs judged" in result.output.splitlines()[-1]
     assert "DTensor has no sharding rule for fused SGD" in " ".join(result.output.split())
-    assert not changes.cases(report, report | {"cases": []}).gone  # another release may cover its pairs otherwise
+    assert changes.cases(report, report | {"cases": []}).gone
+    covered_otherwise = report | {"cases": [], "pairs": [coverage | {"not_judged": {}}]}
+    assert not changes.cases(report, covered_otherwise).gone
     assert changes.cases(report, report | {"cases": [], "pairs": []}).gone
 
 
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"combine": ["adam+fusd"]}, "no value fusd"),
+        ({"combine": ["adam+fusd"]}, r"no value fusd \(did you mean fused"),
+        ({"combine": [""]}, "is empty"),
         ({"combine": ["adam", "adam+fusd"]}, "adam.fusd cannot run. native_amp: it has no value fusd"),
         ({"combine": ["adam+momentum"]}, "both values of the factor optimizer"),
         ({"combine": ["rmsprop+fused"]}, "fused does not go with rmsprop"),
-        ({"combine": ["hysteresis"], "precision": ["fp16"]}, "does not declare"),
+        ({"combine": ["hysteresis"], "precision": ["fp16"]}, "does not declare the feature hysteresis"),
         ({"combine": ["adam"], "pairs": True}, "leave out --pairs"),
         ({"pairs": True, "workload": "model.py:make"}, "run --workload without it"),
     ],

@@ -1,9 +1,12 @@
 """A failing combination is shrunk, and nothing hides behind it."""
 
+from dataclasses import replace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfcheck.issues.matching import Issue
+from halfcheck.issues import files
+from halfcheck.issues.matching import Issue, why_unmatched
 from halfcheck.issues.traits import RunTraits
 from halfcheck.judge.verdict import Finding, Verdict
 from halfcheck.report import outcome
@@ -15,14 +18,14 @@ WRONG = Finding("gradient", ("growth",), 1, "wrong")
 ISSUE = Issue("upstream", "It is wrong.", "torch", ("gradient:growth",), factors=("a", "b"))
 
 
-def explore(faults, issues=()):
+def explore(faults, issues=(), shows=lambda: True):
     """Return the row's outcome, where each of these sets of values gives the very same finding."""
 
     def run(combination):
         traits = RunTraits(
             scenario="x", strategy="s", precision="fp16", ranks=2, versions={"torch": "2"}, factors=tuple(combination)
         )
-        findings = [WRONG] if any(fault <= with_simpler(combination) for fault in faults) else []
+        findings = [WRONG] if any(fault <= with_simpler(combination) for fault in faults) and shows() else []
         applying = [issue for issue in issues if issue.applies(traits)]
         return outcome.settle(traits, Verdict({"gradient"}, findings), applying, "cpu")
 
@@ -63,3 +66,22 @@ def test_a_known_issue_does_not_excuse_a_fault_that_needs_fewer_values():
     result = explore([{"a"}], [ISSUE])
     assert result["status"] == "failed"
     assert ({"a"}, []) in shrunk(result)
+
+
+def test_another_finding_with_the_values_of_a_known_issue_fails_and_points_to_it():
+    result = explore([{"a", "b"}], [replace(ISSUE, signatures=("gradient:sign",))])
+    assert (result["status"], [fault["near"] for fault in result["shrunk"]]) == ("failed", [["upstream"]])
+
+
+def test_factors_may_be_written_as_they_are_printed_and_a_mistyped_one_is_named(tmp_path):
+    entry = 'id = "x"\ndescription = "x"\npackage = "torch"\nsignatures = "gradient:growth"\nfactors = "adam+fusd"'
+    (path := tmp_path / "issues.toml").write_text(f"[[issue]]\n{entry}")
+    (issue,) = files.load(path)
+    assert "value fusd (did you mean fused?)" in why_unmatched(issue, ["torch"], ["s"], ["adam.amsgrad", "fused"])
+
+
+def test_a_fault_that_does_not_show_again_still_fails_and_says_so():
+    once = iter([True])
+    result = explore([{"a"}], shows=lambda: next(once, False))
+    assert (result["status"], [fault["repeats"] for fault in result["shrunk"]]) == ("failed", [False])
+    assert [fault["repeats"] for fault in explore([{"a"}])["shrunk"]] == [True]

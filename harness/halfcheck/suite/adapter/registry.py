@@ -1,6 +1,5 @@
 """Finds strategies by name. Only a template process ever imports one."""
 
-import difflib
 import importlib.util
 import inspect
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from halfcheck import loading
 from halfcheck.errors import BadInput
 from halfcheck.suite.adapter.strategy import Strategy
 from halfcheck.suite.old_transformers import hide_unsupported_kernels
+from halfcheck.words import did_you_mean
 
 DEFAULTS = ("native_amp", "apex_o2", "deepspeed_zero2", "deepspeed_zero3", "lightning_amp")
 
@@ -96,7 +96,7 @@ def select(requests: Sequence[str]) -> tuple[list[Source], list[Source]]:
         elif ":" in name or name.endswith(".py"):
             offered.append(Source(name.rpartition(":")[2], loading.absolute(name), given=name))
         else:
-            guess = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(name, known, 1))
+            guess = did_you_mean(name, known)
             raise BadInput(f"unknown strategy {name!r}{guess}. Give file.py:Class, all, or one of: {', '.join(known)}")
     chosen: dict[str, Source] = {}
     for source in offered:

@@ -11,6 +11,7 @@ from halfcheck.spec.factors import Combination, FactorValue, spelled
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite.catalog import factors
 from halfcheck.suite.pairs import covering
+from halfcheck.words import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Combiner:
 
     def case(self, combination: Combination) -> Case | Rejection:
         if unknown := combination - self._values.keys():
-            return Rejection(f"it has no value {min(unknown)}; its values are {', '.join(self._values)}")
+            guess = did_you_mean(min(unknown), self._values)
+            return Rejection(f"it has no value {min(unknown)}{guess}; the values are {', '.join(self._values)}")
         values = [value for name, value in self._values.items() if name in combination]
         scenario, names = factors.PLAIN, tuple(value.name for value in values)
         for index, value in enumerate(values):

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 
 from halfcheck.report.outcome import Outcome
-from halfcheck.report.pairs import Coverage
+from halfcheck.report.pairs import NOT_RUN, Coverage
 from halfcheck.spec.factors import spelled
 from halfcheck.suite.declaration import Declaration
 from halfcheck.suite.pairs.combining import PairPlan
 from halfcheck.suite.pairs.covering import Pair
-
-NOT_RUN = "whose cases did not run"
 
 
 def of_run(declarations: Mapping[str, Declaration], outcomes: list[Outcome]) -> Iterator[Coverage]:
@@ -37,7 +35,7 @@ def _not_judged(plan: PairPlan, outcomes: Iterable[Outcome]) -> dict[str, list[s
         for combination in outcome.get("judged", ()):
             judged |= space.pairs_in(combination)
         for fault in outcome.get("shrunk", ()):  # a fault is a verdict on the values that it needs
-            judged.update(combinations(fault["factors"], 2))
+            judged.update(combinations(sorted(fault["factors"]), 2))
         reasons |= dict.fromkeys(space.pairs_in(outcome["factors"]), _obstacle(outcome))
     left = defaultdict(list)
     for pair in space.smallest:

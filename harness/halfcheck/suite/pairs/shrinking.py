@@ -13,13 +13,14 @@ MOST_RESTS = 16  # for one combination, since each further fault in it can doubl
 
 
 class Shrinker:
-    """Runs the combinations of one strategy in one precision, each at most once."""
+    """Runs the combinations of one strategy in one precision, and keeps their outcomes."""
 
     def __init__(self, issues: Iterable[Issue]) -> None:
         """`issues` are those that can apply to some combination of this strategy."""
         self._by_factors = [issue for issue in issues if issue.factors]
         self._outcomes: dict[Combination, Outcome | None] = {}
         self._smallest = [frozenset(issue.factors) for issue in self._by_factors]  # these are tried first
+        self._repeats: dict[Combination, bool] = {}
 
     def look_behind(self, combination: Combination, outcome: Outcome, run: Run) -> Outcome:
         """Return a combination's outcome with its faults shrunk, and with what ran behind them.
@@ -36,9 +37,27 @@ class Shrinker:
                 continue
             smallest = self._shrunk(each, trouble, run)
             faults[smallest] = self._outcomes[smallest] or found
+            if UNKNOWN in trouble and smallest not in self._repeats:
+                # Shrinking a race ends wherever the smaller runs happen to pass.
+                self._repeats[smallest] = UNKNOWN in self._trouble(run(smallest))
             rests = [each - {name} for name in sorted(each) if with_simpler([name]) & smallest]
             waiting += [rest for rest in rests if rest not in waiting]
-        return _together(outcome, judged, faults)
+        whole = _together(outcome, judged, faults.values())
+        whole["shrunk"] = [self._stored(faults[smallest]) for smallest in sorted(faults, key=sorted)]
+        return whole
+
+    def _stored(self, outcome: Outcome) -> Shrunk:
+        failed = outcome["status"] == "failed"
+        texts = [each["text"] for each in outcome["findings"] if not (failed and each["known"])]
+        near = {issue.id for issue in self._by_factors if issue.has_its_factors_in(outcome["factors"])}
+        return {
+            "factors": outcome["factors"],
+            "known": [] if failed else sorted(outcome["known"]),
+            "near": sorted(near) if failed else [],
+            "repeats": self._repeats.get(frozenset(outcome["factors"]), True),
+            "text": outcome["reason"] or texts[0],
+            "command": outcome["command"] or "",
+        }
 
     def _outcome(self, combination: Combination, run: Run) -> Outcome | None:
         if combination not in self._outcomes:
@@ -78,26 +97,14 @@ def _smaller(combination: Combination) -> Iterator[Combination]:
             yield combination - {name} | {other}
 
 
-def _together(outcome: Outcome, judged: list[Combination], faults: dict[Combination, Outcome]) -> Outcome:
+def _together(outcome: Outcome, judged: list[Combination], faults: Iterable[Outcome]) -> Outcome:
     """Return a combination's own outcome, which also fails if a fault lay behind a known issue."""
     whole = outcome.copy()
     whole["judged"] = [sorted(each) for each in judged]
-    whole["shrunk"] = [_stored(smallest, faults[smallest]) for smallest in sorted(faults, key=sorted)]
-    behind = [each for each in faults.values() if each["status"] == "failed"]
+    behind = [each for each in faults if each["status"] == "failed"]
     if behind and outcome["status"] != "failed":
         whole["status"], whole["reason"] = "failed", behind[0]["reason"]
         whole["findings"] = [*outcome["findings"], *(each for each in behind[0]["findings"] if not each["known"])]
         failed = {check: result for check, result in behind[0]["checks"].items() if result == "failed"}
         whole["checks"] = outcome["checks"] | failed
     return whole
-
-
-def _stored(smallest: Combination, outcome: Outcome) -> Shrunk:
-    failed = outcome["status"] == "failed"
-    texts = [each["text"] for each in outcome["findings"] if not (failed and each["known"])]
-    return {
-        "factors": sorted(smallest),
-        "known": [] if failed else sorted(outcome["known"]),
-        "text": outcome["reason"] or texts[0],
-        "command": outcome["command"] or "",
-    }
