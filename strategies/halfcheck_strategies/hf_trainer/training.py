@@ -146,4 +146,6 @@ def _collator(job: Job) -> Callable[[list[str]], dict[str, Any]]:
 def _summed_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any) -> torch.Tensor:
     logits = outputs.logits[:, :-1].flatten(0, 1).float()
     targets = labels[:, 1:].flatten()
+    if num_items_in_batch is None:  # as in the evaluation of earlier releases
+        return F.cross_entropy(logits, targets)
     return F.cross_entropy(logits, targets, reduction="sum") / num_items_in_batch
