@@ -30,6 +30,11 @@ class Resumption:
     def see(self, state: StepState) -> bool:
         """Judge the next state of the resumed run, and tell whether to go on."""
         ranks, unbroken = self._unbroken[state.number]
+        if unbroken.judge.stopped and not self._parted:
+            unbroken.judge.verdict.leave_behind_known_issue(
+                "the resumed run where a known issue had spoilt the first, but for crashes and hangs"
+            )
+            return True
         found = [] if self._parted else unbroken.compare(state, ranks)
         if found and unbroken.judge.failed:
             return False

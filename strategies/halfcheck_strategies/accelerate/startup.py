@@ -59,4 +59,6 @@ def configure_fsdp2(job: Job) -> None:
 def fsdp2_refuses(scenario: Scenario) -> str | None:
     if Version(accelerate.__version__) < Version("1.6"):
         return "FSDP2 needs Accelerate 1.6"
+    if scenario.clip_value and Version(accelerate.__version__) < Version("1.16"):
+        return "clipping by value under FSDP2 needs Accelerate 1.16"
     return fsdp_adapters.fsdp2_refuses(scenario)

@@ -90,8 +90,15 @@ def test_right_combinations_pass(values):
         assert [rig.run(case)["findings"] for case in rig.collect()] == [[], []]
 
 
-def test_a_checkpoint_behind_a_known_issue_is_not_held_against_earlier_weights():
-    with Rig(strategy=["fsdp1"], precision=["fp16"], combine=["mlp+fused+clip_value+inf+resume.weights"]) as rig:
+@pytest.mark.parametrize(
+    ("values", "issue"),
+    [
+        ("mlp+fused+clip_value+inf+resume.weights", "torch-fsdp-fused-overflow-applied"),
+        ("momentum+fused+inf.element+resume", "torch-fsdp-fused-skip-one-rank"),
+    ],
+)
+def test_a_checkpoint_of_a_state_that_a_known_issue_has_spoilt_is_no_further_fault(values, issue):
+    with Rig(strategy=["fsdp1"], precision=["fp16"], combine=[values]) as rig:
         (case,) = rig.collect()
         outcome = rig.run(case)
-    assert (outcome["status"], list(outcome["known"])) == ("known", ["torch-fsdp-fused-overflow-applied"])
+    assert (outcome["status"], list(outcome["known"])) == ("known", [issue])

@@ -10,7 +10,6 @@ from halfcheck.optimizers import RULES
 from halfcheck.record.passes import BackwardPass, Loss
 from halfcheck.record.step import (
     Buffers,
-    Checkpoint,
     LossScale,
     OptimizerInfo,
     OptimizerState,
@@ -136,10 +135,7 @@ class StateReader:
         """Read a state of a resumed run, for comparing it with this reader's own last one."""
         records = self.records(state.records)
         if state.number == self.case.scenario.save_after:
-            records[0].checkpoint = Checkpoint()
-            # Behind a known issue that has spoilt the state, this reader never got to the weights that were saved.
-            if self.before and self.before.number == state.number:
-                records[0].checkpoint = checkpoint.read(self.case, self.model.weights, state, self.at_start)
+            records[0].checkpoint = checkpoint.read(self.case, self.model.weights, state, self.at_start)
         return Evidence(records, self._expected(state))
 
     def records(self, ranks: list[RankState]) -> list[StepRecord]:
