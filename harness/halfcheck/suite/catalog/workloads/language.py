@@ -63,7 +63,9 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(WIDTH, HEAD_WIDTH, bias=False)
         self.v_proj = nn.Linear(WIDTH, HEAD_WIDTH, bias=False)
         self.o_proj = nn.Linear(QUERY_HEADS * HEAD_WIDTH, WIDTH, bias=False)
-        self.register_buffer("frequencies", 1000 ** -(torch.arange(0, HEAD_WIDTH, 2) / HEAD_WIDTH), persistent=False)
+        # A framework's init context may make half the default dtype, in which the powers would come out wrong.
+        exponents = torch.arange(0, HEAD_WIDTH, 2, dtype=torch.float32) / HEAD_WIDTH
+        self.register_buffer("frequencies", 1000**-exponents, persistent=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         angles = torch.arange(x.shape[1], device=x.device)[:, None] * self.frequencies.float().repeat(2)
