@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import compress
 
@@ -135,6 +135,8 @@ class Diagnosis:
             for causes, hypothesis in explanations(self._causes, None)
             if hypothesis.before > 0
             and (hypothesis.after == 1 or hypothesis.before * true <= (self._hypothesis.limit or math.inf))
+            # One cause may lie in the report alone. Several could explain almost any norm by chance.
+            and (len(causes) == 1 or self.findings or self._could_have_applied(hypothesis))
         ]
         causes, factor = min([((), 1.0), *told], key=lambda each: abs(each[1] * true - reported))
         comparison = self._comparison_for(causes)
@@ -145,6 +147,12 @@ class Diagnosis:
         words = "".join(f", {cause.message}" for cause in causes if explained)
         message = f"the framework reports a gradient norm of {reported:.6g}; the true one is {true:.6g}{words}"
         return [Finding("gradient", names, self._step, message, 0, None, reported / true if true else None)]
+
+    def _could_have_applied(self, hypothesis: Hypothesis) -> bool:
+        """A factor in the norm is in the gradient too, unless clipping hides it or the update is too small to tell."""
+        true, clipped = self.comparison.true.norm, replace(hypothesis, limit=self._hypothesis.limit)
+        off = abs(clipped.factor(true) / self._hypothesis.factor(true) - 1)
+        return bool(off <= self.fit.sensitivity + self.comparison.floor)
 
     def _norm_follows_from(self, signature: tuple[str, ...], reported: float) -> bool:
         """Tell whether the causes of a wrong gradient, or some of them, also account for the reported norm."""
