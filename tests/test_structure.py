@@ -1,6 +1,7 @@
 """Rules for the shape of the source that no linter checks."""
 
 import ast
+import pkgutil
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 
@@ -50,3 +51,12 @@ def test_both_rules_see_what_is_hidden(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     assert set(import_cycle("tangled")) == {"tangled.a", "tangled.b"}
     assert repeated_class_names(package) == {"A": ["a.py:4", "b.py:3"]}
+
+
+def test_the_evidence_imports_only_names_that_exist():
+    """Proofs and benchmarks do not run on every commit, so a rename would break them unseen."""
+    nodes = (node for path in (ROOT / "evidence").rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
+    ours = [node for node in imports if (node.module or "").partition(".")[0] == "halfcheck"]
+    found = [pkgutil.resolve_name(f"{node.module}.{alias.name}") for node in ours for alias in node.names]
+    assert found

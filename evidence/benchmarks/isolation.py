@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.common_distributed import MultiProcessTestCase
 
-from halfcheck.processes.messages import Rank
+from halfcheck.processes.messages import RankContext
 from halfcheck.spec.case import Case
 from halfcheck.spec.scenario import Scenario
 from halfcheck.suite import training
@@ -46,7 +46,7 @@ class UnderTorch(MultiProcessTestCase):
         dist.init_process_group("gloo", store=dist.FileStore(self.file_name, 2), rank=self.rank, world_size=2)
         source = registry.registered()[STRATEGY]
         case = Case(SCENARIO, STRATEGY, "fp16", source.load().policy("fp16"), 2, 0)
-        training.train(source, case, None, Rank(self.rank, torch.device("cpu"), "", lambda _: None))
+        training.train(source, case, None, RankContext(self.rank, torch.device("cpu"), "", lambda _: None))
 
 
 def under_torch() -> None:
@@ -85,7 +85,7 @@ def main() -> None:
         source = session.declarations[STRATEGY].source
         session.judge(case)
 
-        def launch(work: Callable[[Rank], None]) -> None:
+        def launch(work: Callable[[RankContext], None]) -> None:
             list(session.launcher.run(source.template, work, 60))
 
         ours = seconds(partial(launch, partial(training.train, source, case, None)), 25)
