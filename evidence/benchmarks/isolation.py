@@ -47,6 +47,8 @@ class UnderTorch(MultiProcessTestCase):
         source = registry.registered()[STRATEGY]
         case = Case(SCENARIO, STRATEGY, "fp16", source.load().policy("fp16"), 2, 0)
         training.train(source, case, None, RankContext(self.rank, torch.device("cpu"), "", lambda _: None))
+        dist.barrier()
+        dist.destroy_process_group()  # or else gloo's threads may abort the process as it ends
 
 
 def under_torch() -> None:
