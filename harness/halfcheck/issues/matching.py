@@ -63,8 +63,11 @@ class Issue:
         )
 
     def has_its_factors_in(self, values: Iterable[str]) -> bool:
+        return not self.factors_lacking_in(values)
+
+    def factors_lacking_in(self, values: Iterable[str]) -> list[str]:
         held = with_simpler(values)
-        return all(fnmatch.filter(held, pattern) for pattern in self.factors)
+        return [pattern for pattern in self.factors if not fnmatch.filter(held, pattern)]
 
     def covers(self, finding: Finding, signature: str) -> bool:
         return (
@@ -123,7 +126,7 @@ def why_unmatched(
     for check, _, name in (signature.partition(":") for signature in issue.signatures):
         if name not in SIGNATURES[check]:
             return f"{check} has no signature {name}; it has {', '.join(SIGNATURES[check])}"
-    held = with_simpler(values)
-    if lacking := [pattern for pattern in issue.factors if not fnmatch.filter(held, pattern)]:
-        return f"no case has the value {lacking[0]}{did_you_mean(lacking[0], held)} that its factors ask for"
+    if lacking := issue.factors_lacking_in(values):
+        guess = did_you_mean(lacking[0], with_simpler(values))
+        return f"no case has the value {lacking[0]}{guess} that its factors ask for"
     return "if it is fixed, remove it; if not, one of its keys differs from the finding"

@@ -149,7 +149,7 @@ class Diagnosis:
         return [Finding("gradient", names, self._step, message, 0, None, reported / true if true else None)]
 
     def _could_have_applied(self, hypothesis: Hypothesis) -> bool:
-        """A factor in the norm is in the gradient too, unless clipping hides it or the update is too small to tell."""
+        """Tell whether a gradient that was judged right could hide this factor, behind clipping or in its budget."""
         true, clipped = self.comparison.true.norm, replace(hypothesis, limit=self._hypothesis.limit)
         off = abs(clipped.factor(true) / self._hypothesis.factor(true) - 1)
         return bool(off <= self.fit.sensitivity + self.comparison.floor)
