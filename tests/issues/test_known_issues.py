@@ -1,3 +1,4 @@
+import math
 import re
 from dataclasses import replace
 
@@ -42,6 +43,16 @@ def test_a_matching_finding_is_known():
 )
 def test_any_other_finding_still_fails(other):
     assert settle(HALVED, other)["status"] == settle(other, HALVED)["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("ratio", "gaps"),
+    [((0, 1), []), ((-math.inf, math.inf), ["the gradient, since the known issue my-growth excuses any ratio"])],
+)
+def test_a_gradient_that_may_have_any_ratio_is_said_to_be_untested(ratio, gaps):
+    verdict = Verdict({"gradient"}, [HALVED, replace(HALVED, step=4)])
+    result = outcome.settle(RunTraits.of_case(CASE, {"mylib": "1.5"}), verdict, [replace(ISSUE, ratio=ratio)], "cpu")
+    assert (result["status"], result["not_tested"]) == ("known", gaps)
 
 
 def test_only_its_versions_and_strategies_are_excused():

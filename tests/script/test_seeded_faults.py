@@ -17,7 +17,7 @@ SEEDED = {
     **dict.fromkeys(("skipped_differs", "scale_differs", "lrs_differs"), ("seeded_torch.py", 2)),
     **dict.fromkeys(("sign", "unexplained", "not_clipped", "growth_in_part"), ("seeded_deepspeed.py", 1)),
     **dict.fromkeys(("buffer_rounded", "not_loaded", "wrong_lr", "stale_at_start"), ("seeded_deepspeed.py", 1)),
-    **dict.fromkeys(("ranks_twice", "ranks_summed"), ("seeded_deepspeed.py", 2)),
+    **dict.fromkeys(("ranks_twice", "ranks_summed", "wrong_norm"), ("seeded_deepspeed.py", 2)),
 }
 # What else each fault brings about.
 CONSEQUENCES = {

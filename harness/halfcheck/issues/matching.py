@@ -1,6 +1,7 @@
 """Known issues: faults that are expected, each matched by its measured signature and nothing wider."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -84,6 +85,11 @@ class Issue:
         low, high = self.ratio
         within = finding.ratio is not None and low <= finding.ratio <= high
         return within and (low <= 1 <= high or finding.stray <= high - low)
+
+    @property
+    def excuses_any_gradient(self) -> bool:
+        """The fault spoils what the gradient is read from, so the entry cannot say how wrong that will be."""
+        return self.ratio == (-math.inf, math.inf)
 
     def is_due(self, run: RunTraits) -> bool:
         return _matches(run.id, self.shown_by)

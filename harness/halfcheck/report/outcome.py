@@ -123,8 +123,14 @@ def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -
     """Return the outcome of a case or a script, given the known issues that apply to it."""
     outcome = blank(run, "passed")
     checks: dict[str, CheckResult] = {check: "passed" for check in CHECKS if check in verdict.ran}
+    not_tested = list(verdict.not_tested)
     for finding in verdict.findings:
         known = explain(finding, issues)
+        not_tested += [
+            f"the gradient, since the known issue {issue.id} excuses any ratio"
+            for issue in known
+            if issue.excuses_any_gradient
+        ]
         outcome["findings"].append(_stored(finding, known))
         outcome["known"] |= {issue.id: issue.description for issue in known}
         checks[finding.check] = "known" if known and checks.get(finding.check) != "failed" else "failed"
@@ -142,7 +148,6 @@ def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -
     if status == "passed" and verdict.blind:
         status, outcome["reason"] = "skipped", f"no verdict: {BLIND}; raise the learning rate, or take more steps"
         checks, outcome["looks_fixed"] = {}, []
-    not_tested = list(verdict.not_tested)
     if status == "known" and verdict.blind and any(point.budget_used is not None for point in verdict.points):
         not_tested.append(f"any update: {BLIND}")
     columns = [asdict(point) for point in verdict.points]
@@ -153,7 +158,7 @@ def settle(run: RunTraits, verdict: Verdict, issues: list[Issue], device: str) -
         "worst_tensor": verdict.worst_tensor and asdict(verdict.worst_tensor),
         "swallowed": verdict.swallowed,
         "not_judged": verdict.not_judged,
-        "not_tested": not_tested,
+        "not_tested": list(dict.fromkeys(not_tested)),
         "notes": verdict.notes,
         "layers": [asdict(layer) for layer in verdict.layers],
         "series": {key: [column[key] for column in columns] for key in (columns[0] if columns else ())},
