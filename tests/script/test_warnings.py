@@ -36,6 +36,11 @@ EARNED = {
         ["x = (batch[0] + 300).bfloat16()  # here", "loss_of(model, (x - 300, batch[1])).backward()", STEP],
         ADAM,
     ),
+    "the same under a loss with a kink": (
+        "costly_rounding",
+        ["x = (batch[0] + 300).bfloat16()  # here", "model(x.float() - 300).abs().mean().backward()", STEP],
+        ADAM,
+    ),
     "a norm's gains in bf16": (
         "lost_updates",
         ["loss_of(model, batch).backward()", STEP],
@@ -156,6 +161,17 @@ EARNED = {
     ),
 }
 UNEARNED = {
+    "a few predictions that rounding tips over the kink of their loss": (
+        [
+            "with torch.no_grad(): exact = model(batch[0])",
+            "with torch.autocast('cpu'): rounded = model(batch[0])",
+            "targets = exact + 1",
+            "targets[0] = exact[0].lerp(rounded[0].detach().float(), 0.01)",
+            "F.l1_loss(rounded.float(), targets).backward()",
+            STEP,
+        ],
+        ["model = nn.Linear(9, 16)", "optimizer = torch.optim.AdamW(model.parameters())"],
+    ),
     "clipping that only measures": ([BACKWARD, "clip(weights, math.inf)", f"if step % 3 == 0: {STEP}"], ADAM),
     "a first pass that moves the weights": (
         [BACKWARD, "for w in weights: w.data += 1e-3 * w.grad", "optimizer.zero_grad()", BACKWARD, STEP],

@@ -25,8 +25,9 @@ class Plan:
     half: torch.dtype | None = None
     """The format in which to round, if it is not the script's own."""
     scale: float = 1.0
-    grid: int = 0
-    """0 rounds as the formats do. Any other number names a noise sample, which has other errors of the same size."""
+    shake: float = 0.0
+    """Each element of the weights is moved at random, by about this share of itself."""
+    seed: int = 0
     limit: float | None = None
     """With a limit, no operator rounds, but a half value beyond it becomes infinite."""
 

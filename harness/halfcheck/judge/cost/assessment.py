@@ -16,7 +16,7 @@ from halfcheck.tape.sites import Place
 MANY_ROUNDINGS, NOTICEABLE = 8, 0.01
 FAR_MORE = 4  # times the cost of all other places together
 MOST_PLACES = 3  # over which one harmful computation may be spread
-OTHER_GRIDS = 3
+SHAKES = 4
 CONCENTRATED = 1 / (MOST_PLACES + 1)  # the share of the squared error that the dearest of those has at least
 
 
@@ -47,9 +47,7 @@ def assess(costs: PlaceCosts, applied: Sketches, shapes: Mapping[str, torch.Size
             break
         dear.append(place)
         rest = costs.rest(suspects, dear)
-    # One element that tips over a kink can cost as much, but is chance, and does not do so under other errors.
-    grids = range(1 + OTHER_GRIDS * costs.survey.has_free_kinks)
-    if dear and all(_stand_out(costs.under(replace(costs.plan, grid=grid)), suspects, dear) for grid in grids):
+    if dear and _stand_out(costs, suspects, dear) and not _is_chance(costs, suspects, dear, far):
         dear.sort(key=lambda place: -costs.alone(suspects, [place]).typical)
         return Assessment(distance, dear, rest)
     return Assessment(distance, [])
@@ -58,3 +56,19 @@ def assess(costs: PlaceCosts, applied: Sketches, shapes: Mapping[str, torch.Size
 def _stand_out(costs: PlaceCosts, suspects: Yardstick, dear: list[Place]) -> bool:
     together = math.hypot(*(costs.alone(suspects, [place]).typical for place in dear))
     return together > FAR_MORE * costs.rest(suspects, dear).typical
+
+
+def _is_chance(costs: PlaceCosts, suspects: Yardstick, dear: list[Place], far: float) -> bool:
+    """Tell whether the cost goes away at slightly other weights, as that of an element which happens to be on a kink.
+
+    Other rounding errors at the same weights would not tell, since most of them tip such an element too.
+    """
+    if not costs.survey.has_free_kinks:
+        return False
+    for seed in range(SHAKES):
+        shaken = costs.under(replace(costs.plan, shake=far, seed=seed))
+        yardstick = replace(suspects, exact=shaken.exact).only(suspects.exact)
+        cost = math.hypot(*(shaken.alone(yardstick, [place]).worst for place in dear))
+        if cost < far or not _stand_out(shaken, yardstick, dear):
+            return True
+    return False

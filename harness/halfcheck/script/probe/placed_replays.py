@@ -21,6 +21,7 @@ from halfcheck.script.probe import lineage_tape
 from halfcheck.script.probe.lineages import Lineages
 from halfcheck.script.probe.names import WeightNames
 from halfcheck.script.probe.passes import TapedPass, Variant
+from halfcheck.script.probe.shaking import Shake
 from halfcheck.script.probe.shards import Weight
 from halfcheck.script.probe.true_fp32 import in_true_fp32
 from halfcheck.spec.precision import HALF, name_of
@@ -29,6 +30,7 @@ from halfcheck.tape.tape import Operator, Tape, Value
 
 CONTEXT = 2  # lines before and after a place
 SAMPLE_SIZE = 2**10  # of each pass's gradient of each weight
+AS_IT_REALLY_ROUNDS = Noise("", on_true_grid=True)
 Gradients = dict[str, torch.Tensor]
 
 
@@ -77,12 +79,13 @@ class PlacedReplays:
 
         is_exact = plan.limit or (plan.alone and not plan.places)
         watch = partial(_overflow, plan.limit) if plan.limit else None
+        read = partial(Shake(plan.seed, plan.shake).of, names=self._names) if plan.shake else None
         for taped, loss_weight in self._weighted(loss_weights):
             samples.append({})
             rewrite = partial(self._planned, taped, plan)
-            variant = Variant(rewrite=rewrite, watch=watch, has_other_scale=plan.half is not None)
+            variant = Variant(rewrite=rewrite, read=read, watch=watch, has_other_scale=plan.half is not None)
             with in_true_fp32(taped):
-                errors = None if is_exact else Noise(f"grid {plan.grid}", on_true_grid=not plan.grid)
+                errors = None if is_exact else AS_IT_REALLY_ROUNDS
                 taped.replay(self._passes[taped], loss_weight * plan.scale, errors, add, variant)
         return dict(totals.over(plan.scale)), samples
 
