@@ -84,11 +84,10 @@ class GradientAnalysis:
 
     def findings_of(self, diagnosis: Diagnosis) -> list[Finding]:
         """Return what is wrong with the gradient, and with the norm that the framework reports for it."""
-        reported = self.recorded.reported_norm
         # Clipping hides a wrong factor from the gradient, but not from the norm.
-        if reported is None or self.expected.clip_norm is None or self.unseen or self.fp32.norm_overflows:
+        if self._reported_norm is None or self.expected.clip_norm is None:
             return diagnosis.findings
-        return diagnosis.findings + diagnosis.of_norm(reported)
+        return diagnosis.findings + diagnosis.of_norm(self._reported_norm)
 
     def diagnose_against(self, reference: Reference, has_other_cause: bool = False) -> Diagnosis:
         """Return the diagnosis of the same applied gradient against another objective."""
@@ -112,6 +111,11 @@ class GradientAnalysis:
                 return weighting, found
         return None
 
+    @property
+    def _reported_norm(self) -> float | None:
+        """The norm that the framework reports, if there is a true one in fp32 to hold it against."""
+        return None if self.unseen or self.fp32.norm_overflows else self.recorded.reported_norm
+
     @cached_property
     def _applied_gradient(self) -> AppliedGradient:
         first, tensors = self.records[0], {}
@@ -129,7 +133,7 @@ class GradientAnalysis:
             scale=first.loss_scale,
             next_scale=next_scale,
             earlier_noise=self.earlier_noise,
-            reported_norm=None if self.unseen else self.recorded.reported_norm,
+            reported_norm=self._reported_norm,
         )
 
     def _slack(self, name: str, shape: torch.Size) -> float:
