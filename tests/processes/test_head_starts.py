@@ -11,8 +11,15 @@ from tests.support.paths import STRATEGIES
 from tests.support.rig import Rig
 
 
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return False
+
+
 def descendants():
-    return {each.pid for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE}
+    return {each.pid for each in psutil.Process().children(recursive=True) if is_alive(each.pid)}
 
 
 def test_cases_that_ran_ahead_get_the_same_verdicts(rig):
@@ -30,7 +37,7 @@ def test_cases_that_never_get_their_turn_leave_no_process():
         own.expect(cases)
         started = descendants() - before
     assert len(started) > 1
-    assert not [pid for pid in started if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
+    assert not [pid for pid in started if is_alive(pid)]
 
 
 def test_an_adapter_of_a_user_never_runs_ahead(rig):

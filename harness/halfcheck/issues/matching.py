@@ -88,7 +88,7 @@ class Issue:
 
     @property
     def excuses_any_gradient(self) -> bool:
-        """The fault spoils what the gradient is read from, so the entry cannot say how wrong that will be."""
+        """Whether this entry accepts a gradient however wrong it is. Such a gradient counts as not tested."""
         return self.ratio == (-math.inf, math.inf)
 
     def is_due(self, run: RunTraits) -> bool:

@@ -16,11 +16,9 @@ from typing import Any, Protocol
 from halfcheck.processes import devices
 from halfcheck.processes.messages import Exited, Printed, RankEvent, RankPosition, RunRequest
 from halfcheck.processes.rank import STACK_SIGNAL
-from halfcheck.processes.system import kill_group
+from halfcheck.processes.system import EXIT_WAIT, kill_group
 from halfcheck.processes.template import Template, TemplateLost, describe_exit
 from halfcheck.processes.templates import Call, Templates
-
-EXIT_WAIT = 30.0  # seconds for killed ranks to go, and so to free their GPUs
 
 
 def rank_threads() -> int:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -11,6 +12,7 @@ import psutil
 LINUX = sys.platform == "linux"
 PR_SET_PDEATHSIG = 1
 M_MMAP_THRESHOLD = -3
+EXIT_WAIT = 30.0  # seconds for killed ranks to go, and so to free their GPUs
 
 
 def die_with_parent(signal_number: int) -> None:
@@ -25,11 +27,27 @@ def kill_group(leader: int) -> None:
 
 def kill_session(leader: int) -> None:
     """Kill a template and all that it started. Each rank and each compiler has a process group of its own."""
-    for pid in psutil.pids():
+    for pid in _living_in_session(leader):
         with suppress(ProcessLookupError, PermissionError):
-            if os.getsid(pid) == leader and (group := os.getpgid(pid)) != leader:
+            if (group := os.getpgid(pid)) != leader:
                 kill_group(group)
     kill_group(leader)
+
+
+def wait_for_session(leader: int) -> None:
+    """Wait until a killed session is gone. A killed process holds its memory and files until it next gets a core."""
+    deadline = time.monotonic() + EXIT_WAIT
+    while _living_in_session(leader) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _living_in_session(leader: int) -> list[int]:
+    living = []
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, PermissionError, psutil.Error):
+            if os.getsid(pid) == leader and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                living.append(pid)
+    return living
 
 
 def never_preempt() -> None:

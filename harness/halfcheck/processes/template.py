@@ -11,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from halfcheck.processes.system import kill_session
+from halfcheck.processes.system import kill_session, wait_for_session
 
 # Imports make many objects and little garbage, so the collector stays off until the first call has returned.
 START = "import gc, sys; gc.disable(); from halfcheck.processes.forker import Forker; Forker(int(sys.argv[1])).serve()"
@@ -135,6 +135,7 @@ class Template:
         if self.control.closed:
             return
         kill_session(self._process.pid)
+        wait_for_session(self._process.pid)
         self._process.wait()
         assert self._process.stdout
         os.set_blocking(self._process.stdout.fileno(), False)

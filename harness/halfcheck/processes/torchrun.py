@@ -16,9 +16,10 @@ from typing import Any
 import torch.distributed as dist
 
 from halfcheck.errors import BadInput
-from halfcheck.processes.host import EXIT_WAIT, LocalHost
+from halfcheck.processes.host import LocalHost
 from halfcheck.processes.launcher import LOOPBACK, listen
 from halfcheck.processes.messages import Exited, Printed, RankEvent, RankPosition, RunRequest
+from halfcheck.processes.system import EXIT_WAIT
 from halfcheck.processes.template import TemplateLost
 from halfcheck.processes.templates import CALL_TIMEOUT, Call
 

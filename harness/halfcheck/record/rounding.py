@@ -28,6 +28,7 @@ class Plan:
     shake: float = 0.0
     """Each element of the weights is moved at random, by about this share of itself."""
     seed: int = 0
+    """It decides how `shake` moves them."""
     limit: float | None = None
     """With a limit, no operator rounds, but a half value beyond it becomes infinite."""
 

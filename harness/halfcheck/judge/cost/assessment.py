@@ -16,7 +16,7 @@ from halfcheck.tape.sites import Place
 MANY_ROUNDINGS, NOTICEABLE = 8, 0.01
 FAR_MORE = 4  # times the cost of all other places together
 MOST_PLACES = 3  # over which one harmful computation may be spread
-SHAKES = 4
+SHAKES = 4  # sets of slightly moved weights, at each of which a cost must show again
 CONCENTRATED = 1 / (MOST_PLACES + 1)  # the share of the squared error that the dearest of those has at least
 
 
