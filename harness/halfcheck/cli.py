@@ -31,28 +31,33 @@ halfcheck compare OLD NEW  tell which verdicts changed between two reports
 
 
 def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        match arguments:
-            case ["run" | "profile" as name, *rest]:
-                return command.main(rest, [], profile=name == "profile")
-            # DeepSpeed's launcher puts this option in front of the arguments, and means it for the script.
-            case [option, "run" | "profile" as name, *rest] if option.startswith("--local_rank="):
-                return command.main(rest, [option], profile=name == "profile")
-            case ["diff", *rest]:
-                return diff_command.main(rest)
-            case ["list", *rest]:
-                argparse.ArgumentParser("halfcheck list", description="Show strategies and scenarios.").parse_args(rest)
-                print(listing(), flush=True)
-                return 0
-            case ["compare", *rest]:
-                return compare.main(rest)
+        code = _run_command(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()  # at exit, a closed pipe could no longer be caught
     except BrokenPipeError:  # as in `halfcheck list | head`
         sys.stdout = None
         return 128 + signal.SIGPIPE
     except BadInput as error:
         print(f"ERROR: {error}", file=sys.stderr)
         return pytest.ExitCode.USAGE_ERROR
+    return code
+
+
+def _run_command(arguments: list[str]) -> int:
+    match arguments:
+        case ["run" | "profile" as name, *rest]:
+            return command.main(rest, [], profile=name == "profile")
+        # DeepSpeed's launcher puts this option in front of the arguments, and means it for the script.
+        case [option, "run" | "profile" as name, *rest] if option.startswith("--local_rank="):
+            return command.main(rest, [option], profile=name == "profile")
+        case ["diff", *rest]:
+            return diff_command.main(rest)
+        case ["list", *rest]:
+            argparse.ArgumentParser("halfcheck list", description="Show strategies and scenarios.").parse_args(rest)
+            print(listing())
+            return 0
+        case ["compare", *rest]:
+            return compare.main(rest)
     if {"-h", "--help"} & set(arguments):
         print(USAGE)
     return run_suite(arguments)
