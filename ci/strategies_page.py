@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from halfcheck.spec.policy import ALL_FEATURES, Policy
+from halfcheck.spec.policy import ALL_FEATURES, SCALER_FEATURES, Policy
 from halfcheck.suite.declaration import Declaration
 from halfcheck.suite.options import Options
 from halfcheck.suite.session import Session
@@ -26,6 +26,10 @@ On an older release they say so, and offer no case.
 
 | Strategy | Precisions | Layers get | Masters | fp16 scaler | Non-finite bf16 step | Scheduler on a skip | CPU shims |
 |---|---|---|---|---|---|---|---|"""
+
+
+def has(policy: Policy, feature: str) -> bool:
+    return feature in policy.features and (policy.scaler is not None or feature not in SCALER_FEATURES)
 
 
 def scaler(policy: Policy | None) -> str:
@@ -71,7 +75,7 @@ def page(declarations: list[Declaration]) -> str:
     lines += [f"{number}. {shim[0].upper()}{shim[1:]}." for number, shim in enumerate(shims, 1)]
     lines += ["", "## Features", "", "| Feature | The strategy | Who has it |", "|---|---|---|"]
     for feature, meaning in ALL_FEATURES.items():
-        have = [each for each in declarations if any(feature in policy.features for policy in each.policies.values())]
+        have = [each for each in declarations if any(has(policy, feature) for policy in each.policies.values())]
         lack = [each for each in declarations if each not in have]
         names = ", ".join(f"`{each.source.name}`" for each in min(have, lack, key=len))
         who = names if len(have) <= len(lack) else f"all but {names}" if lack else "all"

@@ -147,3 +147,8 @@ def test_a_reader_that_leaves_early_gets_no_traceback(monkeypatch, argument, unb
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == ("", 128 + signal.SIGPIPE)
+
+
+def test_the_version_is_that_of_halfcheck(capsys):
+    assert cli.main(["--version"]) == 0
+    assert re.fullmatch(r"halfcheck \d\S*\n", capsys.readouterr().out)

@@ -1,6 +1,7 @@
 """The `halfcheck` command: pytest on the installed suite, and five commands of its own."""
 
 import argparse
+import importlib.metadata
 import importlib.util
 import os
 import signal
@@ -58,6 +59,9 @@ def _run_command(arguments: list[str]) -> int:
             return 0
         case ["compare", *rest]:
             return compare.main(rest)
+        case ["--version"]:
+            print(f"halfcheck {importlib.metadata.version('halfcheck')}")
+            return 0
     if {"-h", "--help"} & set(arguments):
         print(USAGE)
     return run_suite(arguments)

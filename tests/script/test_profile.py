@@ -253,3 +253,10 @@ def test_the_page_marks_the_line_and_text_stays_text(tmp_path):
     shown = shown_by_browser(tmp_path / "report" / "profile.html", tmp_path)
     assert f"{html.escape(hostile)}</mark>" in shown and "<img" not in shown and "nan" not in shown
     assert shown.count("<svg") > 6 and "Cost by layer" in shown
+
+
+@pytest.mark.parametrize(("function", "is_said"), [("abs", True), ("square", False)])
+def test_a_profile_says_when_a_kink_could_make_a_place_look_dear(tmp_path, function, is_said):
+    body = ["with torch.autocast('cpu'): scores = model(batch[0])", f"scores.float().{function}().mean().backward()"]
+    result, _ = profile_warm(tmp_path, "--steps", 1, write_loop(tmp_path, [*body, STEP], ADAM))
+    assert (result.exit_code, "The script has kinks" in one_line(result)) == (0, is_said), result.text

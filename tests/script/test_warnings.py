@@ -5,6 +5,7 @@ import json
 import pytest
 
 from halfcheck.judge.checks import TABLE
+from halfcheck.report import markdown
 from tests.support.loops import ADAM, STEP, known_issue_file, line_of, write_loop
 from tests.support.scripts import check_warm
 
@@ -255,3 +256,15 @@ def test_under_strict_a_warning_fails_unless_a_known_issue_accepts_it(tmp_path):
     accepted = known_issue_file(tmp_path, "on-purpose", "gradient:evaluation_mode")
     result = check(tmp_path, "", script, strict=True, known_issues=accepted)
     assert (result.exit_code, "ACCEPTED" in result.text, "matched nothing" in result.text) == (0, True, False)
+
+
+def test_rounding_that_leaves_no_verdict_is_named_in_the_last_line_and_the_summary(tmp_path, capsys):
+    before = ["model = nn.Linear(9, 2, bias=False)", "optimizer = torch.optim.AdamW(model.parameters())"]
+    body = ["scores = (model(batch[0]) + 3000).bfloat16().float()", "scores.diff().square().mean().backward()", STEP]
+    result = check(tmp_path, "", write_loop(tmp_path, body, before), report=tmp_path / "report")
+    assert result.verdict == "no verdict", result.text
+    verdict = " ".join(result.text.split()).partition("No verdict:")[2]
+    assert "lost in the noise of rounding" in verdict and "It has 1 warning." in verdict
+    capsys.readouterr()
+    markdown.main([str(tmp_path / "report")])
+    assert "costly\\_rounding" in capsys.readouterr().out.partition("**Warnings**")[2]

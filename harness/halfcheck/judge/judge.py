@@ -174,4 +174,4 @@ class Judge:
             return "every step was skipped"
         if any(record.gradients and record.gradients.unseen for past in steps for record in past.records):
             return "the optimizer does not get it from a backward pass"
-        return "every budget was as large as its gradient"
+        return "each is zero, or lost in the noise of rounding"

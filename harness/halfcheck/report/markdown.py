@@ -63,6 +63,8 @@ def _details(report: Report) -> Iterator[str]:
     yield from _list("Failures", [_counted(f"{each[0].case}: {each[0].text}", len(each)) for each in groups])
     smallest = [f"{escape(sentence)} Repeat it with: {escape(command)}" for sentence, command in pairs.faults(report)]
     yield from _list("The fewest values that fail", smallest)
+    warnings = [each["text"] for case in cases for each in case.get("warnings", ()) if not each.get("accepted")]
+    yield from _list("Warnings", [escape(text, 2 * faults.LONGEST) for text in warnings])
     known = effects.of(report)
     if known:
         yield from ("", "**Affected by known issues**")

@@ -98,6 +98,8 @@ class GradientProfile:
     """The script ran in another format, and a replay rounded in this one."""
     keeps_choices: bool
     """A `max`, `topk` or `sort` chooses in every replay as it did in the script."""
+    has_free_kinks: bool = False
+    """An `abs`, `clamp`, `amax` or their like may take another side in each replay."""
     distance: Figures
     replayed: Figures
     """The distance of a replay that rounds at all places. It is less if some rounding is on no tape."""

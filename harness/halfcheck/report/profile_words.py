@@ -54,6 +54,11 @@ def proportion(gradient: GradientProfile) -> Iterator[str]:
         yield f"It takes {FEWEST_STEPS} steps to tell a bias from noise."
     if gradient.keeps_choices:
         yield "Each max, top-k or sort is held to the script's choices. In fp32 some would differ, which adds to this."
+    if gradient.has_free_kinks:
+        yield (
+            "The script has kinks, such as an abs, clamp or amax. One element that rounding tips over a kink can make "
+            "a harmless place look dear, so try another --seed unless a warning names that place."
+        )
     if gradient.places and gradient.places[0].is_weightless and gradient.places[0].share > 0.5:
         yield "The dearest place depends on no weight, so an input gets the same error however long training lasts."
     actual, replayed = gradient.distance, gradient.replayed

@@ -40,12 +40,9 @@ def lines(
     verdict, _, details = _verdict(case, len(kinds) - accepted, accepted).partition("\n")
     if case["status"] in ("passed", "known") and case["precision"] == "fp32" and "rounding" not in case:
         verdict += " No half precision was seen: the script computed in fp32."
-    if (
-        (open_warnings := _open_warnings(case))
-        and case["status"] != "skipped"
-        and (len(kinds) > accepted or case["status"] != "failed")
-    ):
-        verdict += f" It has {counted(open_warnings, 'warning')}."
+    fails_by_warnings = case["status"] == "failed" and len(kinds) == accepted
+    if (open_warnings := _open_warnings(case)) and not fails_by_warnings:
+        verdict = f"{verdict.removesuffix('.')}. It has {counted(open_warnings, 'warning')}."
     yield from (*map(line, details.splitlines()), *summary.wrap(verdict))
 
 

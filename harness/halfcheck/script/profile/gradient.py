@@ -42,6 +42,7 @@ def describe(
         dtype=name_of(costs.dtype),
         is_predicted=costs.plan.half is not None,
         keeps_choices=costs.survey.has_choices,
+        has_free_kinks=costs.survey.has_free_kinks,
         distance=_figures(distance),
         replayed=_figures(whole),
         places=places,
