@@ -260,7 +260,12 @@ def test_under_strict_a_warning_fails_unless_a_known_issue_accepts_it(tmp_path):
 
 def test_rounding_that_leaves_no_verdict_is_named_in_the_last_line_and_the_summary(tmp_path, capsys):
     before = ["model = nn.Linear(9, 2, bias=False)", "optimizer = torch.optim.AdamW(model.parameters())"]
-    body = ["scores = (model(batch[0]) + 3000).bfloat16().float()", "scores.diff().square().mean().backward()", STEP]
+    body = [
+        "offsets = 2000 + 1000 * torch.rand(len(batch[0]), 1)",
+        "scores = (model(batch[0]) + offsets).bfloat16().float()",
+        "scores.diff().square().mean().backward()",
+        STEP,
+    ]
     result = check(tmp_path, "", write_loop(tmp_path, body, before), report=tmp_path / "report")
     assert result.verdict == "no verdict", result.text
     verdict = " ".join(result.text.split()).partition("No verdict:")[2]
