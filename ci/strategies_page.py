@@ -29,6 +29,7 @@ On an older release they say so, and offer no case.
 
 
 def has(policy: Policy, feature: str) -> bool:
+    """Tell whether a policy has a feature. One that concerns the loss scaler counts only where there is a scaler."""
     return feature in policy.features and (policy.scaler is not None or feature not in SCALER_FEATURES)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from faulty import FAULTS
 from tests.support import launch
+from tests.support.processes import has_ended
 
 NAMES = [f"{fault}{rank}" for fault in FAULTS for rank in (0, 1)]
 TIMEOUT = 4
@@ -60,13 +61,6 @@ def test_a_hang_shows_the_stack_of_every_rank(result):
     assert "hang_here" in second
 
 
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
 @pytest.mark.slow
 def test_nothing_stays_behind(tmp_path, sent):
@@ -84,7 +78,7 @@ def test_nothing_stays_behind(tmp_path, sent):
     assert len(family) == 5  # the template, two ranks, and a child of each
     process.send_signal(sent)
     assert launch.finish(process, tmp_path).code != 0
-    launch.wait_until(lambda: all(map(is_gone, family)))
+    launch.wait_until(lambda: all(map(has_ended, family)))
     assert shared == []
     if sent != signal.SIGKILL:
         assert list(temporary.iterdir()) == []
@@ -105,6 +99,6 @@ def test_a_killed_build_leaves_no_compiler_and_does_not_hang_the_next_run(tmp_pa
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     launch.finish(process, tmp_path)
-    launch.wait_until(lambda: all(map(is_gone, family)))
+    launch.wait_until(lambda: all(map(has_ended, family)))
     assert list(tmp_path.glob("halfcheck/ops/*/*/lock"))
     assert "compiling again" in launch.finish(start("echo compiling again; exit 1"), tmp_path).output

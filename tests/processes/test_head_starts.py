@@ -8,18 +8,12 @@ import pytest
 
 from halfcheck.processes import templates
 from tests.support.paths import STRATEGIES
+from tests.support.processes import has_ended
 from tests.support.rig import Rig
 
 
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
-    except psutil.NoSuchProcess:
-        return False
-
-
 def descendants():
-    return {each.pid for each in psutil.Process().children(recursive=True) if is_alive(each.pid)}
+    return {each for each in psutil.Process().children(recursive=True) if not has_ended(each)}
 
 
 def test_cases_that_ran_ahead_get_the_same_verdicts(rig):
@@ -37,7 +31,7 @@ def test_cases_that_never_get_their_turn_leave_no_process():
         own.expect(cases)
         started = descendants() - before
     assert len(started) > 1
-    assert not [pid for pid in started if is_alive(pid)]
+    assert not [each for each in started if not has_ended(each)]
 
 
 def test_an_adapter_of_a_user_never_runs_ahead(rig):
@@ -53,7 +47,7 @@ def test_a_spare_template_serves_only_the_cpu_and_takes_on_its_variables(gpus, i
     (spare,) = descendants() - before
     kept = templates.Templates(False, {"CUDA_VISIBLE_DEVICES": gpus, "SET_LATER": "yes"}, print)
     try:
-        assert (kept.call("key", os.getpid, "asking") == spare) == is_used
+        assert (kept.call("key", os.getpid, "asking") == spare.pid) == is_used
         assert kept.call("key", partial(os.getenv, "SET_LATER"), "asking") == "yes"
     finally:
         kept.close()

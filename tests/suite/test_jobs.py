@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import launch
 from tests.support.paths import ROOT, STRATEGIES
+from tests.support.processes import has_ended
 
 PYTEST = [sys.executable, "-m", "pytest", str(ROOT / "harness")]
 SMALL = ["--world-size=1", "--precision=fp16"]
@@ -57,13 +58,6 @@ class Stalls(NativeAmp):
 
 def report(folder):
     return json.loads((folder / "report" / "report.json").read_text())
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ def kill_group(leader: int) -> None:
 
 def kill_session(leader: int) -> None:
     """Kill a template and all that it started. Each rank and each compiler has a process group of its own."""
-    for pid in _living_in_session(leader):
+    for pid in _in_session(leader):
         with suppress(ProcessLookupError, PermissionError):
             if (group := os.getpgid(pid)) != leader:
                 kill_group(group)
@@ -37,17 +37,24 @@ def kill_session(leader: int) -> None:
 def wait_for_session(leader: int) -> None:
     """Wait until a killed session is gone. A killed process holds its memory and files until it next gets a core."""
     deadline = time.monotonic() + EXIT_WAIT
-    while _living_in_session(leader) and time.monotonic() < deadline:
+    while any(map(_is_alive, _in_session(leader))) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-def _living_in_session(leader: int) -> list[int]:
-    living = []
+def _in_session(leader: int) -> list[int]:
+    members = []
     for pid in psutil.pids():
-        with suppress(ProcessLookupError, PermissionError, psutil.Error):
-            if os.getsid(pid) == leader and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                living.append(pid)
-    return living
+        with suppress(ProcessLookupError, PermissionError):
+            if os.getsid(pid) == leader:
+                members.append(pid)
+    return members
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def never_preempt() -> None:

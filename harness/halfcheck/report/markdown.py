@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from halfcheck.errors import BadInput
 from halfcheck.report import effects, faults, files, gaps, overview, pairs
 from halfcheck.report.document import Report
+from halfcheck.report.outcome import open_warnings
 
 MOST_BYTES = 60_000  # fits a GitHub comment as well as a job summary
 SHOWN = 15  # items in a list
@@ -63,7 +64,7 @@ def _details(report: Report) -> Iterator[str]:
     yield from _list("Failures", [_counted(f"{each[0].case}: {each[0].text}", len(each)) for each in groups])
     smallest = [f"{escape(sentence)} Repeat it with: {escape(command)}" for sentence, command in pairs.faults(report)]
     yield from _list("The fewest values that fail", smallest)
-    warnings = [each["text"] for case in cases for each in case.get("warnings", ()) if not each.get("accepted")]
+    warnings = [each["text"] for case in cases for each in open_warnings(case)]
     yield from _list("Warnings", [escape(text, 2 * faults.LONGEST) for text in warnings])
     known = effects.of(report)
     if known:

@@ -183,3 +183,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return (value if value.is_integer() else float(f"{value:.{DIGITS}g}")) if math.isfinite(value) else None
     return value
+
+
+def open_warnings(case: Outcome) -> list[StoredFinding]:
+    """Return the warnings of a script that no known issue accepts."""
+    return [warning for warning in case.get("warnings", ()) if not warning.get("accepted")]

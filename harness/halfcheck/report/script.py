@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from halfcheck.report import profile_text
 from halfcheck.report.document import Report
 from halfcheck.report.faults import counted, line, percent
-from halfcheck.report.outcome import Outcome, StoredFinding
+from halfcheck.report.outcome import Outcome, StoredFinding, open_warnings
 from halfcheck.report.profile import Profile
 from halfcheck.report.terminal import TerminalSummary
 from halfcheck.words import some
@@ -41,8 +41,8 @@ def lines(
     if case["status"] in ("passed", "known") and case["precision"] == "fp32" and "rounding" not in case:
         verdict += " No half precision was seen: the script computed in fp32."
     fails_by_warnings = case["status"] == "failed" and len(kinds) == accepted
-    if (open_warnings := _open_warnings(case)) and not fails_by_warnings:
-        verdict = f"{verdict.removesuffix('.')}. It has {counted(open_warnings, 'warning')}."
+    if (count := len(open_warnings(case))) and not fails_by_warnings:
+        verdict = f"{verdict.removesuffix('.')}. It has {counted(count, 'warning')}."
     yield from (*map(line, details.splitlines()), *summary.wrap(verdict))
 
 
@@ -53,10 +53,6 @@ def _by_cause(findings: list[StoredFinding]) -> dict[tuple[object, ...], list[St
         names = [SAME_CAUSE.get(name, name) for name in finding["signature"]]
         causes.setdefault((*names, finding.get("accepted")), []).append(finding)
     return causes
-
-
-def _open_warnings(case: Outcome) -> int:
-    return sum(not warning.get("accepted") for warning in case.get("warnings", ()))
 
 
 def _fault(summary: TerminalSummary, report: Report, sightings: list[StoredFinding]) -> Iterator[str]:
@@ -86,7 +82,7 @@ def not_judged(case: Outcome) -> list[str]:
 def _verdict(case: Outcome, faults: int, accepted: int) -> str:
     steps = counted(len(case["series"].get("step", ())), "step")
     if case["status"] == "failed" and not faults:
-        return f"Failed under --strict: {counted(_open_warnings(case), 'warning')} in {steps}."
+        return f"Failed under --strict: {counted(len(open_warnings(case)), 'warning')} in {steps}."
     if case["status"] == "failed":
         return f"Failed: {counted(faults, 'fault')} in {steps}."
     if case["status"] == "skipped":

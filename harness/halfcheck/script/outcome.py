@@ -64,7 +64,7 @@ def report(judge: Judge, options: ScriptOptions, run: RunTraits, accepted: list[
         case["status"] = "skipped"
         case["reason"] = f"no verdict: {reason}"
         case["checks"] = {}
-    elif options.strict and (failing := [each for each in case.get("warnings", ()) if not each["accepted"]]):
+    elif options.strict and (failing := outcome.open_warnings(case)):
         code = FAULT
         case["status"] = "failed"
         case["reason"] = f"under --strict, a warning fails: {failing[0]['text']}"
